@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,19 +11,47 @@ from trapezia.errors import UserError
 NO_LOSS = -100
 
 
+class MediaRows(NamedTuple):
+    """A batch's n media tokens, in any order. The fields are those of `models.media.Media`."""
+
+    row: np.ndarray  # (n,) int64
+    place: np.ndarray  # (n,) int64
+    is_sound: np.ndarray  # (n,) bool
+    features: np.ndarray  # (n, F), padded with zeros where picture and sound differ in width
+    multipliers: np.ndarray  # (n, M, 2) float32, real and imaginary parts
+    mass: np.ndarray  # (n,) float32
+    log_width: np.ndarray  # (n, 3) float32
+
+    @classmethod
+    def joined(cls, parts: Sequence["MediaRows"]) -> "MediaRows":
+        width = max(part.features.shape[1] for part in parts)
+        padded = (
+            part._replace(features=np.pad(part.features, [(0, 0), (0, width - part.features.shape[1])]))
+            for part in parts
+        )
+        return cls(*map(np.concatenate, zip(*padded, strict=True)))
+
+    def in_rows(self, rows: np.ndarray) -> "MediaRows | None":
+        """Those of some rows, which are then numbered in the order given."""
+        row, kept = np.nonzero(rows[:, None] == self.row)
+        return MediaRows(row, *(part[kept] for part in self[1:])) if len(kept) else None
+
+
 @dataclass(frozen=True)
 class Batch:
     inputs: np.ndarray  # (rows, context) int64
     targets: np.ndarray  # (rows, context) int64, NO_LOSS where nothing is scored
     resets: np.ndarray | None = None  # (rows, context) bool, true at a document's first token
     sizes: np.ndarray | None = None  # (rows,), each row's tokens before its padding, where rows differ
+    media: MediaRows | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def __getitem__(self, rows: slice | list[int]) -> "Batch":
         resets, sizes = (None if part is None else part[rows] for part in (self.resets, self.sizes))
-        return Batch(self.inputs[rows], self.targets[rows], resets, sizes)
+        media = self.media and self.media.in_rows(np.arange(len(self))[rows])
+        return Batch(self.inputs[rows], self.targets[rows], resets, sizes, media)
 
     def without_padding(self) -> "Batch":
         """Rows of different sizes, laid end to end in one row with a reset where each begins."""
@@ -32,7 +60,9 @@ class Batch:
         places = np.broadcast_to(np.arange(self.inputs.shape[1]), self.inputs.shape)
         resets = places == 0 if self.resets is None else self.resets | (places == 0)
         real = places < self.sizes[:, None]
-        return Batch(self.inputs[real][None], self.targets[real][None], resets[real][None])
+        starts, media = self.sizes.cumsum() - self.sizes, self.media
+        media = media and media._replace(row=0 * media.row, place=starts[media.row] + media.place)
+        return Batch(self.inputs[real][None], self.targets[real][None], resets[real][None], media=media)
 
 
 class BatchSource(Protocol):

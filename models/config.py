@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Literal, get_args
 
 from trapezia.errors import UserError
+from trapezia.readouts import READOUTS, Readout
 
 MLP_MULTIPLE = 128
 Dynamics = Literal["rotary", "static", "overdamped", "critical", "underdamped"]
@@ -33,6 +34,12 @@ class ModelConfig:
         decay_floor: Smallest decay rate of Mamba-3.
         conv_width: Width of Mamba-2's causal convolution.
         tie_embeddings: Share the embedding with the output head.
+        media_pairs: Non-rotary pairs that carry where a media token lies. For training, 0 follows the data.
+        picture_features: Features of a picture token. For training, 0 follows the data.
+        sound_features: Features of a sound token. For training, 0 follows the data.
+        readout: Turns a media token's support into the multipliers of those pairs.
+        media_bias: Keep the biases of B and C on those pairs. Without, only relative position counts.
+        mass_scales_step: Multiply a media token's Δ by its mass.
     """
 
     mixer: Literal["mamba3", "mamba2"] = "mamba3"
@@ -54,6 +61,12 @@ class ModelConfig:
     decay_floor: float = 1e-4
     conv_width: int = 4
     tie_embeddings: bool = True
+    media_pairs: int = 0
+    picture_features: int = 0
+    sound_features: int = 0
+    readout: Readout = "exact"
+    media_bias: bool = True
+    mass_scales_step: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -66,7 +79,14 @@ class ModelConfig:
         sizes = ("d_model", "n_layers", "d_state", "head_dim", "expand", "n_groups", "mimo_rank")
         for name in (*sizes, "vocab_multiple", "conv_width"):
             self._require(getattr(self, name) >= 1, name, "must be at least 1")
-        for name in ("vocab_size", "d_mlp", "decay_floor"):
+        for name in (
+            "vocab_size",
+            "d_mlp",
+            "decay_floor",
+            "media_pairs",
+            "picture_features",
+            "sound_features",
+        ):
             self._require(getattr(self, name) >= 0, name, "must not be negative")
         self._require(self.mixer in ("mamba3", "mamba2"), "mixer", "must be mamba3 or mamba2")
         known = self.decay_activation in ("heavy_tail", "softplus")
@@ -85,6 +105,13 @@ class ModelConfig:
             self.d_inner % self.head_dim == 0, "head_dim", f"must divide expand × d_model, {self.d_inner}"
         )
         self._require(self.n_heads % self.n_groups == 0, "n_groups", f"must divide the {self.n_heads} heads")
+        self._require(self.readout in READOUTS, "readout", f"must be one of {', '.join(READOUTS)}")
+        free = self.d_state // 2 - self.pairs
+        self._require(
+            self.media_pairs <= free,
+            "media_pairs",
+            f"only {free} pairs are non-rotary. Raise model.d_state or lower model.rope_fraction",
+        )
 
     def _require(self, holds: bool, name: str, rule: str) -> None:
         if not holds:
@@ -119,6 +146,10 @@ class ModelConfig:
     def angles(self) -> int:
         """The pairs whose angle depends on the input."""
         return 0 if self.dynamics in ("static", "critical") else self.pairs
+
+    @property
+    def takes_media(self) -> bool:
+        return self.picture_features > 0 or self.sound_features > 0
 
     @property
     def padded_vocab_size(self) -> int:

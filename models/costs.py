@@ -18,7 +18,7 @@ def parameter_count(config: ModelConfig) -> int:
     norms = config.d_model * (2 if config.mlp_width else 1)
     block = _block_matrix_weights(config) + _small_mixer_weights(config) + norms
     tables = config.padded_vocab_size * config.d_model * (1 if config.tie_embeddings else 2)
-    return config.n_layers * block + tables + config.d_model
+    return config.n_layers * block + tables + config.d_model + _media_weights(config)
 
 
 def scan_flops_per_token(config: ModelConfig) -> int:
@@ -31,6 +31,11 @@ def training_flops_per_token(config: ModelConfig) -> int:
     """Forward and backward, as three times the forward products. Recomputation is not counted."""
     block = 2 * _block_matrix_weights(config) + scan_flops_per_token(config)
     return 3 * (config.n_layers * block + 2 * config.padded_vocab_size * config.d_model)
+
+
+def _media_weights(config: ModelConfig) -> int:
+    inputs = sum(features + 1 for features in (config.picture_features, config.sound_features) if features)
+    return config.d_model * (inputs + (3 if inputs and config.readout == "width_feature" else 0))
 
 
 def _block_matrix_weights(config: ModelConfig) -> int:

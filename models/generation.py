@@ -10,6 +10,7 @@ from torch import Tensor
 from trapezia.errors import UserError
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
+from trapezia.models.media import Media
 from trapezia.models.sampling import Sampling
 from trapezia.models.state import select_rows, stack_states
 from trapezia.models.streaming import prefill
@@ -26,10 +27,12 @@ def generate(
     sampling: Sampling | None = None,
     vocab_size: int | None = None,
     intervention: Intervention | None = None,
+    media: Sequence[Media | None] | None = None,
 ) -> list[list[int]]:
     """The new tokens of each prompt, less the stop token; greedy without `sampling`.
 
     No stop token is chosen before `min_new_tokens`, and no id from `vocab_size` (the model's, unpadded) on.
+    `media` holds each prompt's own, in row 0.
 
     Each prompt is read alone, with no padding, and draws from a stream keyed by the seed and its own
     tokens. So a prompt continues alike in any batch.
@@ -39,7 +42,10 @@ def generate(
     outputs: list[list[int]] = [[] for _ in prompts]
     if not prompts or max_new_tokens < 1:
         return outputs
-    read = [prefill(model, torch.tensor([prompt]), intervention=intervention) for prompt in prompts]
+    read = [
+        prefill(model, torch.tensor([prompt]), intervention=intervention, media=own)
+        for prompt, own in zip(prompts, media or [None] * len(prompts), strict=True)
+    ]
     hidden, state = torch.cat([last for last, _ in read]), stack_states([state for _, state in read])
     generators = [_generator(sampling.seed, prompt) for prompt in prompts] if sampling else []
     active = list(range(len(prompts)))

@@ -11,7 +11,7 @@ from trapezia.models.costs import projection_sizes
 from trapezia.models.language_model import LanguageModel
 
 RESIDUAL_PROJECTIONS = ("out_proj", "fc2")
-DECAYED = ("in_proj.weight", "out_proj.weight", "fc1.weight", "fc2.weight", "mimo_x", "mimo_z", "mimo_o")
+DECAYED = ("_proj.weight", "fc1.weight", "fc2.weight", "mimo_x", "mimo_z", "mimo_o")
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from trapezia.models.intervention import Intervention, Scan, Site
 from trapezia.models.layers import GatedMLP, RMSNorm, widened
 from trapezia.models.mamba2 import Mamba2
 from trapezia.models.mamba3 import Mamba3
+from trapezia.models.media import Media, MediaEmbedding, Placement, placement_of
 from trapezia.models.state import ModelState
 
 EMBEDDING_STD = 0.02
@@ -54,9 +55,17 @@ class Block(nn.Module):
             self.norm2 = RMSNorm(config.d_model)
             self.mlp = GatedMLP(config.d_model, config.mlp_width)
 
-    def forward(self, hidden: Tensor, state: Any, resets: Tensor | None, scan: Scan) -> tuple[Tensor, Any]:
+    def forward(
+        self,
+        hidden: Tensor,
+        state: Any,
+        resets: Tensor | None,
+        scan: Scan,
+        placement: Placement | None = None,
+    ) -> tuple[Tensor, Any]:
         dtype = self.norm.weight.dtype
-        mixed, state = self.mixer(self.norm(hidden).to(dtype), state, resets, scan)
+        media = () if placement is None else (placement,)  # a mixer for text alone need not take it
+        mixed, state = self.mixer(self.norm(hidden).to(dtype), state, resets, scan, *media)
         hidden = hidden + mixed
         if self.has_mlp:
             hidden = hidden + self.mlp(self.norm2(hidden).to(dtype))
@@ -71,6 +80,7 @@ class Backbone(nn.Module):
         self.embedding = Embedding(config.padded_vocab_size, config.d_model)
         self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
         self.norm_f = RMSNorm(config.d_model)
+        self.media = MediaEmbedding(config) if config.takes_media else None
 
 
 class LanguageModel(nn.Module):
@@ -107,13 +117,14 @@ class LanguageModel(nn.Module):
         resets: Tensor | None = None,
         targets: Tensor | None = None,
         intervention: Intervention | None = None,
+        media: Media | None = None,
     ) -> Output:
         """Continue from `state` over (b, l) tokens.
 
         `resets` is true at the tokens that must see nothing before them. With `targets`, the token
         to predict at each position or −100, the result has the summed loss in place of the logits.
         """
-        hidden, state = self.features(input_ids, state, resets=resets, intervention=intervention)
+        hidden, state = self.features(input_ids, state, resets=resets, intervention=intervention, media=media)
         if targets is None:
             return Output(self.logits(hidden), state)
         return Output(
@@ -127,9 +138,11 @@ class LanguageModel(nn.Module):
         *,
         resets: Tensor | None = None,
         intervention: Intervention | None = None,
+        media: Media | None = None,
     ) -> tuple[Tensor, ModelState]:
         """The residual stream after the last block, (b, l, d_model), and the new state."""
-        hidden = self.embed(input_ids)
+        hidden = self.embed(input_ids, media)
+        placement = placement_of(self.config, media, hidden)
         batch, length = input_ids.shape
         carried, positions = state or ((None,) * self.config.n_layers, (0,) * batch)
         if len(positions) != batch:
@@ -137,17 +150,22 @@ class LanguageModel(nn.Module):
         layers = []
         for layer, previous in zip(range(self.config.n_layers), carried, strict=True):
             hidden, following = self._run_block(
-                hidden, previous, resets, intervention, Site(layer, positions)
+                hidden, previous, resets, intervention, Site(layer, positions), placement
             )
             layers.append(following)
         return hidden, ModelState(tuple(layers), tuple(position + length for position in positions))
 
-    def embed(self, input_ids: Tensor) -> Tensor:
+    def embed(self, input_ids: Tensor, media: Media | None = None) -> Tensor:
         if input_ids.ndim != 2 or input_ids.numel() == 0:
             raise UserError(
                 f"input_ids is {tuple(input_ids.shape)}; give (batch, length), with a token or more."
             )
-        return widened(self.backbone.embedding(input_ids))
+        hidden = widened(self.backbone.embedding(input_ids))
+        if self.backbone.media is not None:
+            return self.backbone.media(hidden, media)
+        if media is not None:
+            raise UserError("This model was trained on text alone, and takes no media.")
+        return hidden
 
     def run_layers(
         self, hidden: Tensor, layers: range, *, intervention: Intervention | None = None
@@ -165,7 +183,13 @@ class LanguageModel(nn.Module):
         return self.backbone.norm_f(hidden).to(self.backbone.norm_f.weight.dtype)
 
     def _run_block(
-        self, hidden: Tensor, state: Any, resets: Tensor | None, intervention: Intervention | None, site: Site
+        self,
+        hidden: Tensor,
+        state: Any,
+        resets: Tensor | None,
+        intervention: Intervention | None,
+        site: Site,
+        placement: Placement | None = None,
     ) -> tuple[Tensor, Any]:
         plain = scan_for(self.config, self.backend)
 
@@ -177,6 +201,6 @@ class LanguageModel(nn.Module):
         block = self.backbone.layers[site.layer]
         if self.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(
-                block, hidden, state, resets, run, use_reentrant=False, preserve_rng_state=False
+                block, hidden, state, resets, run, placement, use_reentrant=False, preserve_rng_state=False
             )
-        return block(hidden, state, resets, run)
+        return block(hidden, state, resets, run, placement)

@@ -13,6 +13,7 @@ from trapezia.models.convolution import CausalConvolution
 from trapezia.models.costs import projection_sizes
 from trapezia.models.intervention import Scan
 from trapezia.models.layers import RMSNorm, reset_dt_bias, widened
+from trapezia.models.media import Placement, placed
 
 INITIAL_DECAY_RATES = (1.0, 16.0)
 
@@ -40,7 +41,12 @@ class Mamba2(nn.Module):
         self.D.fill_(1)
 
     def forward(
-        self, hidden: Tensor, state: Mamba2State | None, resets: Tensor | None, scan: Scan
+        self,
+        hidden: Tensor,
+        state: Mamba2State | None,
+        resets: Tensor | None,
+        scan: Scan,
+        placement: Placement | None = None,
     ) -> tuple[Tensor, Mamba2State]:
         """(b, l, d_model) in and out."""
         config = self.config
@@ -61,5 +67,5 @@ class Mamba2(nn.Module):
             z=z.unflatten(-1, heads),
             resets=resets,
         )
-        y, scan_state = scan(inputs, scan_state)
+        y, scan_state = scan(placed(config, inputs, placement), scan_state)
         return self.out_proj(self.norm(y.flatten(-2))), Mamba2State(history, scan_state)

@@ -13,6 +13,7 @@ from trapezia.models.config import ModelConfig
 from trapezia.models.costs import projection_sizes
 from trapezia.models.intervention import Scan
 from trapezia.models.layers import RMSNorm, reset_dt_bias, widened
+from trapezia.models.media import Placement, placed
 
 STATIC_BASE = 10_000
 
@@ -49,7 +50,12 @@ class Mamba3(nn.Module):
                 nn.init.constant_(weight, 1 / self.config.rank)
 
     def forward(
-        self, hidden: Tensor, state: ScanState | None, resets: Tensor | None, scan: Scan
+        self,
+        hidden: Tensor,
+        state: ScanState | None,
+        resets: Tensor | None,
+        scan: Scan,
+        placement: Placement | None = None,
     ) -> tuple[Tensor, ScanState]:
         """(b, l, d_model) in and out."""
         config = self.config
@@ -72,6 +78,7 @@ class Mamba3(nn.Module):
             mimo_x=self.mimo_x,
             resets=resets,
         )
+        inputs = placed(config, inputs, placement)
         if self.norm is None:
             y, state = scan(inputs._replace(z=z, mimo_z=self.mimo_z, mimo_o=self.mimo_o), state)
         else:

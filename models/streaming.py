@@ -8,6 +8,7 @@ from torch import Tensor
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.layers import widened
+from trapezia.models.media import Media
 from trapezia.models.state import ModelState
 
 # Tokens of a row in one call. It does not depend on the batch, so neither do a row's results.
@@ -22,6 +23,7 @@ def stream(
     *,
     resets: Tensor | None = None,
     intervention: Intervention | None = None,
+    media: Media | None = None,
 ) -> Iterator[tuple[int, Tensor, ModelState]]:
     """Yield each piece's first position, its residual stream and the state after it."""
     # No tokens still make one call, which the model refuses.
@@ -29,8 +31,11 @@ def stream(
         span = slice(start, start + PIECE_TOKENS)
         piece = input_ids[..., span].to(model.device)
         cleared = None if resets is None else resets[..., span].to(model.device)
+        inside = Media.of(media and media.within(span), model.device)
         with torch.no_grad():
-            hidden, state = model.features(piece, state, resets=cleared, intervention=intervention)
+            hidden, state = model.features(
+                piece, state, resets=cleared, intervention=intervention, media=inside
+            )
         yield start, hidden, state
 
 
@@ -40,9 +45,10 @@ def prefill(
     state: ModelState | None = None,
     *,
     intervention: Intervention | None = None,
+    media: Media | None = None,
 ) -> tuple[Tensor, ModelState]:
     """The residual stream at the last position, (b, d_model), and the state after it."""
-    for _, hidden, following in stream(model, input_ids, state, intervention=intervention):
+    for _, hidden, following in stream(model, input_ids, state, intervention=intervention, media=media):
         last = hidden[:, -1].clone(), following
     return last
 

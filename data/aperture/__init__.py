@@ -1,0 +1,1 @@
+"""Aperture: positions that survive merging. Needs only torch."""

@@ -1,0 +1,224 @@
+"""Where and when a token came from, as a state that merges by addition.
+
+A token stands for a measure μ over A axes. For a bank of M frequency vectors θ, its state is the
+mass ∫dμ and the raw moments ∫exp(iθ·p)dμ. Everything is float64, so that a phase is still exact
+hours into a recording.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trapezia.errors import UserError
+
+MEMBERS = 4  # positions that a token retains, for the `ppe` readout
+FIELDS = ("mass", "moments", "first", "lower", "upper", "members", "keys")  # those with a value a token
+
+
+@dataclass(frozen=True, eq=False)
+class Support:
+    """The states of any array (...) of tokens. The fields after `moments` serve the control readouts."""
+
+    bank: Tensor  # (M, A), radians per unit of each axis
+    mass: Tensor  # (...)
+    moments: Tensor  # (..., M) complex, ∫exp(iθ·p)dμ
+    first: Tensor  # (..., A), ∫p dμ
+    lower: Tensor  # (..., A)
+    upper: Tensor  # (..., A)
+    members: Tensor  # (..., MEMBERS, A), the centres of some of the pieces that were merged
+    keys: Tensor  # (..., MEMBERS), falling; merging keeps the members with the highest. −inf for none
+
+    @property
+    def z(self) -> Tensor:
+        """The mean of exp(iθ·p) over the support."""
+        return self.moments / self.mass.unsqueeze(-1)
+
+    @property
+    def centre(self) -> Tensor:
+        return self.first / self.mass.unsqueeze(-1)
+
+    @property
+    def width(self) -> Tensor:
+        return self.upper - self.lower
+
+    def __len__(self) -> int:
+        return len(self.mass)
+
+    def __getitem__(self, index: Any) -> "Support":
+        """Index the tokens' axes, from the left."""
+        return _combined([self], lambda found: found[0][index])
+
+    def __add__(self, other: "Support") -> "Support":
+        """Merge token by token."""
+        return total(_combined([self, other], lambda found: torch.stack(found, self.mass.ndim)))
+
+
+def points(bank: Any, centres: Any, mass: Any = 1.0) -> Support:
+    """`centres` is (..., A)."""
+    return boxes(bank, centres, centres, mass)
+
+
+def intervals(bank: Any, start: Any, end: Any, mass: Any = 1.0) -> Support:
+    """Uniform over (...) spans of the first axis, and at 0 on any other."""
+    bank = _bank(bank)
+    lower, upper = (
+        torch.nn.functional.pad(_reals(edge).unsqueeze(-1), (0, bank.shape[1] - 1)) for edge in (start, end)
+    )
+    return boxes(bank, lower, upper, mass)
+
+
+def boxes(bank: Any, lower: Any, upper: Any, mass: Any = 1.0) -> Support:
+    """Uniform between the corners, which are (..., A)."""
+    lower, upper = torch.broadcast_tensors(_reals(lower), _reals(upper))
+    bank, mass = _bank(bank).to(lower.device), _reals(mass).to(lower.device).expand(lower.shape[:-1])
+    if lower.shape[-1:] != bank.shape[1:]:
+        raise UserError(f"The bank has {bank.shape[1]} axes, and the coordinates are {tuple(lower.shape)}.")
+    if not ((upper - lower).isfinite() & (lower <= upper)).all():
+        raise UserError("A support's coordinates must be finite, and it must not end before it starts.")
+    check_mass(mass)
+    centre = (lower + upper) / 2
+    keys = lower.new_full((*mass.shape, MEMBERS), -math.inf)
+    keys[..., 0] = _uniform_hash(centre).log() / mass  # weighted reservoir sampling, without its randomness
+    return Support(
+        bank,
+        mass,
+        rotation(bank, centre) * (mass.unsqueeze(-1) * box_gain(bank, upper - lower)),
+        mass.unsqueeze(-1) * centre,
+        lower,
+        upper,
+        centre.unsqueeze(-2).expand(*keys.shape, -1),
+        keys,
+    )
+
+
+def check_mass(mass: Tensor) -> None:
+    if (faulty := ~((mass > 0) & mass.isfinite())).any():
+        raise UserError(
+            f"A token's mass is {mass[faulty].flatten()[0].item()}, and must be finite and above 0."
+        )
+
+
+def rotation(bank: Tensor, positions: Tensor) -> Tensor:
+    """exp(iθ·p) for (..., A) positions: RoPE."""
+    phase = positions @ bank.T
+    return torch.complex(phase.cos(), phase.sin())
+
+
+def box_gain(bank: Tensor, widths: Tensor) -> Tensor:
+    """The product over the axes of the signed sinc(θw/2), for (..., A) widths."""
+    return torch.sinc(bank * widths.unsqueeze(-2) / math.tau).prod(-1)
+
+
+def total(support: Support) -> Support:
+    """Merge along the tokens' last axis."""
+    keys, kept = support.keys.flatten(-2).topk(MEMBERS)
+    return Support(
+        support.bank,
+        support.mass.sum(-1),
+        support.moments.sum(-2),
+        support.first.sum(-2),
+        support.lower.amin(-2),
+        support.upper.amax(-2),
+        support.members.flatten(-3, -2).take_along_dim(kept.unsqueeze(-1), -2),
+        keys,
+    )
+
+
+def merge(support: Support, groups: Tensor, count: int) -> Support:
+    """Merge a row of tokens into `count`: each joins the one that `groups` names."""
+
+    def reduced(values: Tensor, how: str) -> Tensor:
+        result = values.new_zeros(count, *values.shape[1:])
+        if how == "sum":
+            return result.index_add_(0, groups, values)
+        return result.scatter_reduce_(0, groups[:, None].expand_as(values), values, how, include_self=False)
+
+    mass = reduced(support.mass, "sum")
+    check_mass(mass)  # a group that nothing joined
+    # Sort the members by group, and by falling key within it. Each group has at least MEMBERS of them.
+    keys, owners = support.keys.flatten(), groups.repeat_interleave(MEMBERS)
+    order = keys.argsort(descending=True, stable=True)
+    order = order[owners[order].argsort(stable=True)]
+    sizes = owners.bincount(minlength=count)
+    kept = order[(sizes.cumsum(0) - sizes)[:, None] + torch.arange(MEMBERS, device=order.device)]
+    return Support(
+        support.bank,
+        mass,
+        reduced(support.moments, "sum"),
+        reduced(support.first, "sum"),
+        reduced(support.lower, "amin"),
+        reduced(support.upper, "amax"),
+        support.members.flatten(0, 1)[kept],
+        keys[kept],
+    )
+
+
+def concatenate(supports: Sequence[Support]) -> Support:
+    """Lay the tokens end to end, without merging them."""
+    return _combined(supports, torch.cat)
+
+
+def translate(support: Support, shift: Any) -> Support:
+    """Move by (A,) or (..., A)."""
+    shift = _reals(shift).to(support.mass.device)
+    return Support(
+        support.bank,
+        support.mass,
+        support.moments * rotation(support.bank, shift),
+        support.first + support.mass.unsqueeze(-1) * shift,
+        support.lower + shift,
+        support.upper + shift,
+        support.members + shift.unsqueeze(-2),
+        support.keys,
+    )
+
+
+def dilate(support: Support, widths: Any) -> Support:
+    """Spread every point over a box of (A,) or (..., A) widths around it."""
+    widths = _reals(widths).to(support.mass.device)
+    if not ((widths >= 0) & widths.isfinite()).all():
+        raise UserError("A support can be dilated only by widths that are finite and not negative.")
+    return Support(
+        support.bank,
+        support.mass,
+        support.moments * box_gain(support.bank, widths),
+        support.first,
+        support.lower - widths / 2,
+        support.upper + widths / 2,
+        support.members,
+        support.keys,
+    )
+
+
+def _combined(supports: Sequence[Support], join: Callable[[list[Tensor]], Tensor]) -> Support:
+    bank = supports[0].bank
+    if not all(other.bank is bank or torch.equal(other.bank, bank) for other in supports):
+        raise UserError("These supports have different frequency banks, so their moments cannot be combined.")
+    return Support(bank, *(join([getattr(support, name) for support in supports]) for name in FIELDS))
+
+
+def _reals(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64)
+
+
+def _bank(frequencies: Any) -> Tensor:
+    """A list of plain frequencies is a bank of one axis."""
+    bank = _reals(frequencies)
+    bank = bank.unsqueeze(-1) if bank.ndim == 1 else bank
+    if bank.ndim != 2 or bank.numel() == 0 or not bank.isfinite().all():
+        raise UserError(f"A bank is (pairs, axes) finite frequencies, and this one is {tuple(bank.shape)}.")
+    return bank
+
+
+def _uniform_hash(positions: Tensor) -> Tensor:
+    """A number in (0, 1) that depends on the bits of (..., A) alone."""
+    mixed = torch.zeros_like(positions[..., 0], dtype=torch.int64)
+    for bits in positions.detach().contiguous().view(torch.int64).unbind(-1):
+        mixed = mixed + bits + 1
+        for multiplier in (0x5851F42D4C957F2D, 0x2545F4914F6CDD1D):
+            mixed = (mixed ^ (mixed >> 32)) * multiplier
+    return (((mixed >> 12) & (2**52 - 1)).double() + 0.5) / 2**52
