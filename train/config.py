@@ -14,8 +14,10 @@ from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
 from trapezia.train import schema
 from trapezia.train.deepspeed_settings import check_settings
+from trapezia.train.extending import Presets, blaming
 
 PRESETS = Path(__file__).parent / "presets"
+_PRESETS = Presets(PRESETS, "preset")
 Precision = Literal["auto", "bf16", "fp32"]
 Backend = Literal["auto", "reference", "chunked", "cpu", "triton", "mamba_ssm"]
 
@@ -206,22 +208,21 @@ class TrainConfig:
 
 
 def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+    return _PRESETS.names()
 
 
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
     """Read a preset or a YAML file, and lay overrides over it. Their keys may be dotted or nested."""
     values: dict[str, Any] = {}
     stated: set[str] = set()
-    layers = [
-        *_layers(_locate(str(source), Path()), []),
-        (None, schema.flatten(TrainConfig, overrides or {})),
-    ]
-    for path, layer in layers:
+    for path, tree in _PRESETS.layers(source):
+        with blaming(path):
+            layer = schema.flatten(TrainConfig, tree)
         values |= layer
-        if path is None or path.parent != PRESETS:
+        if path.parent != PRESETS:
             stated |= layer.keys()
-    return replace(schema.build(TrainConfig, values), stated=frozenset(stated))
+    given = schema.flatten(TrainConfig, overrides or {})
+    return replace(schema.build(TrainConfig, values | given), stated=frozenset(stated | given.keys()))
 
 
 def to_flat(config: TrainConfig) -> dict[str, Any]:
@@ -259,29 +260,6 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
         data=replace(data, path=data.path and absolute(data.path), mix=mix),
         probe=replace(config.probe, data=if_local(config.probe.data)),
     )
-
-
-def _locate(source: str, folder: Path) -> Path:
-    if source.lower() in preset_names():
-        return PRESETS / f"{source.lower()}.yaml"
-    path = folder / Path(source).expanduser()
-    if not path.is_file():
-        raise UserError(f"{path} is neither a YAML file nor a preset ({', '.join(preset_names())}).")
-    return path
-
-
-def _layers(path: Path, extended_by: list[Path]) -> list[tuple[Path, dict[str, Any]]]:
-    """The settings of a file, after those of the files that it extends."""
-    if path.resolve() in extended_by:
-        raise UserError(f"{path} extends itself, directly or through other files.")
-    tree = schema.read_yaml(path)
-    base = tree.pop("extends", None)
-    try:
-        own = schema.flatten(TrainConfig, tree)
-        parent = None if base is None else _locate(str(base), path.parent)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
-    return [*(_layers(parent, [*extended_by, path.resolve()]) if parent else []), (path, own)]
 
 
 POSITIVE = (

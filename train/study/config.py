@@ -11,8 +11,10 @@ from trapezia.errors import UserError
 from trapezia.eval.checkpoints import slug
 from trapezia.train import config as training
 from trapezia.train import schema
+from trapezia.train.extending import Presets, blaming
 
 PRESETS = Path(__file__).parent / "presets"
+_PRESETS = Presets(PRESETS, "study preset")
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,59}")  # safe in a path, a job's name and a shell
 OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at")
 SCALARS: dict[str, Any] = {"seeds": tuple[int, ...], "smoke": bool, "parallel": int}
@@ -67,13 +69,16 @@ class Study:
 
 
 def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+    return _PRESETS.names()
 
 
 def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Study:
     """Read a preset or a YAML file, and lay overrides over it."""
     values: dict[str, Any] = {"data": {}, "train": {}, "arms": {}, "grid": {}, "evaluations": {}}
-    _read(values, _locate(str(source), Path()), [])
+    for path, tree in _PRESETS.layers(source):
+        with blaming(path):
+            for key, value in tree.items():
+                _lay(values, str(key), value, path.parent)
     for key, value in (overrides or {}).items():
         _lay(values, key, value, Path())
     study = Study(data=StudyData(**values.pop("data")), **values)
@@ -102,28 +107,6 @@ def typed_settings(section: type, tree: Mapping[Any, Any], prefix: str = "") -> 
             value = [] if value is None else [value]
         typed[name] = schema.coerce(prefix + name, keys[name].kind, value)
     return typed
-
-
-def _locate(source: str, folder: Path) -> Path:
-    if source.lower() in preset_names():
-        return PRESETS / f"{source.lower()}.yaml"
-    path = folder / Path(source).expanduser()
-    if not path.is_file():
-        raise UserError(f"{path} is neither a YAML file nor a study preset ({', '.join(preset_names())}).")
-    return path
-
-
-def _read(values: dict[str, Any], path: Path, extended_by: list[Path]) -> None:
-    if path.resolve() in extended_by:
-        raise UserError(f"{path} extends itself, directly or through other files.")
-    tree = schema.read_yaml(path)
-    try:
-        if (base := tree.pop("extends", None)) is not None:
-            _read(values, _locate(str(base), path.parent), [*extended_by, path.resolve()])
-        for key, value in tree.items():
-            _lay(values, str(key), value, path.parent)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
 
 
 def _lay(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
