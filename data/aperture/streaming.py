@@ -1,0 +1,110 @@
+"""Compress a recording block by block, without knowing how long it is."""
+
+import torch
+from torch import Tensor
+
+from trapezia.data.aperture.grid import slice_groups
+from trapezia.data.aperture.policies import EVICTED, check_policy, groups_of, regroup, surviving_groups
+from trapezia.data.aperture.similarity import WINDOW, similar_groups
+from trapezia.data.aperture.tokens import Tokens, join, order_of
+from trapezia.errors import UserError
+
+FAN = 4  # a summary stands for so many times its size in source tokens, or for so many lesser summaries
+
+
+class Compressor:
+    """Takes tokens in time order. The result does not depend on how they are divided among the calls.
+
+    Similarity merging joins summaries only with others of the same length of recording, as a counter
+    carries its digits. Merging each block into one running summary would starve the end: a little new
+    content is always cheaper to absorb than a lot of old.
+
+    With `trace`, it also remembers one number for each source token, and `membership` can be asked.
+    """
+
+    def __init__(self, policy: str, budget: int, trace: bool = False) -> None:
+        check_policy(policy, budget)
+        self.policy, self.budget, self.seen = policy, budget, 0
+        self._summary_size = max(budget, WINDOW // FAN)
+        self._summaries: list[Tokens] = []
+        self._waiting: list[Tokens] = []
+        self._survivors = torch.arange(0)  # under eviction, the held tokens' numbers in the stream
+        self._steps: list[tuple[int, Tensor]] | None = [] if trace else None  # tokens left alone, and groups
+
+    @property
+    def held(self) -> int:
+        """How many tokens are in memory."""
+        return sum(map(len, self._summaries + self._waiting))
+
+    def add(self, tokens: Tokens) -> None:
+        block = FAN * self._summary_size
+        while len(tokens):
+            if self._waiting and self.seen % block == 0:
+                self._summarise(self.seen // block)
+            room = block - self.seen % block
+            self._waiting.append(tokens[:room])
+            self.seen += len(self._waiting[-1])
+            tokens = tokens[room:]
+
+    def finish(self) -> Tokens:
+        """At most `budget` tokens for all that was added, in order. More may be added afterwards."""
+        return self._finished()[0]
+
+    def membership(self) -> Tensor:
+        """For each source token, the place in `finish()` of the token that holds it, or EVICTED."""
+        if self._steps is None:
+            raise UserError("Membership is not kept unless the Compressor is made with trace=True.")
+        owners, later = self._finished()[1], []
+        for start, groups in reversed(self._steps):
+            end = start + int(groups.max()) + 1
+            later.append(owners[end:])
+            owners = torch.cat([owners[:start], _through(groups, owners[start:end])])
+        return torch.cat([owners, *reversed(later)])
+
+    def _summarise(self, blocks: int) -> None:
+        self._summaries.append(join(*self._waiting))
+        self._waiting = []
+        if self.policy != "similarity":
+            self._shrink(len(self._summaries))
+            return
+        self._shrink(1)
+        while blocks % FAN == 0:
+            self._shrink(FAN)
+            blocks //= FAN
+
+    def _shrink(self, count: int) -> None:
+        """Replace the last `count` summaries with one."""
+        earlier, tokens = self._summaries[:-count], join(*self._summaries[-count:])
+        if self.policy == "similarity":
+            groups = similar_groups(tokens, self._summary_size)
+        elif self.policy == "grid":
+            groups = slice_groups(tokens.support, self.budget)
+        else:
+            numbers = self._numbers(len(tokens))
+            groups = surviving_groups(numbers, self.budget)
+            self._survivors = numbers[groups != EVICTED]
+        self._summaries = [*earlier, regroup(tokens, groups)]
+        if self._steps is not None:
+            self._steps.append((sum(map(len, earlier)), groups))
+
+    def _numbers(self, held: int) -> Tensor:
+        return torch.cat([self._survivors, torch.arange(self.seen - held + len(self._survivors), self.seen)])
+
+    def _finished(self) -> tuple[Tokens, Tensor]:
+        """The result, and the place in it of each held token."""
+        if not self.seen:
+            raise UserError("There are no tokens to compress.")
+        tokens = join(*self._summaries, *self._waiting)
+        if len(tokens) <= self.budget:
+            groups = torch.arange(len(tokens))
+        elif self.policy == "eviction":
+            groups = surviving_groups(self._numbers(len(tokens)), self.budget)
+        else:
+            groups = groups_of(tokens, self.policy, self.budget)
+        tokens = regroup(tokens, groups)
+        order = order_of(tokens.support)
+        return tokens[order], _through(groups, order.argsort())
+
+
+def _through(groups: Tensor, places: Tensor) -> Tensor:
+    return places[groups].where(groups != EVICTED, EVICTED)
