@@ -24,6 +24,8 @@ class MediaRows(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["MediaRows"]) -> "MediaRows":
+        if len(parts) == 1:
+            return parts[0]
         width = max(part.features.shape[1] for part in parts)
         padded = (
             part._replace(features=np.pad(part.features, [(0, 0), (0, width - part.features.shape[1])]))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from trapezia.errors import UserError
-from trapezia.files import Format
+from trapezia.files import Format, read_json
 
 MANIFEST = "manifest.json"
 MANIFEST_FORMAT = Format("trapezia.dataset", 1)
+MEDIA_MANIFEST_FORMAT = Format("trapezia.media-dataset", 1)
 WORK = "unfinished"  # the folder that holds `prepare`'s progress
 TOKEN_TYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 
@@ -25,6 +26,12 @@ class Shard:
     path: str  # relative to the data set's folder; absolute if adopted
     tokens: int
     sha256: str
+
+
+@dataclass(frozen=True)
+class MediaShard(Shard):
+    documents: int
+    size: int  # in bytes
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,27 @@ class Manifest:
         return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
+@dataclass(frozen=True)
+class MediaManifest(Manifest):
+    """The shards hold whole documents. Every count of tokens includes those of media."""
+
+    shards: tuple[MediaShard, ...]
+    media_tokens: int
+    validation_documents: int
+    picture_features: int
+    sound_features: int
+    recipe_sha256: str  # of media.json
+    index_sha256: str
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    MANIFEST_FORMAT.write(folder / MANIFEST, asdict(manifest))
+    stored_as = MEDIA_MANIFEST_FORMAT if isinstance(manifest, MediaManifest) else MANIFEST_FORMAT
+    stored_as.write(folder / MANIFEST, asdict(manifest))
+
+
+def is_media_dataset(path: str | Path) -> bool:
+    manifest = Path(path).expanduser() / MANIFEST
+    return manifest.is_file() and read_json(manifest).get("format") == MEDIA_MANIFEST_FORMAT.name
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -67,11 +93,16 @@ def read_manifest(folder: Path) -> Manifest:
             raise UserError(f"{folder} is not finished. Run its `trapezia prepare` again, without --part.")
         cause = f"holds no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {cause}. Name a folder that `trapezia prepare --out` wrote.")
-    stored = MANIFEST_FORMAT.read(path)
+    stored_as, kind, shard_kind = (
+        (MEDIA_MANIFEST_FORMAT, MediaManifest, MediaShard)
+        if is_media_dataset(folder)
+        else (MANIFEST_FORMAT, Manifest, Shard)
+    )
+    stored = stored_as.read(path)
     try:
-        values = {field.name: stored[field.name] for field in fields(Manifest)}
-        values["shards"] = tuple(Shard(**shard) for shard in values["shards"])
-        manifest = Manifest(**values)
+        values = {field.name: stored[field.name] for field in fields(kind)}
+        values["shards"] = tuple(shard_kind(**shard) for shard in values["shards"])
+        manifest = kind(**values)
         held = sum(shard.tokens for shard in manifest.shards)
         if (
             manifest.dtype not in TOKEN_TYPES

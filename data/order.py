@@ -1,4 +1,4 @@
-"""The order of samples, computed for any index at once: nothing here grows with the data."""
+"""The order of samples, computed for any index at once and with no state."""
 
 import hashlib
 import math
@@ -37,6 +37,12 @@ def shuffle(draws: np.ndarray, size: int, key: str) -> np.ndarray:
         within = epochs == epoch
         samples[within] = permute(samples[within], size, f"{key}/{epoch}")
     return samples
+
+
+def permutation(size: int, key: str) -> np.ndarray:
+    """A whole permutation of range(size), for things that are listed in memory anyway."""
+    start = np.frombuffer(hashlib.shake_128(key.encode()).digest(8), "<u8")
+    return _scramble(np.arange(size, dtype=np.uint64) + start).argsort()  # no two values are equal
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.result import Result
 from trapezia.data.dataset import verify_dataset
+from trapezia.data.media.dataset import is_media_dataset, verify_media_dataset
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -17,7 +18,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    dataset = verify_dataset(Path(args.folder).expanduser())
+    folder = Path(args.folder).expanduser()
+    dataset = verify_media_dataset(folder) if is_media_dataset(folder) else verify_dataset(folder)
     shards, tokens = len(dataset.manifest.shards), dataset.manifest.tokens
     data = {"path": str(dataset.path), "shards": shards, "tokens": tokens, "fingerprint": dataset.fingerprint}
     return Result(data, [f"{dataset.path} is intact: {tokens:,} tokens in {shards:,} shard(s)."])

@@ -1,0 +1,91 @@
+"""The bytes of a stored document.
+
+A record has no header: its row of the index gives the size of each section. So the records of a whole
+batch become arrays by joining their sections, with no work for each token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+INDEX = "index.bin"
+INDEX_ROW = np.dtype([(name, "<u4") for name in ("tokens", "pictures", "sounds", "targets", "note_bytes")])
+AXES, MEMBERS = 3, 4
+# What stands among the ids for a media token. The first of each clip has CLIP_START added.
+PICTURE, SOUND, CLIP_START = -1, -2, -2
+
+
+class Records(NamedTuple):
+    """Any number of documents, end to end."""
+
+    states: np.ndarray  # (media tokens,) of `Layout.state`, in the order of the ids
+    pictures: np.ndarray  # (picture tokens, F) float32
+    sounds: np.ndarray  # (sound tokens, F) float32
+    ids: np.ndarray  # (tokens,) int32
+    notes: bytes  # a JSON object each
+
+    @property
+    def is_sound(self) -> np.ndarray:
+        """For each media token."""
+        return self.ids[self.ids < 0] % 2 == SOUND % 2
+
+    def to_bytes(self) -> bytes:
+        return b"".join([*(section.tobytes() for section in self[:4]), self.notes])
+
+    def index_row(self) -> tuple[int, ...]:
+        """Of a single document."""
+        targets = np.count_nonzero(self.ids[1:] >= 0)
+        return len(self.ids), len(self.pictures), len(self.sounds), int(targets), len(self.notes)
+
+    def fault(self, vocab_size: int) -> str | None:
+        """Why a model must not be given these."""
+        mass = self.states["mass"]
+        if (faulty := ~((mass > 0) & np.isfinite(mass))).any():
+            return f"a token's mass is {mass[faulty][0]}, and must be finite and above 0"
+        if (faulty := (self.ids >= vocab_size) | (self.ids < SOUND + CLIP_START)).any():
+            return f"it holds the id {self.ids[faulty][0]:,}, which the tokenizer lacks"
+        if (len(self.is_sound), self.is_sound.sum()) != (len(self.states), len(self.sounds)):
+            return "its ids and its media tokens do not match"
+        if not all(np.isfinite(part).all() for part in (self.pictures, self.sounds, self.states["moments"])):
+            return "a token's features or moments are not finite"
+        return None
+
+
+@dataclass(frozen=True)
+class Layout:
+    pairs: int
+    picture_features: int
+    sound_features: int
+
+    @property
+    def state(self) -> np.dtype:
+        """The fields of `aperture.support.Support`."""
+        position = [(name, "<f8", (AXES,)) for name in ("first", "lower", "upper")]
+        retained = [("members", "<f8", (MEMBERS, AXES)), ("keys", "<f8", (MEMBERS,))]
+        return np.dtype([("mass", "<f8"), ("moments", "<c16", (self.pairs,)), *position, *retained])
+
+    def section_sizes(self, index: np.ndarray) -> list[np.ndarray]:
+        """In bytes, for each of some rows of the index."""
+        pictures, sounds, tokens, notes = (
+            index[name].astype(np.int64) for name in ("pictures", "sounds", "tokens", "note_bytes")
+        )
+        features = [4 * self.picture_features * pictures, 4 * self.sound_features * sounds]
+        return [self.state.itemsize * (pictures + sounds), *features, 4 * tokens, notes]
+
+    def parse(self, records: Sequence[bytes], index: np.ndarray) -> Records:
+        views, ends = [memoryview(record) for record in records], np.zeros(len(index), np.int64)
+        sections = []
+        for sizes in self.section_sizes(index):
+            starts, ends = ends, ends + sizes
+            spans = zip(views, starts.tolist(), ends.tolist(), strict=True)
+            sections.append(bytearray().join([view[start:end] for view, start, end in spans]))
+        states, pictures, sounds, ids, notes = sections
+        return Records(
+            np.frombuffer(states, self.state),
+            np.frombuffer(pictures, "<f4").reshape(int(index["pictures"].sum()), self.picture_features),
+            np.frombuffer(sounds, "<f4").reshape(int(index["sounds"].sum()), self.sound_features),
+            np.frombuffer(ids, "<i4"),
+            bytes(notes),
+        )

@@ -1,0 +1,130 @@
+"""Writing a set of media documents."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trapezia.data.manifest import MediaManifest, MediaShard, write_manifest
+from trapezia.data.media.clips import Document
+from trapezia.data.media.recipe import RECIPE, MediaRecipe
+from trapezia.data.media.records import INDEX, INDEX_ROW, Layout, Records
+from trapezia.data.media.storing import Codec
+from trapezia.data.tokenizer import Tokenizer
+from trapezia.errors import UserError
+from trapezia.files import atomic_file, draft_of, publish
+
+SHARD_BYTES = 1 << 30
+
+
+class Annotated(NamedTuple):
+    """A document, and a small JSON object to store with it."""
+
+    document: Document
+    fields: Mapping[str, Any]
+
+
+def write_media_dataset(
+    out: Path,
+    documents: Iterable[Document | Annotated],
+    *,
+    tokenizer: Tokenizer,
+    recipe: MediaRecipe,
+    picture_features: int,
+    sound_features: int = 0,
+    validation_documents: int = 0,
+    settings: Mapping[str, Any] | None = None,
+) -> MediaManifest:
+    """Make a new folder, which appears whole or not at all. The first documents are for validation.
+
+    Documents are stored as they are, so each should end with EOS. `settings` says how they were made.
+    """
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Delete it, or name another folder.")
+    codec = Codec(recipe, Layout(recipe.pairs, picture_features, sound_features), tokenizer.vocab_size)
+    annotated = (each if isinstance(each, Annotated) else Annotated(each, {}) for each in documents)
+    records = (
+        codec.record(document, f"document {number}", fields)
+        for number, (document, fields) in enumerate(annotated, 1)
+    )
+    draft = draft_of(out)
+    draft.mkdir(parents=True)
+    try:
+        shards, index = _write_shards(draft, records)
+        manifest = finish_dataset(
+            draft, shards, index, codec, tokenizer, validation_documents, settings=dict(settings or {})
+        )
+        publish(draft, out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return manifest
+
+
+def finish_dataset(
+    out: Path,
+    shards: Sequence[MediaShard],
+    index: np.ndarray,
+    codec: Codec,
+    tokenizer: Tokenizer,
+    validation_documents: int,
+    **origin: Any,
+) -> MediaManifest:
+    """Write all but the shards, and the manifest last. `origin` holds fields of the manifest."""
+    if not 0 <= validation_documents < len(index):
+        raise UserError(
+            f"Of {len(index):,} documents, {validation_documents:,} for validation leave none for training."
+        )
+    if tokenizer.eos_id is None:
+        raise UserError(f"{tokenizer.name} has no EOS token.")
+    with atomic_file(out / INDEX) as draft:
+        index.tofile(draft)
+    tokenizer.save(out)
+    codec.recipe.save(out)
+    unknown: dict[str, Any] = {
+        "revisions": {},
+        "files_fingerprint": "",
+        "guessed_encodings": {},
+        "bos_id": None,
+    }
+    unknown |= {"tokenizer": tokenizer.name, "skipped_blank": 0, "skipped_bad": 0}
+    manifest = MediaManifest(
+        tokenizer_fingerprint=tokenizer.fingerprint,
+        vocab_size=tokenizer.vocab_size,
+        eos_id=tokenizer.eos_id,
+        dtype="uint32",
+        documents=len(index),
+        tokens=int(index["tokens"].sum()),
+        media_tokens=int(index["pictures"].sum() + index["sounds"].sum()),
+        validation_documents=validation_documents,
+        validation_tokens=int(index["tokens"][:validation_documents].sum()),
+        shards=tuple(shards),
+        picture_features=codec.layout.picture_features,
+        sound_features=codec.layout.sound_features,
+        recipe_sha256=hashlib.sha256((out / RECIPE).read_bytes()).hexdigest(),
+        index_sha256=hashlib.sha256(index.tobytes()).hexdigest(),
+        **(unknown | origin),
+    )
+    write_manifest(out, manifest)
+    return manifest
+
+
+def _write_shards(folder: Path, records: Iterable[Records]) -> tuple[list[MediaShard], np.ndarray]:
+    shards: list[MediaShard] = []
+    index: list[tuple[int, ...]] = []
+    records = iter(records)
+    record = next(records, None)
+    while record is not None:
+        name, digest, first = f"documents-{len(shards):05d}.bin", hashlib.sha256(), len(index)
+        with (folder / name).open("wb") as file:
+            while record is not None and file.tell() < SHARD_BYTES:
+                content = record.to_bytes()
+                file.write(content)
+                digest.update(content)
+                index.append(record.index_row())
+                record = next(records, None)
+            tokens = sum(row[0] for row in index[first:])
+            shards.append(MediaShard(name, tokens, digest.hexdigest(), len(index) - first, file.tell()))
+    return shards, np.array(index, INDEX_ROW)
