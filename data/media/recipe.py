@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from trapezia.errors import UserError
 from trapezia.files import Format
@@ -11,6 +11,17 @@ from trapezia.files import Format
 RECIPE = "media.json"
 RECIPE_FORMAT = Format("trapezia.media", 1)
 Policy = Literal["similarity", "grid", "eviction"]
+RANGES = {  # of the whole numbers
+    "time_pairs": (1, 256),
+    "space_pairs": (0, 256),
+    "picture_size": (1, 1024),
+    "patch": (1, 64),
+    "mels": (1, 128),
+    "sound_frames": (1, 100),
+    "picture_tokens": (1, 1 << 14),
+    "sound_tokens": (0, 1 << 14),
+}
+MOST_PATCHES = 64  # along a frame's side
 
 
 @dataclass(frozen=True)
@@ -21,13 +32,14 @@ class MediaRecipe:
         time_pairs: Frequencies along time.
         time_periods: Their shortest and longest period, in seconds.
         space_pairs: Frequencies along each of y and x.
-        space_periods: Their shortest and longest period, in frames.
+        space_periods: Their shortest and longest period, in heights or widths of the picture.
         fps: Most frames taken from a second of video.
         picture_size: Each frame is scaled to a square of so many pixels.
         patch: The side of a patch, in pixels.
-        picture_encoder: A frozen hub model in place of pixel patches.
+        picture_encoder: A frozen DINOv2, from the hub or a folder, in place of pixel patches.
         mels: Bands of a log-mel frame.
-        sound_encoder: A frozen hub model in place of log-mel frames.
+        sound_frames: Log-mel frames of 10 ms in one token.
+        sound_encoder: A frozen Whisper, from the hub or a folder, in place of log-mel frames.
         policy: Chooses which tokens merge or stay.
         picture_tokens: Most tokens for the picture of one image or video.
         sound_tokens: Most tokens for the sound of one recording or video; 0 leaves the sound out.
@@ -42,10 +54,33 @@ class MediaRecipe:
     patch: int = 16
     picture_encoder: str | None = None
     mels: int = 80
+    sound_frames: int = 4
     sound_encoder: str | None = None
     policy: Policy = "similarity"
     picture_tokens: int = 128
     sound_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        for name, (least, most) in RANGES.items():
+            value = getattr(self, name)
+            self._check(name, type(value) is int and least <= value <= most, f"from {least} to {most}")
+        for name in ("time_periods", "space_periods"):
+            periods = getattr(self, name)
+            is_valid = len(periods) == 2 and 1e-6 <= periods[0] <= periods[1] <= 1e9
+            self._check(name, is_valid, "two periods from 1e-6 to 1e9, the shorter first")
+        for name in ("picture_encoder", "sound_encoder"):
+            value = getattr(self, name)
+            self._check(name, value is None or (isinstance(value, str) and value != ""), "a model's name")
+        self._check("fps", 0.001 <= self.fps <= 240, "from 0.001 to 240")
+        self._check("policy", self.policy in get_args(Policy), f"one of {', '.join(get_args(Policy))}")
+        if self.picture_encoder is None:
+            side, rest = divmod(self.picture_size, self.patch)
+            wanted = f"a multiple of media.patch ({self.patch}), and at most {MOST_PATCHES} times it"
+            self._check("picture_size", rest == 0 and side <= MOST_PATCHES, wanted)
+
+    def _check(self, name: str, is_valid: bool, wanted: str) -> None:
+        if not is_valid:
+            raise UserError(f"media.{name} is {getattr(self, name)!r}, and must be {wanted}.")
 
     @property
     def pairs(self) -> int:
@@ -61,6 +96,17 @@ class MediaRecipe:
             *((0.0, 0.0, frequency) for frequency in space),
         ]
 
+    def conflict(self, other: "MediaRecipe") -> str | None:
+        """Why one model cannot read the tokens of both. Rates, sizes, policies and budgets may differ."""
+        names = ["time_pairs", "time_periods", "space_pairs"]
+        names += ["space_periods"] if self.space_pairs else []
+        names += ["picture_encoder"] if self.picture_encoder else ["picture_encoder", "patch"]
+        names += ["sound_encoder"] if self.sound_encoder else ["sound_encoder", "mels", "sound_frames"]
+        for name in names:
+            if (ours := getattr(self, name)) != (theirs := getattr(other, name)):
+                return f"media.{name} is {ours} in one and {theirs} in the other"
+        return None
+
     def save(self, folder: Path) -> None:
         RECIPE_FORMAT.write(folder / RECIPE, asdict(self))
 
@@ -73,8 +119,8 @@ def read_recipe(folder: Path) -> MediaRecipe | None:
     stored = RECIPE_FORMAT.read(path)
     try:
         return MediaRecipe(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
-    except TypeError as error:
-        raise UserError(f"{path} is damaged: {error}. Restore it.") from error
+    except (TypeError, UserError) as error:
+        raise UserError(f"{path} is damaged: {str(error).rstrip('.')}. Restore it.") from error
 
 
 def _frequencies(count: int, shortest: float, longest: float) -> list[float]:

@@ -1,0 +1,221 @@
+"""Open one local file with FFmpeg, and give its decoded frames on one clock."""
+
+import math
+import mmap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trapezia.data.media.parts import MOST_PIXELS, MOST_SECONDS, MediaPart, unreadable
+from trapezia.data.media.truncation import is_cut_short
+from trapezia.errors import UserError, is_transient, require
+
+# FFmpeg's names. None of these opens another file, as its playlist and concat demuxers do.
+DEMUXERS = (
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,ivf,mxf,dv,yuv4mpegpipe,h264,hevc,mjpeg,gif,apng,"
+    "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,amr,wv,nistsphere,"
+    "jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,tiff_pipe,j2k_pipe,pbm_pipe,pgm_pipe,ppm_pipe,pam_pipe"
+)
+INDEXED = ("mov", "matroska", "wav", "flac")  # A seek in these keeps exact times.
+BROADCAST = ("mpegts", "mpeg", "mp3", "aac", "ac3", "eac3", "h264", "hevc")  # These may begin anywhere.
+STATE_THEIR_LENGTH = ("flac", "flv", "asf", "caf", "mxf", "wv")
+PIXEL_LIMIT = {"max_pixels": str(MOST_PIXELS)}
+RUN_UP_SECONDS = 1.0  # decoded before a part's start, so that the decoders have settled
+RESTART_SECONDS = 0.5  # A longer step back in time begins a new recording.
+LENGTH_SLACK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A PyAV frame, with its start and end in seconds from the part's start."""
+
+    frame: Any
+    start: float
+    end: float
+    is_sound: bool
+
+
+class _Track:
+    """One stream's decoder, and where it has got to on the file's clock."""
+
+    def __init__(self, stream: Any, path: Path) -> None:
+        self.stream, self.is_sound = stream, stream.type == "audio"
+        self.decoder = _decoder(stream, path)
+        self.last_start: float | None = None
+        self.last_end = 0.0
+        self.restarts = 0
+
+    def times(self, frame: Any) -> tuple[float, float]:
+        """The start and end that the file gives a frame. One without a time follows the last."""
+        unit = self.stream.time_base
+        start = self.last_end if frame.pts is None else float(frame.pts * unit)
+        if self.is_sound:
+            return start, start + frame.samples / frame.sample_rate
+        if frame.duration:
+            return start, start + float(frame.duration * unit)
+        return start, start + float(1 / (self.stream.guessed_rate or 25))
+
+
+class Recording:
+    """The streams of an open file that a part uses."""
+
+    def __init__(self, part: MediaPart, container: Any, with_sound: bool) -> None:
+        self._part, self._container = part, container
+        self.demuxer = container.format.name.split(",")[0]
+        picture, sound = _default_stream(container.streams.video), _default_stream(container.streams.audio)
+        # Both count, whichever is used, so that a time means the same in an audio and a video part.
+        starts = [
+            float(s.start_time * s.time_base) for s in (picture, sound) if s and s.start_time is not None
+        ]
+        self._origin = min(starts, default=0.0)
+        sound = sound if with_sound else None
+        wanted = {"image": [picture], "audio": [sound], "video": [picture, sound]}[part.type]
+        self._tracks = {stream.index: _Track(stream, part.path) for stream in wanted if stream}
+        if not self._tracks:
+            lacking = {"image": "picture", "audio": "sound", "video": "picture or sound"}[part.type]
+            lacking = lacking if with_sound else "picture"
+            raise UserError(f"{part.path} has no {lacking}. Check the part's type, which is {part.type}.")
+        self._shifts = [-self._origin]  # from the file's times to the clock, after each restart
+        self._reached = 0.0
+
+    def frames(self) -> Iterator[Timed]:
+        """In time order within each stream. Some may lie before the part's start or after its end."""
+        start, end = self._part.span
+        self._check_length(min(end, (self._container.duration or 0) / 1e6) - start)
+        for stream in self._container.streams:
+            if stream.index not in self._tracks:
+                stream.discard = type(stream.discard).all
+        if start > RUN_UP_SECONDS and self.demuxer in INDEXED:
+            self._seek(start - RUN_UP_SECONDS)
+        unfinished = dict(self._tracks)
+        for packet in self._container.demux([track.stream for track in self._tracks.values()]):
+            if (track := unfinished.get(packet.stream.index)) is None:
+                continue
+            for frame in self._decode(track, packet):
+                begins, ends = self._place(track, frame)
+                self._check_length(min(ends, end) - start)
+                yield Timed(frame, begins - start, ends - start, track.is_sound)
+                if begins >= end + (RESTART_SECONDS if track.is_sound else 0):
+                    unfinished.pop(packet.stream.index, None)
+            if not unfinished:
+                return
+        self._check_ending()
+
+    def _seek(self, seconds: float) -> None:
+        stream = next(iter(self._tracks.values())).stream
+        if seconds < (self._container.duration or 0) / 1e6:
+            self._container.seek(math.floor((self._origin + seconds) / stream.time_base), stream=stream)
+
+    def _decode(self, track: _Track, packet: Any) -> list[Any]:
+        av = require("av", "media")
+        try:
+            frames = track.decoder.decode(packet)
+            if not any(frame.is_corrupt for frame in frames):
+                return frames
+            cause = "part of a frame is missing"
+        except av.FFmpegError as error:
+            cause = error.strerror
+        if track.last_start is None and self.demuxer in BROADCAST:
+            return []
+        raise UserError(
+            f"{self._part.path} is truncated or damaged: its {'sound' if track.is_sound else 'picture'} "
+            f"cannot be decoded at {self._reached:.1f} s ({cause}). Copy it again, or re-encode it."
+        )
+
+    def _place(self, track: _Track, frame: Any) -> tuple[float, float]:
+        """Files joined end to end start their times again. Each piece is put after the one before."""
+        start, end = track.times(frame)
+        if track.last_start is not None and start < track.last_start - RESTART_SECONDS:
+            track.restarts += 1
+            if track.restarts == len(self._shifts):
+                self._shifts.append(self._reached - start)
+        track.last_start, track.last_end = start, end
+        shift = self._shifts[track.restarts]
+        self._reached = max(self._reached, end + shift)
+        return start + shift, end + shift
+
+    def _check_length(self, seconds: float) -> None:
+        if seconds > MOST_SECONDS:
+            raise UserError(
+                f"{self._part.path} lasts longer than the limit of {MOST_SECONDS // 3600} hours. "
+                "Give the part a start and an end."
+            )
+
+    def _check_ending(self) -> None:
+        path = self._part.path
+        for track in self._tracks.values():
+            if track.last_start is None and not track.is_sound and not self._part.start:
+                raise UserError(f"{path} has a picture of which no frame can be decoded. Re-encode it.")
+        # The stated length is that of the longest stream, so it says nothing if one was left out.
+        if self.demuxer in STATE_THEIR_LENGTH and len(self._tracks) == len(self._container.streams):
+            stated = (self._container.duration or 0) / 1e6
+            if self._reached + max(self._origin, 0) < stated - LENGTH_SLACK_SECONDS:
+                raise UserError(
+                    f"{path} is truncated: it ends at {self._reached:.1f} s of {stated:.1f} s. Copy it again."
+                )
+
+
+@contextmanager
+def open_recording(part: MediaPart, with_sound: bool = True) -> Iterator[Recording]:
+    """FFmpeg gets an open file with no name and may use no protocol, so it can reach nothing else."""
+    av = require("av", "media")
+    part.check_file()
+    try:
+        with ExitStack() as stack:
+            named = stack.enter_context(part.path.open("rb"))
+            file = stack.enter_context(open(named.fileno(), "rb", buffering=0, closefd=False))
+            allowed = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"}
+            container = av.open(
+                file, options=PIXEL_LIMIT, container_options=allowed, metadata_errors="ignore"
+            )
+            recording = Recording(part, stack.enter_context(container), with_sound)
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                if is_cut_short(data, recording.demuxer):
+                    raise UserError(f"{part.path} is truncated: its last part is missing. Copy it again.")
+            yield recording
+    except (av.FFmpegError, OSError) as error:
+        if not isinstance(error, av.FFmpegError) and (error.filename or is_transient(error)):
+            raise unreadable(part.path, error) from error
+        raise UserError(
+            f"{part.path} cannot be decoded ({error.strerror}). It is truncated, damaged, or not in a "
+            "media format that is read; playlists are not. Copy it again, or re-encode it."
+        ) from error
+
+
+def _default_stream(streams: tuple[Any, ...]) -> Any:
+    """As players choose: one marked as the default, then the largest picture or most channels."""
+
+    def merit(stream: Any) -> tuple[bool, int]:
+        decoder = stream.codec_context
+        size = decoder and (decoder.channels if stream.type == "audio" else decoder.width * decoder.height)
+        return _is_marked(stream, "default"), size or 0
+
+    return max((s for s in streams if not _is_marked(s, "attached_pic")), key=merit, default=None)
+
+
+def _is_marked(stream: Any, disposition: str) -> bool:
+    return bool(stream.disposition & type(stream.disposition)[disposition])
+
+
+def _decoder(stream: Any, path: Path) -> Any:
+    decoder = stream.codec_context
+    if decoder is None:
+        raise UserError(f"{path} has {stream.type} in a codec that FFmpeg cannot decode. Re-encode it.")
+    if stream.type == "video":
+        if any(_is_marked(other, "dependent") for other in stream.container.streams.video):
+            raise UserError(f"{path} is stored as tiles, which are not read. Convert it to JPEG or PNG.")
+        # Past the limit, FFmpeg's probe may report no size at all.
+        if not 0 < decoder.width * decoder.height <= MOST_PIXELS:
+            raise UserError(
+                f"{path} has a picture that is damaged, or larger than the limit of {MOST_PIXELS:,} pixels. "
+                "Re-encode it, smaller if need be."
+            )
+        if {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode") == "1":
+            # FFmpeg's own decoders drop WebM's alpha.
+            name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(decoder.name)
+            decoder = require("av", "media").CodecContext.create(name, "r") if name else decoder
+    decoder.thread_count = 1  # Files are decoded side by side, one to a core.
+    decoder.options = PIXEL_LIMIT | {"err_detect": "crccheck+explode"}
+    return decoder

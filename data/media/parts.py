@@ -1,0 +1,88 @@
+"""One picture, sound or video in a document: which file, and which span of it."""
+
+import math
+import os
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from trapezia.errors import MachineFault, UserError, is_transient
+
+MediaType = Literal["image", "audio", "video"]
+MEDIA_TYPES: tuple[MediaType, ...] = get_args(MediaType)
+
+MOST_BYTES = 64 << 30
+MOST_PIXELS = 1 << 27
+MOST_SECONDS = 12 * 3600
+
+IMAGE_SUFFIXES = ".avif .bmp .heic .jfif .jp2 .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
+AUDIO_SUFFIXES = ".aac .ac3 .aif .aiff .amr .au .caf .flac .m4a .m4b .mka .mp3 .oga .ogg .opus .sph .wav .wma"
+# One letter before a colon is a Windows drive, and a colon alone is legal in a name.
+URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:\w+/", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class MediaPart:
+    """`start` and `end` are seconds on the file's clock. The part's own clock begins at `start`."""
+
+    type: MediaType
+    path: Path
+    start: float | None = None
+    end: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.type not in MEDIA_TYPES:
+            raise UserError(f"The type of {self.path} is {self.type!r}, and must be image, audio or video.")
+        for name, value in (("start", self.start), ("end", self.end)):
+            if value is None:
+                continue
+            if self.type == "image":
+                raise UserError(f"{self.path} is an image, which has no {name}. Leave it out.")
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e9:
+                raise UserError(f"The {name} of {self.path} is {value!r}, and must be seconds from 0 up.")
+        start, end = self.span
+        if end <= start:
+            raise UserError(f"The end of {self.path} is {end:g} s, and must be after its start, {start:g} s.")
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.start or 0.0, math.inf if self.end is None else self.end
+
+    def check_file(self) -> os.stat_result:
+        """Refuse what can be refused without opening the file."""
+        try:
+            status = self.path.stat()
+        except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+            raise UserError(f"{self.path} does not exist. Media paths name local files.") from error
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if not stat.S_ISREG(status.st_mode):
+            raise UserError(f"{self.path} is not a regular file. Media paths name local files.")
+        if status.st_size == 0:
+            raise UserError(f"{self.path} is empty. Copy it again.")
+        if status.st_size > MOST_BYTES:
+            raise UserError(f"{self.path} is larger than the limit of {MOST_BYTES >> 30} GiB. Split it.")
+        return status
+
+
+def local_path(text: str, folder: Path = Path()) -> Path:
+    """The file that a user's words name, counted from `folder`."""
+    if URL.match(text.strip()):
+        raise UserError(f"{text[:200]} is a URL, and media paths are local files only. Download it first.")
+    # Path.expanduser would raise on a name such as ~draft.mp4.
+    return (folder / os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
+def type_of(path: Path) -> MediaType:
+    """A guess from the name. A video part takes whatever picture and sound the file has."""
+    suffix = path.suffix.lower()
+    if suffix in IMAGE_SUFFIXES.split():
+        return "image"
+    return "audio" if suffix in AUDIO_SUFFIXES.split() else "video"
+
+
+def unreadable(path: Path, error: OSError) -> UserError:
+    kind = MachineFault if is_transient(error) else UserError
+    return kind(f"{path} cannot be read: {error.strerror}.")
