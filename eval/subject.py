@@ -9,19 +9,22 @@ from typing import Any
 
 import torch
 
+from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.intervention_limits import ending_at
 from trapezia.eval.interventions import parse_intervention
+from trapezia.eval.media.recipes import stored_recipe
 from trapezia.eval.options import OFFICIAL_TOKENIZER, OFFICIAL_VOCAB_SIZE, SubjectOptions
 from trapezia.eval.results import fingerprint
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.models.backend import DTYPES, backend_for
 from trapezia.models.checkpoint import read_model
-from trapezia.models.config import ModelConfig
+from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.loading import assemble, resolve_device
+from trapezia.models.own_mixers import source_of
 
 # Embeddings are often given some spare rows, but a much smaller tokenizer is another model's.
 LEAST_COVERAGE = 0.95
@@ -35,6 +38,7 @@ class Subject:
     provenance: Mapping[str, Any]  # source, step, tokens, fingerprint
     intervention: Intervention | None = None
     intervention_text: str | None = None
+    recipe: MediaRecipe | None = None  # of a model that takes media
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -56,7 +60,7 @@ class Subject:
 def open_subject(checkpoint: Path, options: SubjectOptions, source: str | None = None) -> Subject:
     """Load the checkpoint in a folder onto this rank's device. `source` is what the user calls it."""
     source = source or str(checkpoint)
-    stored = read_model(checkpoint)
+    stored = read_model(checkpoint, options.trust_code)
     tokenizer = tokenizer_for(checkpoint, stored.config, options.tokenizer, source)
     intervention = parse_intervention(options.intervention, stored.config) if options.intervention else None
     device = resolve_device(options.device)
@@ -70,15 +74,28 @@ def open_subject(checkpoint: Path, options: SubjectOptions, source: str | None =
     backend = backend_for(stored.config, options.backend, device, DTYPES[precision], training=False)
     model = assemble(stored).to(device).eval()
     model.backend = backend
-    provenance = describe_model(model, source, stored.step, stored.tokens)
-    return Subject(model, tokenizer, precision, provenance, intervention, options.intervention or None)
+    recipe = stored_recipe(checkpoint, stored.config)
+    provenance = describe_model(model, source, stored.step, stored.tokens, recipe)
+    return Subject(
+        model, tokenizer, precision, provenance, intervention, options.intervention or None, recipe
+    )
 
 
-def describe_model(model: LanguageModel, source: str, step: int | None, tokens: int | None) -> dict[str, Any]:
+def describe_model(
+    model: LanguageModel, source: str, step: int | None, tokens: int | None, recipe: MediaRecipe | None = None
+) -> dict[str, Any]:
     """A subject's provenance. The fingerprint is of the weights, so it follows a model that is moved."""
 
     def contents() -> Iterator[str | memoryview]:
-        yield json.dumps(asdict(model.config), sort_keys=True)
+        # A setting that was added later counts only where it is used, so earlier results keep their keys.
+        unused = added_defaults().items()
+        yield json.dumps(
+            dict(each for each in asdict(model.config).items() if each not in unused), sort_keys=True
+        )
+        if recipe is not None:
+            yield json.dumps(dict(asdict(recipe).items() - asdict(MediaRecipe()).items()), sort_keys=True)
+        if model.config.has_own_mixer:  # so that an edit to it is measured anew
+            yield source_of(model.config.mixer)
         for weight in model.parameters():
             yield weight.detach().float().cpu().flatten().numpy().data
 

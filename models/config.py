@@ -1,13 +1,22 @@
 """The model's settings. Imports no torch, so the command line can list them quickly."""
 
-from dataclasses import dataclass, fields
-from typing import Literal, get_args
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, get_args
 
 from trapezia.errors import UserError
 from trapezia.readouts import READOUTS, Readout
 
 MLP_MULTIPLE = 128
+BUILT_IN = ("mamba3", "mamba2", "attention")
 Dynamics = Literal["rotary", "static", "overdamped", "critical", "underdamped"]
+_TYPES: dict[Any, tuple[type, ...]] = {
+    int: (int,),
+    float: (int, float),
+    float | None: (type(None), int, float),
+    bool: (bool,),
+    dict[str, Any]: (dict,),
+}
 
 
 @dataclass(frozen=True)
@@ -15,7 +24,7 @@ class ModelConfig:
     """The model. The defaults are the paper's 187M rotary model, less its vocabulary.
 
     Args:
-        mixer: The sequence mixer of every block.
+        mixer: The blocks' sequence mixer: mamba3, mamba2, attention, or your own as module:Class.
         vocab_size: Token ids. For training, 0 takes the number from the data.
         vocab_multiple: The embedding has `vocab_size` rows, rounded up to a multiple of this.
         d_model: Width of the residual stream.
@@ -26,7 +35,7 @@ class ModelConfig:
         expand: The mixer's inner width, as a multiple of `d_model`.
         n_groups: Groups of heads that share B and C.
         mimo_rank: Rank R of Mamba-3's writes and reads; 1 is SISO.
-        rope_fraction: Share of Mamba-3's state that rotates; 0 is the non-rotary model.
+        rope_fraction: Share of Mamba-3's state, or of an attention head, that rotates; 0 is non-rotary.
         dynamics: What Mamba-3's pairs do. They turn by the input's angles or by fixed ones, or are damped.
         overdamping: The most that an overdamped pair's two rates part, as a share of its decay rate.
         out_norm: Normalise each of Mamba-3's heads before the gate.
@@ -40,9 +49,14 @@ class ModelConfig:
         readout: Turns a media token's support into the multipliers of those pairs.
         media_bias: Keep the biases of B and C on those pairs. Without, only relative position counts.
         mass_scales_step: Multiply a media token's Δ by its mass.
+        attention_every: For a hybrid: every so many blocks, the last has attention instead. 0 for none.
+        kv_heads: Attention's heads of keys and values, of its d_model / head_dim. 0 for one each.
+        attention_rope_fraction: Takes the place of `rope_fraction` in attention.
+        rope_base: Attention's frequencies fall from 1 radian a token towards 1 / this.
+        mixer_options: Keyword arguments for a mixer of your own.
     """
 
-    mixer: Literal["mamba3", "mamba2"] = "mamba3"
+    mixer: str = "mamba3"
     vocab_size: int = 0
     vocab_multiple: int = 16
     d_model: int = 768
@@ -67,45 +81,75 @@ class ModelConfig:
     readout: Readout = "exact"
     media_bias: bool = True
     mass_scales_step: bool = False
+    attention_every: int = 0
+    kv_heads: int = 0
+    attention_rope_fraction: float | None = None
+    rope_base: float = 10_000.0
+    mixer_options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            allowed = {int: (int,), float: (int, float), bool: (bool,)}.get(field.type, (str,))  # type: ignore[arg-type]
+        self._check_values()
+        self._check_mixer()
+        if self.mixer != "attention":
+            self._check_scan()
+        if self.attention_layers:
+            self._check_attention()
+
+    def _check_values(self) -> None:
+        for name, kind in ((each.name, each.type) for each in fields(self)):
+            allowed = _TYPES.get(kind, (str,))
             self._require(
-                type(getattr(self, field.name)) in allowed,
-                field.name,
-                f"must be of type {allowed[-1].__name__}",
+                type(getattr(self, name)) in allowed, name, f"must be of type {allowed[-1].__name__}"
             )
         sizes = ("d_model", "n_layers", "d_state", "head_dim", "expand", "n_groups", "mimo_rank")
-        for name in (*sizes, "vocab_multiple", "conv_width"):
+        for name in (*sizes, "vocab_multiple", "conv_width", "rope_base"):
             self._require(getattr(self, name) >= 1, name, "must be at least 1")
-        for name in (
-            "vocab_size",
-            "d_mlp",
-            "decay_floor",
-            "media_pairs",
-            "picture_features",
-            "sound_features",
-        ):
+        media = ("media_pairs", "picture_features", "sound_features")
+        for name in ("vocab_size", "d_mlp", "decay_floor", "attention_every", "kv_heads", *media):
             self._require(getattr(self, name) >= 0, name, "must not be negative")
-        self._require(self.mixer in ("mamba3", "mamba2"), "mixer", "must be mamba3 or mamba2")
+        for name in ("rope_fraction", "attention_rope_fraction", "overdamping"):
+            self._require(0 <= (getattr(self, name) or 0) <= 1, name, "must be from 0 to 1")
         known = self.decay_activation in ("heavy_tail", "softplus")
         self._require(known, "decay_activation", "must be heavy_tail or softplus")
-        self._require(0 <= self.rope_fraction <= 1, "rope_fraction", "must be from 0 to 1")
-        self._require(0 <= self.overdamping <= 1, "overdamping", "must be from 0 to 1")
         self._require(self.dynamics in get_args(Dynamics), "dynamics", f"must be one of {get_args(Dynamics)}")
-        too_few = self.mixer == "mamba3" and self.rope_fraction > 0 and self.pairs == 0
+        self._require(self.readout in READOUTS, "readout", f"must be one of {', '.join(READOUTS)}")
+
+    def _check_mixer(self) -> None:
+        if self.mixer.lower() in BUILT_IN:
+            object.__setattr__(self, "mixer", self.mixer.lower())
+        module, _, name = self.mixer.partition(":")
+        importable = all(map(str.isidentifier, [*module.split("."), name])) and not module.endswith(".py")
         self._require(
-            not too_few, "rope_fraction", f"must be 0 or cover a pair of the {self.d_state} coordinates"
+            importable or not self.has_own_mixer,
+            "mixer",
+            f"must be one of: {', '.join(BUILT_IN)}; or module:Class, as in my_mixers:Gated for my_mixers.py",
+        )
+        self._require(
+            self.has_own_mixer or not self.mixer_options,
+            "mixer_options",
+            "only a mixer of your own takes any",
+        )
+        self._require(_is_json(self.mixer_options), "mixer_options", "must hold only what JSON can")
+        self._require(
+            self.attention_every == 0 or 2 <= self.attention_every <= self.n_layers,
+            "attention_every",
+            f"must be 0, or from 2 to the {self.n_layers} layers. For attention alone, set model.mixer",
         )
         has_pairs = self.dynamics == "rotary" or self.pairs > 0
         self._require(has_pairs, "dynamics", "needs the mamba3 mixer and a rope_fraction above 0")
+        has_step = self.mixer != "attention" or not self.mass_scales_step
+        self._require(has_step, "mass_scales_step", "attention has no Δ to scale")
+
+    def _check_scan(self) -> None:
+        too_few = self._has_mamba3_shapes and self.rope_fraction > 0 and self.pairs == 0
+        self._require(
+            not too_few, "rope_fraction", f"must be 0 or cover a pair of the {self.d_state} coordinates"
+        )
         self._require(self.d_state % 2 == 0, "d_state", "must be even")
         self._require(
             self.d_inner % self.head_dim == 0, "head_dim", f"must divide expand × d_model, {self.d_inner}"
         )
         self._require(self.n_heads % self.n_groups == 0, "n_groups", f"must divide the {self.n_heads} heads")
-        self._require(self.readout in READOUTS, "readout", f"must be one of {', '.join(READOUTS)}")
         free = self.d_state // 2 - self.pairs
         self._require(
             self.media_pairs <= free,
@@ -113,9 +157,51 @@ class ModelConfig:
             f"only {free} pairs are non-rotary. Raise model.d_state or lower model.rope_fraction",
         )
 
+    def _check_attention(self) -> None:
+        fits = self.head_dim % 2 == 0 and self.d_model % self.head_dim == 0
+        self._require(fits, "head_dim", f"for attention must be even and divide d_model, {self.d_model}")
+        heads, fraction = self.d_model // self.head_dim, self._attention_fraction_key
+        self._require(heads % (self.kv_heads or heads) == 0, "kv_heads", f"must divide the {heads} heads")
+        too_few = getattr(self, fraction) > 0 and self.attention_pairs == 0
+        self._require(
+            not too_few, fraction, f"must be 0 or cover a pair of a head's {self.head_dim} channels"
+        )
+        free = self.head_dim // 2 - self.attention_pairs
+        self._require(
+            self.media_pairs <= free,
+            "media_pairs",
+            f"only {free} pairs of an attention head are non-rotary. Raise model.head_dim or lower "
+            f"model.{fraction}",
+        )
+
     def _require(self, holds: bool, name: str, rule: str) -> None:
         if not holds:
             raise UserError(f"model.{name} is {getattr(self, name)}, and {rule}.")
+
+    def mixer_of(self, layer: int) -> str:
+        return "attention" if self.attention_every and (layer + 1) % self.attention_every == 0 else self.mixer
+
+    @property
+    def attention_layers(self) -> tuple[int, ...]:
+        return tuple(layer for layer in range(self.n_layers) if self.mixer_of(layer) == "attention")
+
+    @property
+    def attention_pairs(self) -> int:
+        """The pairs of an attention head that turn with the token's place."""
+        return int(self.head_dim * getattr(self, self._attention_fraction_key)) // 2
+
+    @property
+    def _attention_fraction_key(self) -> str:
+        return "rope_fraction" if self.attention_rope_fraction is None else "attention_rope_fraction"
+
+    @property
+    def has_own_mixer(self) -> bool:
+        return self.mixer not in BUILT_IN
+
+    @property
+    def _has_mamba3_shapes(self) -> bool:
+        """A mixer of the user's own may be a variant of Mamba-3."""
+        return self.mixer == "mamba3" or self.has_own_mixer
 
     @property
     def d_inner(self) -> int:
@@ -127,11 +213,11 @@ class ModelConfig:
 
     @property
     def rank(self) -> int:
-        return self.mimo_rank if self.mixer == "mamba3" else 1
+        return self.mimo_rank if self._has_mamba3_shapes else 1
 
     @property
     def pairs(self) -> int:
-        return int(self.d_state * self.rope_fraction) // 2 if self.mixer == "mamba3" else 0
+        return int(self.d_state * self.rope_fraction) // 2 if self._has_mamba3_shapes else 0
 
     @property
     def is_damped(self) -> bool:
@@ -158,6 +244,20 @@ class ModelConfig:
     @property
     def mlp_width(self) -> int:
         return _round_up(self.d_mlp, MLP_MULTIPLE)
+
+
+def added_defaults() -> dict[str, object]:
+    """The settings that the first release lacked, with the values that describe its models."""
+    defaults = asdict(ModelConfig())
+    return dict(list(defaults.items())[list(defaults).index("tie_embeddings") + 1 :])
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _round_up(size: int, multiple: int) -> int:

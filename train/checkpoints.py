@@ -24,6 +24,7 @@ from trapezia.train.schedule import is_due, tokens_through
 from trapezia.train.team import Team
 
 if TYPE_CHECKING:
+    from trapezia.data.media.recipe import MediaRecipe
     from trapezia.data.tokenizer import Tokenizer
     from trapezia.train.engine import Engine
     from trapezia.train.metrics import MetricsLog
@@ -43,6 +44,7 @@ class Checkpoints:
     tokenizer: Tokenizer | None
     saved_at: float = field(default_factory=time.monotonic)
     prunable: bool = True
+    recipe: MediaRecipe | None = None
 
     @property
     def folder(self) -> Path:
@@ -142,6 +144,8 @@ class Checkpoints:
         save_model(draft, self.config.model, weights, step=step, tokens=tokens_through(self.config, step))
         if self.tokenizer is not None:
             self.tokenizer.save(draft)
+        if self.recipe is not None:
+            self.recipe.save(draft)
         files = files | _describe((path for path in draft.iterdir() if path.is_file()), draft)
         CHECKPOINT.write(draft / MANIFEST, {"step": step, "layout": self._layout(), "files": files})
         if self.lock is not None:

@@ -18,6 +18,7 @@ from trapezia.train.extending import Presets, blaming
 
 PRESETS = Path(__file__).parent / "presets"
 _PRESETS = Presets(PRESETS, "preset")
+ELASTIC = frozenset({"model.d_state", "data.context"})
 Precision = Literal["auto", "bf16", "fp32"]
 Backend = Literal["auto", "reference", "chunked", "cpu", "triton", "mamba_ssm"]
 
@@ -37,6 +38,11 @@ class DataConfig:
     mix: dict[str, float] = field(default_factory=dict)
     context: int = 2048
     reset_documents: bool = False
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Of each prepared folder."""
+        return {self.path: 1.0} if self.path else self.mix
 
 
 @dataclass(frozen=True)
@@ -172,6 +178,7 @@ class TrainConfig:
         init_from: Take the model and its initial weights from this run, checkpoint or hub id.
         stop_at: Save at this step and exit as stopped.
         peak_tflops: One device's peak rate, for MFU. Unset, it is looked up or measured.
+        trust_code: Import the mixer that the model in init_from names as module:Class.
     """
 
     run_dir: str | None = None
@@ -196,11 +203,19 @@ class TrainConfig:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
+    trust_code: bool = False
     # The keys that the user set, as against a preset. `init_from` may replace only the others.
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    # The keys that grow to hold the data's media: those of ELASTIC that still have `tiny`'s value.
+    elastic: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         _check(self)
+
+    @property
+    def context(self) -> int:
+        """Tokens in the longest sample."""
+        return self.data.context if self.task.name is None else self.task.last_length
 
     @property
     def tokens_per_step(self) -> int:
@@ -215,14 +230,17 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
     """Read a preset or a YAML file, and lay overrides over it. Their keys may be dotted or nested."""
     values: dict[str, Any] = {}
     stated: set[str] = set()
+    elastic: frozenset[str] = frozenset()
     for path, tree in _PRESETS.layers(source):
         with blaming(path):
             layer = schema.flatten(TrainConfig, tree)
         values |= layer
         if path.parent != PRESETS:
             stated |= layer.keys()
+        elastic = ELASTIC if path == PRESETS / "tiny.yaml" else elastic.difference(layer)
     given = schema.flatten(TrainConfig, overrides or {})
-    return replace(schema.build(TrainConfig, values | given), stated=frozenset(stated | given.keys()))
+    config = schema.build(TrainConfig, values | given)
+    return replace(config, stated=frozenset(stated | given.keys()), elastic=elastic.difference(given))
 
 
 def to_flat(config: TrainConfig) -> dict[str, Any]:

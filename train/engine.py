@@ -19,8 +19,9 @@ from torch import Tensor
 from trapezia.data.batch import Batch
 from trapezia.errors import UserError
 from trapezia.files import sync
-from trapezia.models.initialise import is_decayed
+from trapezia.models.initialise import projections
 from trapezia.models.language_model import LanguageModel
+from trapezia.models.media import Media
 from trapezia.models.weights import save_pickled
 from trapezia.train.config import OptimizerConfig, TrainConfig
 from trapezia.train.deepspeed_settings import STATE, engine_settings
@@ -93,10 +94,11 @@ class Engine:
 
     def weights(self) -> dict[str, Tensor]:
         """The whole weights, on the first rank at least. All ranks call it."""
+        stored = self.model.state_dict(keep_vars=True)  # a user's mixer may have buffers, or tied weights
         if not self.inner.zero_optimization_partition_weights():
-            return {name: weight.detach() for name, weight in self.model.named_parameters()}
+            return {name: weight.detach() for name, weight in stored.items()}
         weights = {}
-        for name, weight in self.model.named_parameters():
+        for name, weight in stored.items():
             with deepspeed.zero.GatheredParameters(weight):
                 if self.team.ranks.is_first:
                     weights[name] = weight.detach().to("cpu", copy=True)
@@ -170,8 +172,9 @@ class Engine:
     def _summed_loss(self, batch: Batch) -> Tensor:
         batch = batch.without_padding()
         resets = None if batch.resets is None else self._to_device(batch.resets)
+        media = None if batch.media is None else Media(*map(self._to_device, batch.media))
         return self.inner(
-            self._to_device(batch.inputs), resets=resets, targets=self._to_device(batch.targets)
+            self._to_device(batch.inputs), resets=resets, targets=self._to_device(batch.targets), media=media
         ).loss
 
     def _to_device(self, array: np.ndarray) -> Tensor:
@@ -183,8 +186,9 @@ class Engine:
 
 
 def _adamw(model: LanguageModel, config: OptimizerConfig) -> torch.optim.AdamW:
+    named = projections(model)
     decays = {
-        weight: is_decayed(name) if config.decayed == "projections" else weight.ndim >= 2
+        weight: name in named if config.decayed == "projections" else weight.ndim >= 2
         for name, weight in model.named_parameters()
     }
     groups = [

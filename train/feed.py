@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trapezia.data.batch import BatchSource
+    from trapezia.data.media.recipe import MediaRecipe
     from trapezia.data.tokenizer import Tokenizer
     from trapezia.train.engine import Engine
 
@@ -22,6 +23,9 @@ class Feed:
         vocab_size: Ids that the batches may hold.
         tokenizer: Is saved with every checkpoint.
         validate: Is called on all ranks, and gives them the same figures for the step's record.
+        recipe: How the media in the batches were made, or None if they hold none.
+        picture_features: Features of their picture tokens.
+        sound_features: Features of their sound tokens.
     """
 
     batches: BatchSource
@@ -29,3 +33,6 @@ class Feed:
     vocab_size: int
     tokenizer: Tokenizer | None = None
     validate: Callable[[Engine], Mapping[str, float]] | None = None
+    recipe: MediaRecipe | None = None
+    picture_features: int = 0
+    sound_features: int = 0

@@ -57,12 +57,12 @@ def choose_precision(requested: Precision, device: torch.device) -> Precision:
     return "bf16" if requested == "auto" else requested
 
 
-def agree_on_backend(config: TrainConfig, team: Team) -> Backend:
+def agree_on_backend(config: TrainConfig, team: Team, *, media: bool = False) -> Backend:
     """One back end for all ranks, which has passed a trial on each of their devices."""
     device, dtype = team.device, DTYPES[config.precision]
 
     def resolve(name: str) -> str:
-        resets = config.data.reset_documents or config.task.name is not None
+        resets = media or config.data.reset_documents or config.task.name is not None
         uses = {"resets": resets, "checkpointing": config.activation_checkpointing}
         return backend_for(config.model, name, device, dtype, training=True, **uses)
 

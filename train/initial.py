@@ -11,21 +11,43 @@ from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.loading import assemble, locate
 from trapezia.train.config import TrainConfig
+from trapezia.train.provenance import FROM_DATA
+
+MEDIA_KEYS = (
+    "media_pairs",
+    "picture_features",
+    "sound_features",
+    "readout",
+    "media_bias",
+    "mass_scales_step",
+)
 
 
 def with_source_model(config: TrainConfig, known: ModelConfig | None = None) -> TrainConfig:
     """Take the model's settings from `init_from`. A resumed run knows them, and its source may be gone."""
     if config.init_from is None:
         return config
-    model = known or read_config(locate(config.init_from))
-    for name, value in asdict(config.model).items():
-        theirs = getattr(model, name)
-        if f"model.{name}" in config.stated and value != theirs and (name, value) != ("vocab_size", 0):
+    model = known or _source_model(config, locate(config.init_from))
+    stated = {
+        name: value
+        for name, value in asdict(config.model).items()
+        if f"model.{name}" in config.stated and (value or name not in FROM_DATA)
+    }
+    if not model.takes_media:  # so it has learnt nothing that these keys describe
+        model = replace(model, **{name: stated[name] for name in MEDIA_KEYS if name in stated})
+    for name, value in stated.items():
+        if value != (theirs := getattr(model, name)):
             raise UserError(
                 f"model.{name} is {value}, and the model in {config.init_from} has {theirs}. "
                 "Leave it out: init_from brings the model's settings."
             )
     return replace(config, model=model)
+
+
+def _source_model(config: TrainConfig, folder: Path) -> ModelConfig:
+    """A user who names the checkpoint's mixer in model.mixer has agreed to run it."""
+    named = read_config(folder, trust_code=True).mixer == config.model.mixer
+    return read_config(folder, config.trust_code or named)
 
 
 def initial_model(config: TrainConfig, tokenizer: Tokenizer | None, *, resumed: bool) -> LanguageModel:
@@ -36,7 +58,11 @@ def initial_model(config: TrainConfig, tokenizer: Tokenizer | None, *, resumed: 
     else:
         folder = locate(config.init_from)
         _check_tokenizer(folder, tokenizer)
-        model = assemble(read_model(folder))
+        stored = read_model(folder, config.model.has_own_mixer)
+        if stored.config != config.model:  # the data brings media, whose projections start afresh
+            weights = build_model(config.model, config.seed).state_dict() | stored.weights
+            stored = replace(stored, config=config.model, weights=weights)
+        model = assemble(stored)
     model.backend, model.activation_checkpointing = config.backend, config.activation_checkpointing
     if config.compile:
         model.compile_blocks()

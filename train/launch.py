@@ -23,11 +23,12 @@ from trapezia.stopping import StopRequest
 from trapezia.train import hardware, provenance
 from trapezia.train.checkpoints import Checkpoints
 from trapezia.train.config import Backend, TrainConfig, with_absolute_paths
-from trapezia.train.corpus import open_corpus, with_vocabulary
+from trapezia.train.corpus import open_corpus, with_room_for_media, with_vocabulary
 from trapezia.train.feed import Feed
 from trapezia.train.initial import initial_model, with_source_model
 from trapezia.train.interrupts import saving_on_ctrl_c, stopping_with_launcher
 from trapezia.train.loop import Loop
+from trapezia.train.media import recipe_for, with_media
 from trapezia.train.metrics import MetricsLog, rewind
 from trapezia.train.provenance import FINISHED, Earlier
 from trapezia.train.schedule import split_batch, tokens_through
@@ -62,13 +63,16 @@ def train(
         team = stack.enter_context(joined(device, config.deepspeed.collective_timeout))
         hardware.share_cores(team)
         with team.together():
+            config = with_room_for_media(config)
             feed = open_feed(config)
         with team.together():
             lock = stack.enter_context(locked(run.path)) if team.ranks.is_first else None
         _check_shared(run, feed, lock, team)
         earlier = team.first(lambda: provenance.read_earlier(run))
         with team.together():
-            config = _settle(config, run, feed, earlier, device)
+            asked, config = config, _settle(config, run, feed, earlier, device)
+            if feed.recipe is not None and config.model.readout != asked.model.readout:
+                feed = open_feed(config)  # init_from brought a readout, which the batches must follow
 
         checkpoints = Checkpoints(run, config, team, lock, feed.tokenizer)
         done = checkpoints.latest_sound()
@@ -76,7 +80,7 @@ def train(
             log(f"{run.path} is already finished.")
         else:
             team.first(lambda: run.finished.unlink(missing_ok=True))
-            config = replace(config, backend=_backend(config, earlier, team))
+            config = replace(config, backend=_backend(config, feed, earlier, team))
             _train_from(done, config, feed, checkpoints, earlier, watchdog, stop)
             team.first(lambda: FINISHED.write(run.finished, _summary(run, config)))
         return team.first(lambda: FINISHED.read(run.finished))
@@ -107,15 +111,16 @@ def _settle(
     config = with_vocabulary(
         with_source_model(config, earlier.config.model if earlier else None), feed.vocab_size
     )
+    config = with_media(config, feed)
     config = replace(config, precision=hardware.choose_precision(config.precision, device))
     if earlier is not None:
         provenance.check_same_run(run, config, feed.fingerprint, earlier)
     return config
 
 
-def _backend(config: TrainConfig, earlier: Earlier | None, team: Team) -> Backend:
+def _backend(config: TrainConfig, feed: Feed, earlier: Earlier | None, team: Team) -> Backend:
     try:
-        return hardware.agree_on_backend(config, team)
+        return hardware.agree_on_backend(config, team, media=feed.recipe is not None)
     except UserError as error:
         if earlier is None or earlier.config.backend != config.backend:
             raise
@@ -136,6 +141,7 @@ def _train_from(
     run, team = checkpoints.run, checkpoints.team
     convert = done > 0 and checkpoints.needs_conversion(done)
     with team.together():
+        checkpoints.recipe = recipe_for(config, feed, run.checkpoint(done) if done else None)
         model = initial_model(config, feed.tokenizer, resumed=done > 0)
     probe = None
     if config.probe.data and feed.tokenizer:

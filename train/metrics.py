@@ -21,6 +21,7 @@ TAGS = {
     **{name: f"speed/{name}" for name in ("tokens_per_second", "mfu", "memory_bytes", "data_wait_seconds")},
     "validation_loss": "validation/loss",
     "validation_perplexity": "validation/perplexity",
+    "validation_media_loss": "validation/media_loss",
 }
 
 

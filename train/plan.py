@@ -8,9 +8,10 @@ from trapezia.data.tasks import TASKS
 from trapezia.errors import UserError
 from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.train.config import TrainConfig, with_absolute_paths
-from trapezia.train.corpus import open_sampler, with_vocabulary
+from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media, with_vocabulary
 from trapezia.train.gpus import DEFAULT_GPU, DEFAULT_MFU, GPUS, find_gpu
 from trapezia.train.initial import with_source_model
+from trapezia.train.media import with_media
 from trapezia.train.memory import RUNTIME_BYTES, estimate_memory
 from trapezia.train.schedule import split_batch, tokens_through
 
@@ -76,7 +77,7 @@ def make_plan(
         steps=config.steps,
         tokens_per_step=config.tokens_per_step,
         tokens=tokens,
-        flops=float(tokens * training_flops_per_token(config.model)),
+        flops=float(tokens * training_flops_per_token(config.model, config.context)),
         ranks=ranks,
         micro_batch=micro,
         passes=passes,
@@ -101,16 +102,23 @@ def make_plan(
 
 def _settled(config: TrainConfig, device: str) -> tuple[TrainConfig, list[str]]:
     """The config as a run would settle it. The data need not be prepared yet."""
-    config, warnings = with_source_model(with_absolute_paths(config)), []
-    paths = [config.data.path] if config.data.path else list(config.data.mix)
+    config, warnings = with_source_model(with_room_for_media(with_absolute_paths(config))), []
+    paths = list(config.data.weights)
     if paths and (all(is_prepared(Path(path)) for path in paths) or not config.model.vocab_size):
         sampler = open_sampler(config)
-        config = with_vocabulary(config, sampler.vocab_size)
-        warnings = sampler.repeat_warnings(config.steps * config.batch.size)
+        config = with_media(with_vocabulary(config, sampler.vocab_size), feed_of(sampler))
+        warnings = [*sampler.repeat_warnings(config.steps * config.batch.size), *sampler.padding_warnings()]
     if not config.model.vocab_size:
         raise UserError("The vocabulary is unknown. Give --data.path, or --model.vocab_size.")
     if config.precision == "auto":
         config = replace(config, precision="bf16" if device == "cuda" else "fp32")
+    if config.model.has_own_mixer:
+        warnings.append(
+            f"{config.model.mixer} is given Mamba-3's activations, and of its own arithmetic only the "
+            "products with its matrices are counted."
+        )
+    if config.model.takes_media:
+        warnings.append("The disk for data counts text tokens. A media token also stores its features.")
     if config.model.is_damped:
         warnings.append(
             "The memory leaves out the damped scan, which keeps several times more than the rotary."
@@ -135,7 +143,7 @@ def _rate(
         raise UserError(
             f"--gpu {gpu} is not one of {', '.join(g.name for g in GPUS)}. Give its --peak_tflops."
         )
-    rate = ranks * mfu * tflops * 1e12 / training_flops_per_token(config.model)
+    rate = ranks * mfu * tflops * 1e12 / training_flops_per_token(config.model, config.context)
     return (
         rate,
         f"Time assumes {mfu:.0%} of the {whose} {tflops:g} TFLOP/s, which is not a measurement. {leaves_out}",

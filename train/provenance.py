@@ -15,6 +15,7 @@ from trapezia import __version__
 from trapezia.console import warn
 from trapezia.errors import UserError
 from trapezia.files import Format, write_text
+from trapezia.models.config import ModelConfig
 from trapezia.runs import RunFolder
 from trapezia.train.config import TrainConfig, absolute, load_config, to_flat, to_yaml
 
@@ -28,6 +29,7 @@ DEFINING = (
     *("data.context", "data.reset_documents", "optimizer.", "task."),
 )
 NOT_DEFINING = ("optimizer.max_skipped",)
+FROM_DATA = ("vocab_size", "media_pairs", "picture_features", "sound_features")  # where the config has 0
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,11 @@ def inherit(config: TrainConfig, earlier: Earlier) -> TrainConfig:
         arm=config.arm or before.arm,
         group=config.group or before.group,
     )
+
+
+def with_sizes_of(model: ModelConfig, settled: ModelConfig) -> ModelConfig:
+    """Fill in what `model` leaves to the data, as an earlier start of its run did."""
+    return replace(model, **{name: getattr(model, name) or getattr(settled, name) for name in FROM_DATA})
 
 
 def check_same_run(run: RunFolder, config: TrainConfig, fingerprint: str, earlier: Earlier) -> None:

@@ -7,7 +7,13 @@ from typing import Any
 
 from trapezia.eval.report.members import Member, printable
 
-LABELS = ("run_dir", "arm", "group", "stop_at")  # keys that change nothing about the model trained
+LABELS = (
+    "run_dir",
+    "arm",
+    "group",
+    "stop_at",
+    "trust_code",
+)  # keys that change nothing about the model trained
 ABSENT = "–"
 LONGEST_DERIVED_NAME = 48
 

@@ -12,6 +12,7 @@ from trapezia.errors import UserError
 from trapezia.eval.report.curves import History, read_history
 from trapezia.eval.results import RESULT_FILE, is_finished
 from trapezia.files import read_json
+from trapezia.models.config import added_defaults
 from trapezia.runs import RunFolder, step_of
 
 
@@ -107,7 +108,8 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
     if not isinstance(config, dict) or not all(isinstance(config.get(key), int) for key in ("seed", "steps")):
         raise UserError(f"{path} is not a run's configuration: it needs a whole `seed` and `steps`.")
-    return flatten(config)
+    # A run from before a setting existed is the same arm as one that leaves it at its default.
+    return flatten(added_defaults() if "model" in config else {}, "model.") | flatten(config)
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

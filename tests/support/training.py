@@ -28,6 +28,12 @@ def train_words(data, run, settings=None):
     return ["train", *(f"--{key}={value}" for key, value in values.items() if value is not None)]
 
 
+def media_words(weights, run, settings=None):
+    """The same on a mix of sets, with room for any of `tiny_media`'s documents."""
+    mix = json.dumps({str(path): weight for path, weight in weights.items()})
+    return train_words(None, run, {"data.mix": mix, "data.context": 48, **(settings or {})})
+
+
 def column(run, name):
     return [record.get(name) for record in RunFolder(run).read_metrics()]
 

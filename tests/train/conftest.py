@@ -1,6 +1,7 @@
 import pytest
 
 from support.tiny_data import tiny_dataset
+from support.tiny_media import tiny_media_dataset
 from support.training import train_words
 from trapezia.cli.main import main
 
@@ -8,6 +9,11 @@ from trapezia.cli.main import main
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return tiny_dataset(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session")
+def media(tmp_path_factory):
+    return tiny_media_dataset(tmp_path_factory.mktemp("media"))
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
-# Seconds on one core, on any prepared set: the vocabulary comes from the data.
+# Seconds on one core, on any prepared set: the vocabulary comes from the data, and d_state and the
+# context grow to hold its media.
 steps: 40
 model:
   d_model: 64

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
+from pathlib import Path
 from typing import Any
 
 from trapezia.data.dataset import is_prepared
@@ -11,7 +12,7 @@ from trapezia.files import Format, write_text
 from trapezia.runs import RunFolder
 from trapezia.train import provenance
 from trapezia.train.config import TrainConfig
-from trapezia.train.corpus import open_sampler
+from trapezia.train.corpus import open_sampler, with_room_for_media
 from trapezia.train.study.commands import SMOKE
 from trapezia.train.study.config import Study
 from trapezia.train.study.folder import StudyFolder
@@ -27,6 +28,7 @@ def open_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> None
     texts = sample_text(study.data) if is_sampled(study.data) else ()
     data = {key: value for key, value in asdict(study.data).items() if key not in NOT_DEFINING}
     data["sources"] = f"text {fingerprint(texts)}" if texts else " ".join(study.data.sources)
+    data |= {key: list(data[key]) for key in ("clips", "held_out_clips")}  # as JSON gives them back
     if folder.description.is_file():
         _check_same_data(folder, data)
         if steps[-1].name.startswith(SMOKE):
@@ -57,13 +59,19 @@ def read_steps(folder: StudyFolder) -> list[Step]:
 
 def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> None:
     """Refuse now what training would refuse after its wait in the queue."""
-    is_own = config.data.path in (str(folder.data), str(folder.smoke.data))
+    path = Path(config.data.path or "")
+    is_own = path.is_relative_to(folder.data) or path.is_relative_to(folder.smoke.data)
     is_unmade = config.task.name or (is_own and not is_prepared(str(config.data.path)))
+    config = config if is_unmade else with_room_for_media(config)
     sampler = None if is_unmade else open_sampler(config)
+    if config.model.has_own_mixer and not config.init_from:
+        from trapezia.models.own_mixers import own_mixer
+
+        own_mixer(config.model)
     if (earlier := provenance.read_earlier(run)) is None:
         return
     before = earlier.config.model
-    model = replace(config.model, vocab_size=config.model.vocab_size or before.vocab_size)
+    model = provenance.with_sizes_of(config.model, before)
     config = replace(provenance.inherit(config, earlier), model=before if config.init_from else model)
     data = earlier.provenance["data_fingerprint"] if sampler is None else sampler.fingerprint
     try:
