@@ -3,11 +3,13 @@
 Those with a budget are deterministic, and give their tokens in order of time, then y, then x.
 """
 
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trapezia.data.aperture.eviction import EVICTED, surviving_groups
 from trapezia.data.aperture.grid import grid_groups
 from trapezia.data.aperture.similarity import similar_groups
 from trapezia.data.aperture.support import dilate
@@ -15,7 +17,6 @@ from trapezia.data.aperture.tokens import Tokens, in_order, pool
 from trapezia.errors import UserError
 
 POLICIES = ("similarity", "grid", "eviction")
-EVICTED = -1  # in place of a group
 
 
 def compress(tokens: Tokens, policy: str, budget: int) -> Tokens:
@@ -24,7 +25,7 @@ def compress(tokens: Tokens, policy: str, budget: int) -> Tokens:
     tokens = in_order(tokens)
     if len(tokens) <= budget:
         return tokens
-    return in_order(regroup(tokens, groups_of(tokens, policy, budget)))
+    return in_order(regroup(tokens, groups_of(tokens, policy, int(budget))))
 
 
 def merge_similar(tokens: Tokens, budget: int) -> Tokens:
@@ -59,7 +60,7 @@ def widen(tokens: Tokens, widths: Any) -> Tokens:
 def check_policy(policy: str, budget: int) -> None:
     if policy not in POLICIES:
         raise UserError(f"'{policy}' is not a policy. Choose from: {', '.join(POLICIES)}.")
-    if not (budget >= 1 and budget % 1 == 0):
+    if not isinstance(budget, Integral) or budget < 1:
         raise UserError(f"The budget is {budget} tokens, and must be a whole number of at least 1.")
 
 
@@ -69,19 +70,7 @@ def groups_of(tokens: Tokens, policy: str, budget: int) -> Tensor:
         return similar_groups(tokens, budget)
     if policy == "grid":
         return grid_groups(tokens.support, budget)
-    return surviving_groups(torch.arange(len(tokens), device=tokens.features.device), budget)
-
-
-def surviving_groups(numbers: Tensor, budget: int) -> Tensor:
-    """A group each for the tokens whose number times the golden ratio has the lowest fractional part.
-
-    They are evenly spread however long the stream is, and a token that loses once would always lose.
-    """
-    ranks = (numbers + 1) * -0x61C8864680B583EB  # 2⁶⁴ over the golden ratio; the product wraps round
-    groups = torch.full_like(numbers, EVICTED)
-    kept = ranks.argsort()[:budget].sort().values
-    groups[kept] = torch.arange(len(kept), device=numbers.device)
-    return groups
+    return surviving_groups(tokens.support, torch.arange(len(tokens)), len(tokens), budget)
 
 
 def regroup(tokens: Tokens, groups: Tensor) -> Tokens:

@@ -66,7 +66,7 @@ def _cheapest_merges(points: Tensor, weights: Tensor, count: int) -> Tensor:
 
 
 def _windows(points: Tensor, numbers: Tensor) -> list[Tensor]:
-    """Halve across the direction of greatest spread until the parts fit, so that alike points stay together."""
+    """Halve across the direction of greatest spread until the parts fit. Alike points stay together."""
     if len(numbers) <= WINDOW:
         return [numbers]
     centred = points[numbers] - points[numbers].mean(0)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from trapezia.data.aperture.eviction import EVICTED, candidate_groups, surviving_groups
 from trapezia.data.aperture.grid import slice_groups
-from trapezia.data.aperture.policies import EVICTED, check_policy, groups_of, regroup, surviving_groups
+from trapezia.data.aperture.policies import check_policy, groups_of, regroup
 from trapezia.data.aperture.similarity import WINDOW, similar_groups
 from trapezia.data.aperture.tokens import Tokens, join, order_of
 from trapezia.errors import UserError
@@ -24,8 +25,8 @@ class Compressor:
 
     def __init__(self, policy: str, budget: int, trace: bool = False) -> None:
         check_policy(policy, budget)
-        self.policy, self.budget, self.seen = policy, budget, 0
-        self._summary_size = max(budget, WINDOW // FAN)
+        self.policy, self.budget, self.seen = policy, int(budget), 0
+        self._summary_size = max(self.budget, WINDOW // FAN)
         self._summaries: list[Tokens] = []
         self._waiting: list[Tokens] = []
         self._survivors = torch.arange(0)  # under eviction, the held tokens' numbers in the stream
@@ -42,9 +43,9 @@ class Compressor:
             if self._waiting and self.seen % block == 0:
                 self._summarise(self.seen // block)
             room = block - self.seen % block
-            self._waiting.append(tokens[:room])
-            self.seen += len(self._waiting[-1])
-            tokens = tokens[room:]
+            taken, tokens = tokens[:room], tokens[room:]
+            self._waiting.append(join(taken))  # a copy: the caller may fill its arrays again
+            self.seen += len(taken)
 
     def finish(self) -> Tokens:
         """At most `budget` tokens for all that was added, in order. More may be added afterwards."""
@@ -81,7 +82,7 @@ class Compressor:
             groups = slice_groups(tokens.support, self.budget)
         else:
             numbers = self._numbers(len(tokens))
-            groups = surviving_groups(numbers, self.budget)
+            groups = candidate_groups(tokens.support, numbers, self.seen, self.budget)
             self._survivors = numbers[groups != EVICTED]
         self._summaries = [*earlier, regroup(tokens, groups)]
         if self._steps is not None:
@@ -98,7 +99,7 @@ class Compressor:
         if len(tokens) <= self.budget:
             groups = torch.arange(len(tokens))
         elif self.policy == "eviction":
-            groups = surviving_groups(self._numbers(len(tokens)), self.budget)
+            groups = surviving_groups(tokens.support, self._numbers(len(tokens)), self.seen, self.budget)
         else:
             groups = groups_of(tokens, self.policy, self.budget)
         tokens = regroup(tokens, groups)

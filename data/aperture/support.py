@@ -49,11 +49,16 @@ class Support:
         return len(self.mass)
 
     def __getitem__(self, index: Any) -> "Support":
-        """Index the tokens' axes, from the left."""
-        return _combined([self], lambda found: found[0][index])
+        """Index the tokens' axes, as one would index `mass`."""
+        index, axes = index if isinstance(index, tuple) else (index,), self.mass.ndim
+        return _combined([self], lambda found: found[0][(*index, *[slice(None)] * (found[0].ndim - axes))])
 
     def __add__(self, other: "Support") -> "Support":
         """Merge token by token."""
+        if self.mass.shape != other.mass.shape:
+            raise UserError(
+                f"{tuple(self.mass.shape)} supports cannot be added to {tuple(other.mass.shape)}."
+            )
         return total(_combined([self, other], lambda found: torch.stack(found, self.mass.ndim)))
 
 
@@ -73,8 +78,9 @@ def intervals(bank: Any, start: Any, end: Any, mass: Any = 1.0) -> Support:
 
 def boxes(bank: Any, lower: Any, upper: Any, mass: Any = 1.0) -> Support:
     """Uniform between the corners, which are (..., A)."""
-    lower, upper = torch.broadcast_tensors(_reals(lower), _reals(upper))
-    bank, mass = _bank(bank).to(lower.device), _reals(mass).to(lower.device).expand(lower.shape[:-1])
+    # Copied, so that a caller may fill the same arrays again.
+    lower, upper = (corner.clone() for corner in torch.broadcast_tensors(_reals(lower), _reals(upper)))
+    bank, mass = _bank(bank).to(lower.device), _spread(mass, lower.shape[:-1], lower, "masses").clone()
     if lower.shape[-1:] != bank.shape[1:]:
         raise UserError(f"The bank has {bank.shape[1]} axes, and the coordinates are {tuple(lower.shape)}.")
     if not ((upper - lower).isfinite() & (lower <= upper)).all():
@@ -82,7 +88,8 @@ def boxes(bank: Any, lower: Any, upper: Any, mass: Any = 1.0) -> Support:
     check_mass(mass)
     centre = (lower + upper) / 2
     keys = lower.new_full((*mass.shape, MEMBERS), -math.inf)
-    keys[..., 0] = _uniform_hash(centre).log() / mass  # weighted reservoir sampling, without its randomness
+    # Weighted reservoir sampling by Gumbel's keys, with a hash in place of the random numbers.
+    keys[..., 0] = mass.log() - (-_uniform_hash(centre).log()).log()
     return Support(
         bank,
         mass,
@@ -115,10 +122,11 @@ def box_gain(bank: Tensor, widths: Tensor) -> Tensor:
 
 def total(support: Support) -> Support:
     """Merge along the tokens' last axis."""
+    check_mass(mass := support.mass.sum(-1))  # an axis of no tokens
     keys, kept = support.keys.flatten(-2).topk(MEMBERS)
     return Support(
         support.bank,
-        support.mass.sum(-1),
+        mass,
         support.moments.sum(-2),
         support.first.sum(-2),
         support.lower.amin(-2),
@@ -130,6 +138,9 @@ def total(support: Support) -> Support:
 
 def merge(support: Support, groups: Tensor, count: int) -> Support:
     """Merge a row of tokens into `count`: each joins the one that `groups` names."""
+    groups = torch.as_tensor(groups, device=support.mass.device).long()
+    if groups.shape != (len(support),) or support.mass.ndim != 1 or ((groups < 0) | (groups >= count)).any():
+        raise UserError(f"Merging takes a row of tokens, and for each a group from 0 to {count - 1}.")
 
     def reduced(values: Tensor, how: str) -> Tensor:
         result = values.new_zeros(count, *values.shape[1:])
@@ -164,7 +175,9 @@ def concatenate(supports: Sequence[Support]) -> Support:
 
 def translate(support: Support, shift: Any) -> Support:
     """Move by (A,) or (..., A)."""
-    shift = _reals(shift).to(support.mass.device)
+    shift = _spread(shift, support.first.shape, support.first, "shifts")
+    if not shift.isfinite().all():
+        raise UserError("A support can be moved only by a finite shift.")
     return Support(
         support.bank,
         support.mass,
@@ -179,7 +192,7 @@ def translate(support: Support, shift: Any) -> Support:
 
 def dilate(support: Support, widths: Any) -> Support:
     """Spread every point over a box of (A,) or (..., A) widths around it."""
-    widths = _reals(widths).to(support.mass.device)
+    widths = _spread(widths, support.first.shape, support.first, "widths")
     if not ((widths >= 0) & widths.isfinite()).all():
         raise UserError("A support can be dilated only by widths that are finite and not negative.")
     return Support(
@@ -203,6 +216,14 @@ def _combined(supports: Sequence[Support], join: Callable[[list[Tensor]], Tensor
 
 def _reals(values: Any) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64)
+
+
+def _spread(values: Any, shape: torch.Size, beside: Tensor, name: str) -> Tensor:
+    values = _reals(values).to(beside.device)
+    try:
+        return values.expand(shape)
+    except RuntimeError as error:
+        raise UserError(f"The {name} are {tuple(values.shape)}, and must fit {tuple(shape)}.") from error
 
 
 def _bank(frequencies: Any) -> Tensor:

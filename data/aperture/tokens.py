@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 
 from trapezia.data.aperture.support import Support, concatenate, merge
+from trapezia.errors import UserError
 
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
     features: Tensor  # (n, F) float32, the mean over the support
     support: Support  # (n,)
+
+    def __post_init__(self) -> None:
+        features, supports = tuple(self.features.shape), tuple(self.support.mass.shape)
+        if len(features) != 2 or features[:1] != supports or not self.features.is_floating_point():
+            raise UserError(
+                f"Tokens are (n, F) real features and (n,) supports. These are {features} of "
+                f"{self.features.dtype} and {supports}."
+            )
 
     def __len__(self) -> int:
         return len(self.features)
@@ -24,9 +33,12 @@ class Tokens:
 def pool(tokens: Tokens, groups: Tensor, count: int) -> Tokens:
     """Merge into `count` tokens: each joins the one that `groups` names."""
     support = merge(tokens.support, groups, count)
-    shares = (tokens.support.mass / support.mass[groups]).to(tokens.features.dtype)
-    features = tokens.features.new_zeros(count, tokens.features.shape[1])
-    return Tokens(features.index_add_(0, groups, tokens.features * shares[:, None]), support)
+    groups = torch.as_tensor(groups, device=tokens.features.device).long()
+    wide = torch.promote_types(tokens.features.dtype, torch.float32)  # a sum in half precision stalls
+    shares = (tokens.support.mass / support.mass[groups]).to(wide)
+    features = shares.new_zeros(count, tokens.features.shape[1])
+    features.index_add_(0, groups, tokens.features * shares[:, None])
+    return Tokens(features.to(tokens.features.dtype), support)
 
 
 def join(*parts: Tokens) -> Tokens:

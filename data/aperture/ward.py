@@ -1,7 +1,6 @@
 """Ward's agglomeration of weighted points: each merge adds the least weighted squared error."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 
@@ -12,14 +11,14 @@ def ward_merges(points: Tensor, weights: Tensor) -> tuple[np.ndarray, np.ndarray
     same round. Sorted by their errors, the merges are those that one at a time would give.
     """
     weight = weights.float().numpy().copy()
-    cost = _squared_distances(points) / (1 / weight + 1 / weight[:, None])
-    np.fill_diagonal(cost, np.inf)
+    cost = _costs(points, weight)
     everyone, nearest = np.arange(len(weight)), cost.argmin(1)
+    barred = np.zeros_like(weight)  # infinite for a point that has left, which is its own neighbour
     left, rounds = len(weight), []
     while left > 1:
         stay = np.flatnonzero((nearest[nearest] == everyone) & (everyone < nearest))
         if not len(stay):  # rounding or a tie has left some out of date
-            nearest = np.where(nearest == everyone, everyone, cost.argmin(1))
+            nearest = np.where(barred, everyone, (cost + barred).argmin(1))
             continue
         leave = nearest[stay]
         pairs = weight[stay, None], weight[leave, None], cost[stay, leave, None]
@@ -30,23 +29,27 @@ def ward_merges(points: Tensor, weights: Tensor) -> tuple[np.ndarray, np.ndarray
         among = _merged_costs(rows[:, stay].T, rows[:, leave].T, *pairs, weight[stay])
         rows[:, stay] = np.minimum(among, among.T)  # without exact symmetry there may be no mutual pair
         cost[stay], cost[:, stay] = rows, rows.T
-        cost[:, leave] = np.inf
 
         changed = np.zeros(len(weight), bool)
         changed[stay] = changed[leave] = True
         stale = changed[nearest]
-        stale[leave], nearest[leave] = False, leave  # a point that has left is its own neighbour
-        nearest[stale] = cost[stale].argmin(1)
+        stale[leave], nearest[leave], barred[leave] = False, leave, np.inf
+        nearest[stale] = (cost[stale] + barred).argmin(1)
         left -= len(leave)
     leave, stay, errors = map(np.concatenate, zip(*rounds, strict=True))
     return leave, stay, errors
 
 
-def _squared_distances(points: Tensor) -> np.ndarray:
-    points = (points - points.mean(0)).float()
-    products = points @ points.T
-    halves = (products.diagonal() - products).numpy()
-    return halves + halves.T
+def _costs(points: Tensor, weight: np.ndarray) -> np.ndarray:
+    """(n, n) errors of merging each pair, exactly symmetric, and infinite on the diagonal."""
+    points, count = (points - points.mean(0)).float(), len(points)
+    products = (points @ points.T).numpy()
+    # Rows a power of two apart compete for the same cache sets, which makes columns several times slower.
+    cost = np.empty((count, count + 16), np.float32)[:, :count]
+    np.subtract(products.diagonal(), products, out=cost)
+    np.divide(cost + cost.T, 1 / weight + 1 / weight[:, None], out=cost)
+    np.fill_diagonal(cost, np.inf)
+    return cost
 
 
 def _merged_costs(

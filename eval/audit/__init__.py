@@ -1,0 +1,1 @@
+"""Aperture's algebraic claims, measured through this project's own code."""

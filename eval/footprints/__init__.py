@@ -1,0 +1,1 @@
+"""Which parts of a clip each of its tokens covers."""
