@@ -73,14 +73,42 @@ class MediaEmbedding(nn.Module):
         return hidden.index_put((media.row, media.place), content)
 
 
-def placement_of(config: ModelConfig, media: Media | None, hidden: Tensor) -> Placement | None:
-    if media is None:
-        return None
+def check_media(config: ModelConfig, media: Media, shape: Sequence[int]) -> None:
+    """Refuse what would be cropped, dropped or read as blank. Values on a GPU are not waited for."""
+    if not config.takes_media:
+        raise UserError("This model was trained on text alone, and takes no media.")
+    if len(media.row) == 0:
+        return
     if media.multipliers.shape[1] != config.media_pairs:
         raise UserError(
             f"The media have {media.multipliers.shape[1]} frequencies, and the model reserves "
             f"{config.media_pairs} pairs for them."
         )
+    if media.features.shape[1] not in (config.picture_features, config.sound_features):
+        raise UserError(
+            f"The media have {media.features.shape[1]} features, and the model takes "
+            f"{config.picture_features} of a picture and {config.sound_features} of sound."
+        )
+    if not media.row.is_cpu:
+        return
+    for kind, present in (("picture", ~media.is_sound), ("sound", media.is_sound)):
+        if not getattr(config, f"{kind}_features") and present.any():
+            raise UserError(f"The media have {kind} tokens, and the model was trained on none.")
+    for index, size in zip((media.row, media.place), shape, strict=True):
+        if index.min() < 0 or index.max() >= size:
+            raise UserError(f"A media token lies outside input_ids, which is {tuple(shape)}.")
+
+
+def placement_of(config: ModelConfig, media: Media | None, hidden: Tensor) -> Placement | None:
+    """None for text alone, except while a model that takes media is trained.
+
+    ZeRO sums the ranks' gradients in the order of their arrival, without their names, and that order
+    follows the graph. So a rank without media must build the same graph as one with.
+    """
+    if media is None or len(media.row) == 0:
+        if not (config.takes_media and torch.is_grad_enabled()):
+            return None
+        media = _no_media(config, hidden.device)
     shape, where = (*hidden.shape[:2], config.media_pairs), (media.row, media.place)
     real, imaginary = media.multipliers.to(hidden.dtype).unbind(-1)
     return Placement(

@@ -11,13 +11,16 @@ from trapezia.train.corpus import open_sampler
 
 STAGES = (1, 2, 3)
 SETTINGS = {
+    "steps": 5,
     "batch.size": 4,
     "batch.micro": 1,
     "model.readout": "width_feature",
     "model.mass_scales_step": True,
     "optimizer.lr": 3e-3,
     # Several buckets, and no weight that ZeRO 3 keeps whole.
-    "deepspeed.settings": "{zero_optimization: {reduce_bucket_size: 24000, stage3_param_persistence_threshold: 0}}",
+    "deepspeed.settings": (
+        "{zero_optimization: {reduce_bucket_size: 24000, stage3_param_persistence_threshold: 0}}"
+    ),
 }
 
 
@@ -43,7 +46,7 @@ def test_in_some_step_only_one_rank_has_media(runs):
     sampler = open_sampler(load_config(RunFolder(runs / "one").config))
     has_media = [
         {sampler.batch(rank_indices(step, 4, rank, 2)).media is not None for rank in range(2)}
-        for step in range(8)
+        for step in range(5)
     ]
     assert {True, False} in has_media
 
