@@ -4,13 +4,12 @@ A sample's length counts its answer, so a sample of length n has n − 1 input s
 and its `=` are an even number of symbols, so arithmetic rounds an even length down.
 """
 
-import json
 from dataclasses import dataclass
 
 import numpy as np
 
 from trapezia.data.batch import NO_LOSS
-from trapezia.data.tokenizer import Tokenizer, tokenizer_from_bytes
+from trapezia.data.tokenizer import Tokenizer, symbol_tokenizer
 from trapezia.errors import UserError
 
 SPLITS = ("train", "validation", "test")
@@ -33,9 +32,7 @@ class Task:
 
     def tokenizer(self) -> Tokenizer:
         """A token a symbol, so that checkpoints say what they were trained on and take prompts."""
-        vocabulary = {symbol: token for token, symbol in enumerate(self.symbols)}
-        fields = {"model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "decoder": {"type": "Fuse"}}
-        return tokenizer_from_bytes(self.name, json.dumps(fields).encode())
+        return symbol_tokenizer(self.name, self.symbols)
 
 
 TASKS = {

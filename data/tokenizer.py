@@ -74,6 +74,13 @@ def tokenizer_from_bytes(name: str, content: bytes) -> Tokenizer:
     return Tokenizer(name, None, None, _fingerprint(content), content, _parse(Path(name), content))
 
 
+def symbol_tokenizer(name: str, symbols: str) -> Tokenizer:
+    """A token for each character, in order."""
+    vocabulary = {symbol: token for token, symbol in enumerate(symbols)}
+    fields = {"model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "decoder": {"type": "Fuse"}}
+    return tokenizer_from_bytes(name, json.dumps(fields).encode())
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in VOCABULARY_FILES)
 

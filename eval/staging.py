@@ -43,7 +43,7 @@ def downloads(command: str, flags: Mapping[str, Any]) -> list[Download]:
                 Download(f"lm-eval's {name}", partial(stage, name), partial(task_is_staged, name))
                 for name in ([] if flags.get("data") else task_names(flags.get("tasks")))
             ]
-        case "eval tracking" | "probe pairs":
+        case "eval tracking" | "eval choice" | "eval aperture" | "probe pairs":
             return []
     raise ValueError(f"{command} is not an evaluator.")
 

@@ -78,6 +78,8 @@ def measure(evaluation: Evaluation) -> dict[Measure, Sample]:
         "corpus": _corpus,
         "longbench": _longbench,
         "tasks": _tasks,
+        "choice": _choice,
+        "aperture": _aperture,
     }
     try:
         return dict(readers[evaluation.evaluator](evaluation)) if evaluation.evaluator in readers else {}
@@ -116,6 +118,8 @@ def _corpus(evaluation: Evaluation) -> Measured:
     nll, tokens, size = (_column(streams, key) for key in ("nll", "tokens", "bytes"))  # (streams, bins)
     whole = Measure("perplexity", "Perplexity", "perplexity", "headline", "text blocks")
     yield whole, Sample(items, [nll.sum(axis=1)], tokens.sum(axis=1), blocks, size.sum())
+    if evaluation.protocol.get("layout") == "documents":  # of media, which have no bins
+        return
     for index in map(int, np.flatnonzero(tokens.any(axis=0))):
         start, stop = index * width, min((index + 1) * width, evaluation.protocol["length"])
         what = Measure(
@@ -172,6 +176,30 @@ def _tasks(evaluation: Evaluation) -> Measured:
             label = "LAMBADA perplexity" if name == "lambada_openai" else f"{name} perplexity"
             what = Measure(f"task/{name}/perplexity", label, "perplexity", "headline", "examples")
             yield what, Sample(items, [-values(name, "perplexity")])  # lm-eval stores log-likelihoods
+
+
+def _choice(evaluation: Evaluation) -> Measured:
+    def accuracy(key: str, label: str, role: Role, questions: Sequence[Record]) -> tuple[Measure, Sample]:
+        items, clips = _identify(questions, "clip", "answer"), [question["clip"] for question in questions]
+        sample = Sample(items, [_column(questions, "acc")], np.ones(len(questions)), clips)
+        return Measure(key, label, "score", role, "clips"), sample
+
+    tasks = dict(sorted(_split(evaluation.records, "task").items()))
+    if tasks:
+        yield accuracy("mean", "Accuracy", "headline", [each for own in tasks.values() for each in own])
+    for name, questions in tasks.items():
+        yield accuracy(f"task/{name}", name, "detail", questions)
+
+
+def _aperture(evaluation: Evaluation) -> Measured:
+    conditions = _split(evaluation.records, "condition")
+    for index, name in enumerate(evaluation.protocol["conditions"]):
+        answers, predictions = (
+            np.concatenate([block[key] for block in conditions[name]]) for key in ("answers", "predictions")
+        )
+        role: Role = "detail" if index else "headline"
+        what = Measure(f"accuracy/{name}", f"Accuracy, {name}", "score", role, "streams")
+        yield what, Sample(fingerprint([answers.tobytes()]), [(answers == predictions).astype(np.float64)])
 
 
 def _mean_of(count: int, whole: int) -> tuple[str, str]:

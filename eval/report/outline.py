@@ -100,10 +100,10 @@ def _table(comparison: Comparison, rows: Sequence[Row], labels: Sequence[str], n
     if arm is None:
         return Table("", ("Measure", baseline), [line[:2] for line in body])
     columns = "Measure", baseline, arm, "Change", "95% interval", "Over", "Holm p", "Verdict"
-    return Differences(Table("", columns, body, note), _bars([row for _, row in rows]))
+    return Differences(Table("", columns, body, note), bars([row for _, row in rows]))
 
 
-def _bars(rows: Sequence[Difference]) -> list[Bar | None]:
+def bars(rows: Sequence[Difference]) -> list[Bar | None]:
     """Rows of one unit share a scale."""
     spans = [
         (change.estimate, change.low, change.high)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.data.manifest import MANIFEST
+from trapezia.data.media.synthetic.tasks import StreamFolder
 from trapezia.errors import UserError
-from trapezia.eval.probes.options import NEED_PHASE
+from trapezia.eval.probes.options import suits
 from trapezia.eval.results import RESULT_FILE
 from trapezia.runs import RunFolder
 from trapezia.train import schema
@@ -24,8 +25,10 @@ from trapezia.train.study.steps import Step
 SMOKE = "smoke-"
 SMOKE_STEPS = 50
 SMOKE_ITEMS = 2
+SMOKE_STREAMS = 256
 REPORT_FORMATS = (".html", ".md", ".csv", ".json")
 SOURCE_FLAGS = ("text_field", "subset", "split", "revision")
+STREAM_FLAGS = ("clips", "held_out_clips", "train_streams", "test_streams")
 READ_BOOKS = ("eval pg19", "probe perplexity", "probe state", "probe phase")
 SINGLE_ITEM = ("probe phase",)
 
@@ -35,7 +38,7 @@ def steps_of(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> 
     study = replace(study, data=_as_stored(study.data, folder))
     runs = runs_of(study)
     steps = []
-    if any(map(_uses_study_data, runs)):
+    if any(map(_uses_study_data, runs)) and not study.data.streams:
         if not study.data.sources:
             raise UserError(
                 f"The study has no text. Set data.sources (try {STANDARD_LIBRARY}), or train.data.path to a "
@@ -86,6 +89,10 @@ def _preparation(
 ) -> list[Step]:
     if not any(map(_uses_study_data, runs)):
         return []
+    if data.streams:
+        flags = {name: getattr(data, name) or None for name in STREAM_FLAGS}
+        command = ["aperture", "streams", data.streams, *_flags({**flags, "out": folder.data})]
+        return [Step(f"{prefix}streams", command, str(StreamFolder(folder.data).index), needs)]
     flags = {name: getattr(data, name) for name in ("tokenizer", "max_tokens", "validation_tokens")}
     command = ["prepare", *_source_words(data), *_flags({**flags, "out": folder.data})]
     name = f"{prefix}prepare"
@@ -98,7 +105,8 @@ def _preparation(
 
 
 def _placed(run: Run, study: Study, folder: StudyFolder, suffix: str = "") -> Run:
-    settings: dict[str, Any] = {"data.path": str(folder.data)} if _uses_study_data(run) else {}
+    prepared = StreamFolder(folder.data).train if study.data.streams else folder.data
+    settings: dict[str, Any] = {"data.path": str(prepared)} if _uses_study_data(run) else {}
     if study.data.books and run.settings.get("probe.data"):
         settings["probe.data"] = study.data.books
     return run.changed({**settings, "run_dir": f"{folder.runs / run.place}{suffix}"})
@@ -130,16 +138,24 @@ def _results(study: Study, runs: Sequence[Run], folder: StudyFolder, prefix: str
         step
         for run in runs
         for name in study.evaluations
-        if (step := _evaluation(study, name, run, prefix)) is not None
+        if (step := _evaluation(study, name, run, folder, prefix)) is not None
     ]
     files = [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
-    report = "tracking" if all(run.config().task.name for run in runs) else "compare"
-    command = [report, *(run.settings["run_dir"] for run in runs), *files]
+    command = [*_report_command(study, runs), *(run.settings["run_dir"] for run in runs), *files]
+    if command[0] == "tracking" and any(map(_runs_own_code, runs)):
+        command.append("--trust_code")
     needs = [*(f"{prefix}train-{run.name}" for run in runs), *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
 
 
-def _evaluation(study: Study, name: str, run: Run, prefix: str) -> Step | None:
+def _report_command(study: Study, runs: Sequence[Run]) -> list[str]:
+    if all(run.config().task.name for run in runs):
+        return ["tracking"]
+    commands = [str(flags.get("command")).split() for flags in study.evaluations.values()]
+    return ["aperture", "report"] if ["eval", "aperture"] in commands else ["compare"]
+
+
+def _evaluation(study: Study, name: str, run: Run, folder: StudyFolder, prefix: str) -> Step | None:
     """None where the model has nothing for the probe to measure."""
     flags, config, place = dict(study.evaluations[name]), run.config(), f"evaluations.{name}"
     command = " ".join(str(flags.pop("command", "")).split())
@@ -148,23 +164,33 @@ def _evaluation(study: Study, name: str, run: Run, prefix: str) -> Step | None:
         raise UserError(f"{place}.command must name an evaluator or a probe, such as `eval pg19`.")
     if ranks < 1 or flags.keys() & {"name", "out", "help"}:
         raise UserError(f"{place} may not set name, out or help, and its ranks must be at least 1.")
-    if command.removeprefix("probe ") in NEED_PHASE and not (config.model.rotary_pairs or config.init_from):
+    kind, probe = command.split()
+    if kind == "probe" and not (config.init_from or suits(probe, config.model)):
         return None
+    if _runs_own_code(run):
+        flags["trust_code"] = True
     if command in READ_BOOKS and not flags.get("data"):
         flags["data"] = study.data.books
+    if command == "eval aperture" and study.data.streams and not flags.get("data"):
+        flags["data"] = folder.data
     if flags.get("data") == "validation":
         flags["data"] = _validated_on(config)
     if prefix == SMOKE and command not in SINGLE_ITEM:
         flags["limit"] = SMOKE_ITEMS
-    folder = _run_folder(run)
+    run_folder = _run_folder(run)
     return Step(
         name=f"{prefix}{name}-{run.name}",
-        command=[*command.split(), str(folder.path), *_flags({"name": name, **flags})],
-        output=str(folder.evaluation(config.steps) / name / RESULT_FILE),
+        command=[*command.split(), str(run_folder.path), *_flags({"name": name, **flags})],
+        output=str(run_folder.evaluation(config.steps) / name / RESULT_FILE),
         needs=[f"{prefix}train-{run.name}"],
         ranks=ranks,
         array=f"{prefix}evaluate-{run.name}" + (f"-on-{ranks}" if ranks > 1 else ""),
     )
+
+
+def _runs_own_code(run: Run) -> bool:
+    """The user's own study names or trusts the mixer, so its checkpoints need no second consent."""
+    return run.config().model.has_own_mixer or run.config().trust_code
 
 
 def _validated_on(config: TrainConfig) -> str:
@@ -176,6 +202,7 @@ def _smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: l
     real = [run for run in runs if run.seed == study.seeds[0]]
     tokens = (SMOKE_STEPS + 1) * max(run.config().tokens_per_step for run in real)
     little = replace(study.data, parts=1, max_tokens=min(tokens, study.data.max_tokens or tokens))
+    little = replace(little, train_streams=SMOKE_STREAMS, test_streams=SMOKE_ITEMS)
     steps = _preparation(little, real, folder, needs, SMOKE)
     prepared = _names(steps)
     # Any change of settings or ranks gives another folder, and so a new measurement.

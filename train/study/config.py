@@ -5,8 +5,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from trapezia.data.media.synthetic.tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamRequest
 from trapezia.errors import UserError
 from trapezia.eval.checkpoints import slug
 from trapezia.train import config as training
@@ -25,7 +26,7 @@ Overrides = dict[str, Any]
 
 @dataclass(frozen=True)
 class StudyData:
-    """The text that a study prepares, for those runs that name no data of their own.
+    """The text or streams that a study prepares, for those runs that name no data of their own.
 
     Args:
         sources: As `trapezia prepare` takes them, or python-stdlib.
@@ -40,6 +41,11 @@ class StudyData:
         parts: Jobs that share the preparation.
         books: Long documents for the evaluators that would read PG-19.
         hold_out: Instead, take this many long documents out of a sample of the sources.
+        streams: In place of text, the task of `trapezia aperture streams`.
+        clips: Videos for its training streams.
+        held_out_clips: Videos for its test streams.
+        train_streams: Streams to train on.
+        test_streams: Streams of each test, and for validation.
     """
 
     sources: tuple[str, ...] = ()
@@ -54,6 +60,16 @@ class StudyData:
     parts: int = 1
     books: str | None = None
     hold_out: int = 0
+    streams: Literal["onset", "rate"] | None = None
+    clips: tuple[str, ...] = ()
+    held_out_clips: tuple[str, ...] = ()
+    train_streams: int = TRAIN_STREAMS
+    test_streams: int = TEST_STREAMS
+
+    @property
+    def stream_request(self) -> StreamRequest:
+        task = TASKS[str(self.streams)]
+        return StreamRequest(task, self.clips, self.held_out_clips, self.train_streams, self.test_streams)
 
 
 @dataclass(frozen=True)
@@ -208,3 +224,9 @@ def _check(study: Study) -> None:
         raise UserError("data.sources needs a data.tokenizer, or a data.vocab_size to train one of.")
     if data.hold_out and not data.sources:
         raise UserError("data.hold_out takes documents out of data.sources, which is empty.")
+    if data.streams and data.sources:
+        raise UserError("data.streams and data.sources are both set. Keep one.")
+    if data.streams:
+        data.stream_request.check("data.")
+    elif data.clips or data.held_out_clips:
+        raise UserError("The study names clips, and only data.streams: onset reads them.")

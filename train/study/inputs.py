@@ -18,7 +18,10 @@ from trapezia.train.study.sample import is_sampled, source_of
 # A step's command, such as "eval pg19", and its parsed flags.
 Parsed = tuple[str, Mapping[str, Any]]
 
-PATH_FLAGS = ("sources", "tokenizer", "data", "prompts", "lambada", "relations", "include_path")
+PATH_FLAGS = (
+    *("sources", "tokenizer", "data", "prompts", "lambada", "relations", "include_path"),
+    *("clips", "held_out_clips"),
+)
 USUAL_VALIDATION_TOKENS = 10_000_000  # the most that `prepare` takes unasked
 
 

@@ -1,0 +1,1 @@
+"""Streams with a planted event, followed by text that says when it happened."""

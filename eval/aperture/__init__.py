@@ -1,0 +1,1 @@
+"""Scoring readouts on the onset and sampling-rate streams, and their report."""
