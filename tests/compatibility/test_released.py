@@ -12,8 +12,8 @@ from compatibility.surface import surface
 
 RELEASED = Path(__file__).with_name("released")
 KITS = {path.parent: json.loads(path.read_text()) for path in sorted(RELEASED.glob("*/*/expected.json"))}
-# Processors round differently. Losing the optimiser's moments moves the losses a hundred times as far.
-TOLERANCE = 1e-4
+# Instruction sets differ by about 1e-7. Losing the optimiser's moments moves the losses by 3e-3.
+TOLERANCE = 1e-5
 # Of the moment, or wording that may be improved.
 FREE = ("tokens_per_second", "caveats", "label", "title")
 
@@ -95,7 +95,7 @@ def test_a_stopped_run_goes_on_as_it_would_have(cli, unpack, kit, run, words):
 
 def test_the_comparison_allows_additions_only():
     released = {"flags": {"--a": 1, "--b": 0.5}, "order": ["x", "y"]}
-    assert broken(released, {"flags": {"--a": 1, "--b": 0.50001, "--c": 2}, "order": ["x", "y", "z"]}) == []
+    assert broken(released, {"flags": {"--a": 1, "--b": 0.500001, "--c": 2}, "order": ["x", "y", "z"]}) == []
     assert broken(released, {"flags": {"--b": 0.501}, "order": ["x", "z", "y"]}) == [
         "/flags/--a is gone",
         "/flags/--b was 0.5, and is 0.501",
