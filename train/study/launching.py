@@ -60,15 +60,20 @@ def command_in(lane: Lane, step: Step) -> tuple[list[str], dict[str, str]]:
         variables["OMP_NUM_THREADS"] = str(max(1, lane.cores // ranks))
     if gpus:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    # The launcher cannot address a GPU by its UUID, as a MIG slice must be.
-    if ranks == 1 and not (step.trains and gpus and gpus[0].isdecimal()):
-        return [sys.executable, "-m", "trapezia", *step.command], variables
+    # The launcher cannot address a GPU by its UUID, as a MIG slice must be and some schedulers do.
+    by_index = bool(gpus) and gpus[0].isdecimal()
+    direct = [sys.executable, "-m", "trapezia", *step.command]
+    if ranks == 1 and not (step.trains and by_index):
+        return direct, variables
     script = shutil.which("deepspeed", path=sysconfig.get_path("scripts"))
     launcher = [sys.executable, script] if script else [sys.executable, "-m", "deepspeed.launcher.runner"]
     # Given a count, the launcher ignores CUDA_VISIBLE_DEVICES. Left alone, it reads /job/hostfile.
     options = ["--hostfile", os.devnull, "--master_port", str(_free_port()), "--log_level", "error"]
-    count = [] if gpus else ["--num_gpus", str(ranks)]
-    return [*launcher, *options, *count, "--module", "trapezia", *step.command], variables
+    count = [] if by_index else ["--num_gpus", str(ranks)]
+    program = ["--module", "trapezia", *step.command]
+    if gpus and not by_index:  # It then writes indices into the variable, so each rank gets it back.
+        program = ["--no_python", "--no_local_rank", "env", f"CUDA_VISIBLE_DEVICES={','.join(gpus)}", *direct]
+    return [*launcher, *options, *count, *program], variables
 
 
 def start(step: Step, lane: Lane, log: Path) -> psutil.Popen:
@@ -89,7 +94,7 @@ def start(step: Step, lane: Lane, log: Path) -> psutil.Popen:
 def ask_to_stop(process: psutil.Popen) -> None:
     """Signal the ranks themselves: the launcher forwards nothing, and would not wait for their save."""
     with suppress(psutil.Error):
-        if "--module" not in process.cmdline():
+        if "--master_port" not in process.cmdline():
             process.terminate()
             return
         ranks = [rank for child in process.children() for rank in child.children() if _is_rank(rank)]
@@ -106,7 +111,7 @@ def kill(process: psutil.Popen) -> None:
 
 
 def _is_rank(process: psutil.Process) -> bool:
-    return any(word.startswith("--local_rank=") for word in process.cmdline())
+    return "LOCAL_RANK" in process.environ()
 
 
 def _free_port() -> int:

@@ -40,6 +40,6 @@ def play(folder, attempts):
             os._exit(int(action))
 
 
-if "trapezia" in sys.orig_argv and "stand-in" in sys.orig_argv:
+if "trapezia" in sys.orig_argv[:4] and "stand-in" in sys.orig_argv:  # not in a launcher
     words = sys.orig_argv[sys.orig_argv.index("stand-in") + 2 :]
     play(Path(words[0]), words[1:])

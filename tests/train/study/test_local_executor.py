@@ -12,7 +12,7 @@ from support.stand_in import SITE, attempts_of, release, scripted, study_folder,
 from trapezia.errors import UserError
 from trapezia.stopping import Stopped
 from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.launching import Lane, command_in, lanes
+from trapezia.train.study.launching import Lane, ask_to_stop, command_in, kill, lanes, start
 from trapezia.train.study.local import run_here
 from trapezia.train.study.status import standings
 from trapezia.train.study.steps import Step, due_steps
@@ -145,3 +145,18 @@ def test_the_launcher_gets_the_lane_s_gpus_and_a_count_that_divides_the_batch():
 
     words, variables = command_in(Lane([], 1), step)
     assert words[words.index("--num_gpus") + 1] == "2" and "CUDA_VISIBLE_DEVICES" not in variables
+
+
+@pytest.mark.slow
+def test_gpus_named_by_uuid_reach_the_ranks_which_can_be_asked_to_stop(folder):
+    step = scripted(folder, "train", "wait,save,75", ranks=2)
+    log = folder.logs / "train.log"
+    process = start(step, Lane(["GPU-8932f937", "GPU-52a3a85d"], 2), log)
+    try:
+        wait_for(lambda: len(attempts_of(step)) == 2 or process.poll() is not None, explain=log.read_text)
+        seen = sorted((each["LOCAL_RANK"], each["CUDA_VISIBLE_DEVICES"]) for each in attempts_of(step))
+        assert seen == [(rank, "GPU-8932f937,GPU-52a3a85d") for rank in "01"], log.read_text()
+        ask_to_stop(process)
+        assert process.wait(120) == 75 and any(Path(step.output).iterdir())
+    finally:
+        kill(process)
