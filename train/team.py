@@ -108,8 +108,16 @@ def _meet(ranks: Ranks, device: torch.device, timeout: timedelta) -> None:
             rank=ranks.rank,
             world_size=ranks.world_size,
             timeout=timeout,
-            device_id=device if device.type == "cuda" else None,
+            # As DeepSpeed does: binding a lone rank makes NCCL fail at start-up on some machines.
+            device_id=device if device.type == "cuda" and not alone else None,
         )
+    except dist.DistBackendError as error:
+        if "Duplicate GPU" not in str(error):
+            raise
+        raise UserError(
+            f"Two ranks share a GPU of {socket.gethostname()}, which NCCL does not allow. Start one rank "
+            "for each GPU: under Slurm, make --ntasks-per-node equal to --gpus-per-node."
+        ) from error
     except dist.DistNetworkError as error:
         if "EADDRINUSE" not in str(error):
             raise
