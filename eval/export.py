@@ -26,6 +26,8 @@ def export(
     """The folder appears whole or not at all, and never in place of one that holds anything."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Give --out a new or empty folder.")
+    if stored.config.has_own_mixer:
+        raise UserError(f"A model with the mixer {stored.config.mixer} has no form but its checkpoint.")
     out = out.resolve()
     draft = draft_of(out)
     draft.mkdir(parents=True)

@@ -121,6 +121,8 @@ def parse_intervention(text: str, config: ModelConfig, seed: int = 0) -> Limited
         if reason := inapplicable(name, config):
             raise UserError(reason)
         layers = _layers(options["layers"], config.n_layers) if "layers" in options else None
+        if set(layers or range(config.n_layers)) <= set(config.attention_layers):
+            raise UserError("it changes a scan, and these layers have attention instead")
         default_tokens = f"-{TAIL_TOKENS}:" if isinstance(intervention, Unrotated) else ":"
         return Limited(intervention, layers, *_tokens(options.get("tokens", default_tokens)))
     except UserError as error:
@@ -129,6 +131,8 @@ def parse_intervention(text: str, config: ModelConfig, seed: int = 0) -> Limited
 
 def inapplicable(name: str, config: ModelConfig) -> str | None:
     """Why one of `NAMES` means nothing on this model."""
+    if config.mixer == "attention":
+        return "it changes a scan, and the model has attention instead"
     if name in NAMES and config.rotary_pairs == 0:
         return "the model is not rotary, so it has no phase"
     if name == "decay" and config.n_heads == 1:

@@ -32,6 +32,7 @@ SEVEN_TASKS = {
     "winogrande": "acc",
     "openbookqa": "acc",
 }
+CHOICE_TEMPLATE = "Question: {question}\nAnswer:"
 TASK_CONTEXT = 2_048
 TASK_BATCH_SIZE = 32
 
@@ -43,6 +44,7 @@ class SubjectOptions:
     device: str | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     intervention: str | None = None
+    trust_code: bool = False
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,9 @@ def scan_for(config: ModelConfig, backend: str) -> Scan:
 
 
 def scan_shape(config: ModelConfig, batch: int = 1, length: int = 1) -> ScanShape:
+    if config.mixer == "attention":
+        # It has no scan. The back end still picks the loss's kernel, and a trial shows that Triton works.
+        return ScanShape(batch, length, heads=2, head_dim=64, d_state=64)
     return ScanShape(
         batch,
         length,
@@ -53,6 +56,7 @@ def backend_for(
         # Upstream's backward unpacks its saved tensors twice, which checkpointing forbids.
         "activation checkpointing": checkpointing,
         f"{config.dynamics} dynamics": config.dynamics != "rotary",
+        f"the {config.mixer} mixer": config.mixer not in ("mamba3", "mamba2"),
     }
     needs = tuple(need for need in used if used[need])
     return choose_backend(requested, shape, dtype, torch.device(device), training=training, needs=needs)

@@ -49,8 +49,22 @@ def save_model(
     MODEL.write(folder / CONFIG, {"model": asdict(config), "step": step, "tokens": tokens})
 
 
-def read_config(folder: Path) -> ModelConfig:
-    """The model's settings, in either format, without reading its weights."""
+def read_config(folder: Path, trust_code: bool = False) -> ModelConfig:
+    """The model's settings, in either format, without reading its weights.
+
+    Building a model imports the mixer that they name, so any but ours is refused without `trust_code`.
+    """
+    config = _read_config(folder)
+    if config.has_own_mixer and not trust_code:
+        raise UserError(
+            f"The model in {folder} has the mixer {config.mixer}, so loading it runs the Python module "
+            f"{config.mixer.partition(':')[0]}. If you trust that code, pass --trust_code, or "
+            "trust_code=True to trapezia.load."
+        )
+    return config
+
+
+def _read_config(folder: Path) -> ModelConfig:
     path = folder / CONFIG
     fields = read_json(path)
     try:
@@ -63,8 +77,8 @@ def read_config(folder: Path) -> ModelConfig:
         raise UserError(f"{path} does not describe a model that trapezia knows: {error}.") from error
 
 
-def read_model(folder: Path) -> StoredModel:
-    config, fields = read_config(folder), read_json(folder / CONFIG)
+def read_model(folder: Path, trust_code: bool = False) -> StoredModel:
+    config, fields = read_config(folder, trust_code), read_json(folder / CONFIG)
     weights = checked_weights(config, read_weights(folder), folder)
     if "format" not in fields:
         return StoredModel(config, official.import_weights(config, weights))

@@ -1,12 +1,28 @@
-"""Parameters and arithmetic of a model, counted from its config without building it."""
+"""Parameters and arithmetic of a model, counted from its config."""
+
+from functools import cache
+from typing import NamedTuple
 
 from trapezia.models.config import ModelConfig
 
 NOMINAL_CHUNK = 64  # work is counted at this chunk size, whichever a back end uses
 
 
+class _Costs(NamedTuple):
+    """Of one mixer."""
+
+    parameters: int
+    flops: int  # forward, for one token
+
+
+def attention_sizes(config: ModelConfig) -> list[int]:
+    """The rows of attention's input projection: q, k and v."""
+    keys = config.kv_heads * config.head_dim or config.d_model
+    return [config.d_model, keys, keys]
+
+
 def projection_sizes(config: ModelConfig) -> list[int]:
-    """The rows of the mixer's input projection, in order."""
+    """The rows of a Mamba mixer's input projection, in order."""
     inner, heads = config.d_inner, config.n_heads
     keys = config.rank * config.n_groups * config.d_state
     if config.mixer == "mamba2":
@@ -16,9 +32,9 @@ def projection_sizes(config: ModelConfig) -> list[int]:
 
 def parameter_count(config: ModelConfig) -> int:
     norms = config.d_model * (2 if config.mlp_width else 1)
-    block = _block_matrix_weights(config) + _small_mixer_weights(config) + norms
+    blocks = sum(mixer.parameters + _mlp_weights(config) + norms for mixer in _mixers(config))
     tables = config.padded_vocab_size * config.d_model * (1 if config.tie_embeddings else 2)
-    return config.n_layers * block + tables + config.d_model + _media_weights(config)
+    return blocks + tables + config.d_model + _media_weights(config)
 
 
 def scan_flops_per_token(config: ModelConfig) -> int:
@@ -27,10 +43,14 @@ def scan_flops_per_token(config: ModelConfig) -> int:
     return config.n_heads * config.rank * (2 * NOMINAL_CHUNK * (N + P) + 4 * N * P)
 
 
-def training_flops_per_token(config: ModelConfig) -> int:
-    """Forward and backward, as three times the forward products. Recomputation is not counted."""
-    block = 2 * _block_matrix_weights(config) + scan_flops_per_token(config)
-    return 3 * (config.n_layers * block + 2 * config.padded_vocab_size * config.d_model)
+def training_flops_per_token(config: ModelConfig, context: int = 0) -> int:
+    """Forward and backward, as three times the forward products. Recomputation is not counted.
+
+    Only attention's work depends on the `context`, of which the mean token sees half.
+    """
+    blocks = sum(mixer.flops + 2 * _mlp_weights(config) for mixer in _mixers(config))
+    attention = len(config.attention_layers) * 2 * context * config.d_model
+    return 3 * (blocks + attention + 2 * config.padded_vocab_size * config.d_model)
 
 
 def _media_weights(config: ModelConfig) -> int:
@@ -38,8 +58,34 @@ def _media_weights(config: ModelConfig) -> int:
     return config.d_model * (inputs + (3 if inputs and config.readout == "width_feature" else 0))
 
 
-def _block_matrix_weights(config: ModelConfig) -> int:
-    return config.d_model * (sum(projection_sizes(config)) + config.d_inner + 3 * config.mlp_width)
+def _mlp_weights(config: ModelConfig) -> int:
+    return 3 * config.d_model * config.mlp_width
+
+
+def _mixers(config: ModelConfig) -> list[_Costs]:
+    return [_mixer(config, config.mixer_of(layer)) for layer in range(config.n_layers)]
+
+
+@cache
+def _mixer(config: ModelConfig, name: str) -> _Costs:
+    if name == "attention":
+        matrices = config.d_model * (sum(attention_sizes(config)) + config.d_model)
+        return _Costs(matrices, 2 * matrices)
+    if config.has_own_mixer:
+        return _own_mixer(config)
+    matrices = config.d_model * (sum(projection_sizes(config)) + config.d_inner)
+    return _Costs(matrices + _small_mixer_weights(config), 2 * matrices + scan_flops_per_token(config))
+
+
+def _own_mixer(config: ModelConfig) -> _Costs:
+    """One is built. Of its arithmetic, only its matrices are known, and the scan of a Mamba's subclass."""
+    from trapezia.models.language_model import SCANNING
+    from trapezia.models.own_mixers import own_mixer
+
+    mixer = own_mixer(config)
+    matrices = sum(weight.numel() for weight in mixer.parameters() if weight.ndim == 2)
+    scan = scan_flops_per_token(mixer.config) if isinstance(mixer, SCANNING) else 0
+    return _Costs(sum(weight.numel() for weight in mixer.parameters()), 2 * matrices + scan)
 
 
 def _small_mixer_weights(config: ModelConfig) -> int:

@@ -31,6 +31,8 @@ class TrapeziaConfig(PreTrainedConfig):
         super().__init__(**options)
         self.model, self.backend = model or {}, backend
         config = ModelConfig(**self.model)
+        if config.has_own_mixer:  # transformers may get here without having asked whether to trust code
+            raise UserError(f"A model with the mixer {config.mixer} loads only through trapezia.load.")
         self.vocab_size, self.tie_word_embeddings = config.padded_vocab_size, config.tie_embeddings
         self.hidden_size, self.num_hidden_layers = config.d_model, config.n_layers
 

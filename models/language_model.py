@@ -11,17 +11,20 @@ from trapezia.kernels.backends import FUSED
 from trapezia.kernels.contract import ScanInputs, ScanState
 from trapezia.kernels.cross_entropy import linear_cross_entropy
 from trapezia.kernels.linear import linear
+from trapezia.models.attention import Attention
 from trapezia.models.backend import scan_for
 from trapezia.models.config import ModelConfig
 from trapezia.models.intervention import Intervention, Scan, Site
 from trapezia.models.layers import GatedMLP, RMSNorm, widened
 from trapezia.models.mamba2 import Mamba2
 from trapezia.models.mamba3 import Mamba3
-from trapezia.models.media import Media, MediaEmbedding, Placement, placement_of
+from trapezia.models.media import Media, MediaEmbedding, Placement, check_media, placement_of
+from trapezia.models.own_mixers import own_mixer, takes_placement
 from trapezia.models.state import ModelState
 
 EMBEDDING_STD = 0.02
-MIXERS = {"mamba3": Mamba3, "mamba2": Mamba2}
+MIXERS: dict[str, type[nn.Module]] = {"mamba3": Mamba3, "mamba2": Mamba2, "attention": Attention}
+SCANNING = (Mamba3, Mamba2)
 
 
 class Output(NamedTuple):
@@ -46,10 +49,13 @@ class Head(nn.Linear):
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
         self.norm = RMSNorm(config.d_model)
-        self.mixer = MIXERS[config.mixer](config)
+        name = config.mixer_of(layer)
+        self.has_own_mixer = name not in MIXERS
+        self.mixer = own_mixer(config) if self.has_own_mixer else MIXERS[name](config)
+        self.takes_placement = takes_placement(type(self.mixer))
         self.has_mlp = config.mlp_width > 0
         if self.has_mlp:
             self.norm2 = RMSNorm(config.d_model)
@@ -64,7 +70,7 @@ class Block(nn.Module):
         placement: Placement | None = None,
     ) -> tuple[Tensor, Any]:
         dtype = self.norm.weight.dtype
-        media = () if placement is None else (placement,)  # a mixer for text alone need not take it
+        media = (placement,) if self.takes_placement else ()  # a mixer for text alone need not
         mixed, state = self.mixer(self.norm(hidden).to(dtype), state, resets, scan, *media)
         hidden = hidden + mixed
         if self.has_mlp:
@@ -78,7 +84,7 @@ class Backbone(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.embedding = Embedding(config.padded_vocab_size, config.d_model)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
         self.norm_f = RMSNorm(config.d_model)
         self.media = MediaEmbedding(config) if config.takes_media else None
 
@@ -105,7 +111,7 @@ class LanguageModel(nn.Module):
         return self.lm_head.weight.device
 
     def compile_blocks(self, **options: Any) -> None:
-        """Compile each block in place. They share one graph, and parameters keep their names."""
+        """Compile each block in place. Those of a kind share one graph, and parameters keep their names."""
         for block in self.backbone.layers:
             block.forward = torch.compile(block.forward, **options)
 
@@ -161,11 +167,9 @@ class LanguageModel(nn.Module):
                 f"input_ids is {tuple(input_ids.shape)}; give (batch, length), with a token or more."
             )
         hidden = widened(self.backbone.embedding(input_ids))
-        if self.backbone.media is not None:
-            return self.backbone.media(hidden, media)
         if media is not None:
-            raise UserError("This model was trained on text alone, and takes no media.")
-        return hidden
+            check_media(self.config, media, input_ids.shape)
+        return hidden if self.backbone.media is None else self.backbone.media(hidden, media)
 
     def run_layers(
         self, hidden: Tensor, layers: range, *, intervention: Intervention | None = None
@@ -191,16 +195,25 @@ class LanguageModel(nn.Module):
         site: Site,
         placement: Placement | None = None,
     ) -> tuple[Tensor, Any]:
-        plain = scan_for(self.config, self.backend)
+        plain, scanned = scan_for(self.config, self.backend), False
 
         def intervened(inputs: ScanInputs, carried: ScanState | None) -> tuple[Tensor, ScanState]:
+            nonlocal scanned
             assert intervention is not None
+            scanned = True
             return intervention(plain, inputs, carried, site)
 
-        run = plain if intervention is None else intervened
         block = self.backbone.layers[site.layer]
+        arguments = hidden, state, resets, plain if intervention is None else intervened, placement
         if self.activation_checkpointing and torch.is_grad_enabled():
-            return checkpoint(
-                block, hidden, state, resets, run, placement, use_reentrant=False, preserve_rng_state=False
+            # Ours draw no random numbers, and another mixer may have dropout.
+            draws = self.config.has_own_mixer
+            result = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=draws)
+        else:
+            result = block(*arguments)
+        # Only a hybrid's attention layers may pass an intervention by: it would seem to have no effect.
+        if intervention and not scanned and self.config.mixer_of(site.layer) == self.config.mixer:
+            raise UserError(
+                f"The {self.config.mixer} mixer runs no scan, so there is none to change or watch."
             )
-        return block(hidden, state, resets, run, placement)
+        return result

@@ -16,18 +16,21 @@ from trapezia.runs import RunFolder
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def load_model(source: str | Path, backend: str, device: str | torch.device | None) -> LanguageModel:
+def load_model(
+    source: str | Path, backend: str, device: str | torch.device | None, trust_code: bool = False
+) -> LanguageModel:
     target = resolve_device(device)
-    model = assemble(read_model(locate(source))).to(target)
+    model = assemble(read_model(locate(source), trust_code)).to(target)
     model.backend = backend_for(model.config, backend, target, torch.float32, training=False)
     return model.eval()
 
 
 def assemble(stored: StoredModel) -> LanguageModel:
     """The model with the stored weights, in fp32 on the CPU."""
-    with torch.device("meta"):
+    copied = stored.config.has_own_mixer  # assigning would untie any weights that its modules share
+    with torch.device("cpu" if copied else "meta"):
         model = LanguageModel(stored.config)
-    model.load_state_dict(stored.weights, assign=True)
+    model.load_state_dict(stored.weights, assign=not copied)
     model.tie_weights()
     return model.float()
 

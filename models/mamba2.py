@@ -1,5 +1,6 @@
 """The Mamba-2 mixer: the same scan with λ = 1, no bias and no rotation, after a convolution."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ class Mamba2State(NamedTuple):
 class Mamba2(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        config = replace(config, mixer="mamba2", mixer_options={})  # a subclass has another name
         self.config, self.sizes = config, projection_sizes(config)
         self.in_proj = Linear(config.d_model, sum(self.sizes))
         self.conv1d = CausalConvolution(self.sizes[1], config.conv_width)

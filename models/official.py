@@ -92,6 +92,10 @@ def export_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str,
 
 
 def _expressible(config: ModelConfig) -> ModelConfig:
+    if config.attention_layers or config.has_own_mixer:
+        raise UserError("The official format holds only Mamba layers. Export with --format transformers.")
+    if config.takes_media or (config.media_pairs and not config.media_bias):
+        raise UserError("mamba-ssm has no form for a model that takes media.")
     if config.dynamics != "rotary":
         raise UserError(f"mamba-ssm has no {config.dynamics} mixer. Export with --format transformers.")
     if config.mixer == "mamba2" and config.n_groups > 1:

@@ -1,4 +1,4 @@
-"""Run sequences of any length in flat memory, and score chosen positions."""
+"""Run sequences of any length, in flat memory but for attention's keys, and score chosen positions."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.layers import widened
-from trapezia.models.media import Media
+from trapezia.models.media import Media, check_media
 from trapezia.models.state import ModelState
 
 # Tokens of a row in one call. It does not depend on the batch, so neither do a row's results.
@@ -26,6 +26,8 @@ def stream(
     media: Media | None = None,
 ) -> Iterator[tuple[int, Tensor, ModelState]]:
     """Yield each piece's first position, its residual stream and the state after it."""
+    if media is not None:
+        check_media(model.config, media, input_ids.shape)
     # No tokens still make one call, which the model refuses.
     for start in range(0, max(input_ids.shape[-1], 1), PIECE_TOKENS):
         span = slice(start, start + PIECE_TOKENS)

@@ -1,10 +1,12 @@
 """The executor that submits a study's steps to Slurm."""
 
 import shutil
+import sys
 import time
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
+from types import ModuleType
 
 import trapezia
 from trapezia import console
@@ -63,7 +65,7 @@ def submit(steps: Sequence[Step], site: Site, folder: StudyFolder) -> dict[str, 
             return {}
         replaced = [waiting.pop(step.name)["id"] for step in new if step.name in waiting]
         ids = {name: job["id"] for name, job in waiting.items()}
-        _submit_all(jobs_of(steps, new, folder), ids, replaced, site, folder)
+        _submit_all(jobs_of(steps, new, folder), ids, replaced, site, folder, _own_modules(steps))
     return {step.name: ids[step.name] for step in new}
 
 
@@ -100,13 +102,18 @@ def _to_submit(
 
 
 def _submit_all(
-    jobs: Sequence[Job], ids: dict[str, str], replaced: list[str], site: Site, folder: StudyFolder
+    jobs: Sequence[Job],
+    ids: dict[str, str],
+    replaced: list[str],
+    site: Site,
+    folder: StudyFolder,
+    modules: Sequence[ModuleType],
 ) -> None:
     """Jobs are held until Slurm has accepted every one. Adds them to `ids`."""
     place, accepted = _next_submission(folder), []
     with stop_requests() as stop, console.progress("submitting", len(jobs)) as progress:
         try:
-            code = _snapshot(place / "code")
+            code = _snapshot(place / "code", modules)
             for job in jobs:
                 stop.check()
                 script = write_script(job, site, folder, place, code)
@@ -156,10 +163,37 @@ def _next_submission(folder: StudyFolder) -> Path:
     return folder.submissions / str(max(numbers, default=0) + 1)
 
 
-def _snapshot(destination: Path) -> Snapshot:
+def _own_modules(steps: Sequence[Step]) -> list[ModuleType]:
+    """The modules of the mixers that the user wrote, with the packages around them."""
+    named = {value for step in steps for flag, value in pairwise(step.command) if flag == "--model.mixer"}
+    found = []
+    for name in sorted(name for name in named if ":" in name):
+        from trapezia.models.own_mixers import mixer_module
+
+        parts = mixer_module(name).__name__.split(".")
+        found += [sys.modules[".".join(parts[: end + 1])] for end in range(len(parts))]
+    return found
+
+
+def _snapshot(destination: Path, modules: Sequence[ModuleType] = ()) -> Snapshot:
     """The links to the top-level folders become real folders."""
     shutil.copytree(Path(trapezia.__file__).parent, destination / "trapezia", ignore=_not_code)
+    for module in modules:
+        _copy_module(module, destination)
     return Snapshot(destination, commit())
+
+
+def _copy_module(module: ModuleType, destination: Path) -> None:
+    """So that jobs find a user's mixer, and as it was. An installed library stays where it is."""
+    file, parts = Path(getattr(module, "__file__", None) or ""), module.__name__.split(".")
+    if file.suffix != ".py" or parts[0] == "trapezia" or {"site-packages", "dist-packages"} & {*file.parts}:
+        return
+    copy = destination.joinpath(*parts)
+    if file.stem == "__init__":
+        shutil.copytree(file.parent, copy, ignore=_not_code, dirs_exist_ok=True)
+    else:
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy.with_suffix(".py"))
 
 
 def _not_code(parent: str, names: list[str]) -> list[str]:

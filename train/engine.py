@@ -28,6 +28,8 @@ from trapezia.train.deepspeed_settings import STATE, engine_settings
 from trapezia.train.schedule import split_batch
 from trapezia.train.team import Team
 
+TORCH_LINEAR = torch.nn.functional.linear
+
 
 @dataclass(frozen=True)
 class Update:
@@ -165,6 +167,7 @@ class Engine:
 
     def close(self) -> None:
         self.inner.destroy()
+        torch.nn.functional.linear = TORCH_LINEAR  # ZeRO 3 replaces it for the whole process
 
     def _passes(self, batch: Batch) -> Iterator[Batch]:
         return (batch[start : start + self.micro] for start in range(0, len(batch), self.micro))

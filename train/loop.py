@@ -106,7 +106,7 @@ class Loop:
             "lr": rate,
             "grad_norm": pooled["grad_norm"][0] if update.applied else None,
             "tokens_per_second": speed,
-            "mfu": speed * training_flops_per_token(config.model) / self.peak_flops,
+            "mfu": speed * training_flops_per_token(config.model, config.context) / self.peak_flops,
             "memory_bytes": int(max(pooled["memory"])),
             "data_wait_seconds": max(pooled["waited"]),
             "seconds": seconds,

@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from trapezia.kernels.cross_entropy import CHUNK_ROWS
+from trapezia.models.attention import MASKED_QUERIES
 from trapezia.models.backend import scan_shape
 from trapezia.models.costs import parameter_count, projection_sizes
 from trapezia.train.config import TrainConfig
@@ -55,19 +56,25 @@ def estimate_memory(config: TrainConfig, ranks: int, device: str) -> dict[str, i
 
 
 def _activations(config: TrainConfig, micro: int, device: str) -> float:
-    model, block = config.model, block_bytes(config, micro, device)
+    model = config.model
+    blocks = [block_bytes(config, micro, device, layer) for layer in range(model.n_layers)]
     stream = micro * config.data.context * FLOAT * model.d_model
     if config.activation_checkpointing:
-        return (model.n_layers + 4) * stream + 2 * block  # one block is rebuilt, and has gradients
-    return model.n_layers * block + 4 * stream
+        return (model.n_layers + 4) * stream + 2 * max(blocks)  # one block is rebuilt, and has gradients
+    return sum(blocks) + 4 * stream
 
 
-def block_bytes(config: TrainConfig, micro: int, device: str) -> int:
+def block_bytes(config: TrainConfig, micro: int, device: str, layer: int = 0) -> int:
     """What one block keeps of one pass for the backward pass."""
     model, width = config.model, WIDTHS[config.precision]
     # A norm keeps its fp32 input and its output. Only CUDA's is fused, and keeps nothing in between.
     norm = FLOAT + width + (FLOAT if device == "cpu" else 0)
-    per_token = norm * model.d_model + width * (sum(projection_sizes(model)) + model.d_inner)
+    per_token = norm * model.d_model
+    if model.mlp_width:
+        per_token += norm * model.d_model + 4 * width * model.mlp_width
+    if model.mixer_of(layer) == "attention":
+        return micro * config.data.context * (per_token + _attention_bytes(config, width))
+    per_token += width * (sum(projection_sizes(model)) + model.d_inner)
     if model.mixer == "mamba2":
         per_token += (FLOAT + width) * projection_sizes(model)[1] + (norm + width) * model.d_inner
     else:
@@ -76,8 +83,16 @@ def block_bytes(config: TrainConfig, micro: int, device: str) -> int:
         per_token += FLOAT * (7 * model.n_heads + 2 * model.rotary_pairs)
         if model.out_norm:
             per_token += 6 * FLOAT * model.rank * model.d_inner
-    if model.mlp_width:
-        per_token += norm * model.d_model + 4 * width * model.mlp_width
     kernels = import_module(f"trapezia.kernels.{'triton' if device == 'cuda' else 'cpu'}.backend")
     snapshots = FLOAT * kernels.snapshot_size(scan_shape(model, micro, config.data.context))
     return micro * config.data.context * per_token + snapshots
+
+
+def _attention_bytes(config: TrainConfig, width: int) -> int:
+    """For one token: q, k, v and the output; with resets also its row of the masks, and the joined output."""
+    model, context = config.model, config.data.context
+    kept = width * 4 * model.d_model
+    if config.data.reset_documents or config.task.name or model.takes_media:
+        kept += width * (context + min(context, MASKED_QUERIES)) // 2 + FLOAT * 4 * model.attention_pairs
+        kept += width * model.d_model if context > MASKED_QUERIES else 0
+    return kept

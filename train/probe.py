@@ -58,6 +58,7 @@ def open_probe(config: TrainConfig, tokenizer: Tokenizer, run: RunFolder, team: 
         raise UserError(f"probe: {error}") from error
     # Upstream's kernels carry no state, and ours have not yet been tried with one on this GPU.
     backend = "auto" if config.backend in ("mamba_ssm", "triton") else config.backend
-    return Probe(
-        job, SubjectOptions(backend=backend, device=str(team.device), precision=config.precision), run, team
-    )
+    options = SubjectOptions(
+        backend=backend, device=str(team.device), precision=config.precision, trust_code=True
+    )  # The checkpoints are this run's own.
+    return Probe(job, options, run, team)

@@ -15,12 +15,17 @@ __version__ = "0.1.0"
 
 
 def load(
-    source: str | Path, backend: str = "auto", device: str | torch.device | None = None
+    source: str | Path,
+    backend: str = "auto",
+    device: str | torch.device | None = None,
+    *,
+    trust_code: bool = False,
 ) -> LanguageModel:
     """Load a run's latest checkpoint, a checkpoint, an official-format folder or a hub id.
 
-    The model is in evaluation mode, with fp32 weights, on the GPU if there is one.
+    The model is in evaluation mode, with fp32 weights, on the GPU if there is one. One whose mixer is
+    named as `module:Class` is loaded, and that module imported, only with `trust_code`.
     """
     from trapezia.models.loading import load_model
 
-    return load_model(source, backend, device)
+    return load_model(source, backend, device, trust_code)

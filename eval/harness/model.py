@@ -45,10 +45,11 @@ class TrapeziaLM(TemplateLM):
         max_length: int = TASK_CONTEXT,
         batch_size: int | str = TASK_BATCH_SIZE,
         max_batch_size: int | None = None,
+        trust_code: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, Subject):
-            options = SubjectOptions(tokenizer, backend, device, precision, intervention)
+            options = SubjectOptions(tokenizer, backend, device, precision, intervention, trust_code is True)
             pretrained = open_subject(locate(str(pretrained)), options)
         self.subject, self._device, self.max_length = pretrained, pretrained.model.device, int(max_length)
         automatic = str(batch_size).startswith("auto")

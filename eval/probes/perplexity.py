@@ -21,7 +21,7 @@ from trapezia.eval.options import DEFAULT_BATCH_SIZE, WindowProtocol
 from trapezia.eval.own_interventions import code_fingerprint
 from trapezia.eval.perplexity import perplexity
 from trapezia.eval.pg19 import describe_protocol, window_record
-from trapezia.eval.probes.options import NATIVE, NO_PHASE
+from trapezia.eval.probes.options import NATIVE, NO_PHASE, require_scans
 from trapezia.eval.probes.published import published_perplexity
 from trapezia.eval.results import Record
 from trapezia.eval.statistics import Interval, ratio_interval
@@ -44,6 +44,7 @@ class Trial:
 
 def choose_conditions(texts: Sequence[str] | None, config: ModelConfig, seed: int = 0) -> Conditions:
     """Native first, then those named, or else all of the study's that mean something on this model."""
+    require_scans("perplexity", config)
     if texts is None:
         if not config.rotary_pairs:
             raise UserError(f"{NO_PHASE} to change. `trapezia eval pg19` gives its perplexity.")

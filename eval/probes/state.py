@@ -17,7 +17,7 @@ from trapezia.eval.intervention_limits import ending_at
 from trapezia.eval.interventions import removal
 from trapezia.eval.job import Job, Summary, in_batches
 from trapezia.eval.probes.openings import openings
-from trapezia.eval.probes.options import NATIVE, NO_PHASE
+from trapezia.eval.probes.options import NATIVE, NO_PHASE, require_scans
 from trapezia.eval.probes.published import published_state
 from trapezia.eval.probes.state_statistics import state_statistics
 from trapezia.eval.results import Record
@@ -50,6 +50,7 @@ def state_job(
 ) -> Job[Trajectory]:
     """Native, and under the subject's intervention or else removal. `lengths` ascend, from above `skip`."""
     config = subject.model.config
+    require_scans("state", config)
     conditions: dict[str, Intervention | None] = {NATIVE: None}
     if subject.intervention_text:
         conditions[subject.intervention_text] = subject.intervention

@@ -7,13 +7,8 @@ from typing import Any
 
 from trapezia.eval.report.members import Member, printable
 
-LABELS = (
-    "run_dir",
-    "arm",
-    "group",
-    "stop_at",
-    "trust_code",
-)  # keys that change nothing about the model trained
+# Keys that change nothing about the model trained.
+LABELS = ("run_dir", "arm", "group", "stop_at", "trust_code")
 ABSENT = "–"
 LONGEST_DERIVED_NAME = 48
 

@@ -60,7 +60,9 @@ FIGURES = {
 def paper_model(config: Mapping[str, Any]) -> str | None:
     """The key in FIGURES of the model that a configuration trains, with any seed."""
     variant = VARIANTS.get(config.get("model.rope_fraction", -1))
-    if variant is None or any(key.startswith("data.mix.") for key in config):
+    if variant is None or config.get("model.attention_every"):
+        return None
+    if any(key.startswith("data.mix.") for key in config):
         return None
     for size, shape in SIZES.items():
         if all(config.get(key) == value for key, value in (RECIPE | shape).items()):

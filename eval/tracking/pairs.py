@@ -10,6 +10,7 @@ from torch import Tensor
 from trapezia.data.tasks import Task
 from trapezia.errors import UserError
 from trapezia.eval.job import Job, Summary
+from trapezia.eval.probes.options import require_scans
 from trapezia.eval.results import Record
 from trapezia.eval.subject import Subject
 from trapezia.kernels.contract import ScanInputs, ScanState
@@ -25,6 +26,7 @@ def turns(config: ModelConfig) -> bool:
 
 
 def pairs_job(task: Task, subject: Subject) -> Job[None]:
+    require_scans("pairs", subject.model.config)
     if not turns(subject.model.config):
         raise UserError(f"{subject.provenance['source']} has no phase: none of its pairs turns.")
     return Job(

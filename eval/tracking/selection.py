@@ -65,6 +65,8 @@ def select(members: Sequence[Member], *, unfinished: bool = False) -> list[Choic
 
 def model_name(config: Mapping[str, Any]) -> str:
     """The row of the published table that a config belongs to."""
+    if config.get("model.attention_every"):
+        return "hybrid"
     if config["model.mixer"] != "mamba3":
         return config["model.mixer"]
     return config["model.dynamics"] if config["model.rope_fraction"] else "no_rotation"

@@ -7,6 +7,7 @@ from statistics import mean
 from trapezia import console
 from trapezia.data.tasks import TASKS
 from trapezia.eval.options import SubjectOptions, tracking_samples
+from trapezia.eval.probes.options import suits
 from trapezia.eval.results import Evaluation
 from trapezia.eval.runner import run_job
 from trapezia.eval.subject import open_subject
@@ -48,7 +49,8 @@ def put_to_test(choice: Choice, samples: int, options: SubjectOptions, stop: Sto
         folder = candidate.run.evaluation(candidate.step)
         job = tracking_job(task, "test", tracking_samples(candidate.config["task.test_length"], samples))
         tests.append(run_job(job, subject, folder / job.name, stop))
-        if turns(subject.model.config) and task.name != "arithmetic":
+        config = subject.model.config
+        if suits("pairs", config) and turns(config) and task.name != "arithmetic":
             probe = pairs_job(task, subject)
             pairs.append(run_job(probe, subject, folder / probe.name, stop))
     return Tested(choice, [*filter(None, tests)], [*filter(None, pairs)])

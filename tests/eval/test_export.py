@@ -73,7 +73,9 @@ def through_transformers(tmp_path, cli, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"mixer": "mamba2", "tie_embeddings": False}], ids=["mamba3", "mamba2"]
+    "settings",
+    [{}, {"mixer": "mamba2", "tie_embeddings": False}, {"attention_every": 2}],
+    ids=["mamba3", "mamba2", "hybrid"],
 )
 def test_transformers_scores_and_generates_alike_in_a_padded_batch(through_transformers, tokenizer, settings):
     model, theirs, their_tokenizer = through_transformers(tokenizer, **settings)

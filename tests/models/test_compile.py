@@ -28,7 +28,13 @@ def test_the_blocks_share_one_graph_with_no_break():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"mimo_rank": 1, "rope_fraction": 0}, {"mixer": "mamba2"}, {"out_norm": True}]
+    "settings",
+    [
+        {"mimo_rank": 1, "rope_fraction": 0},
+        {"mixer": "mamba2"},
+        {"out_norm": True},
+        {"mixer": "attention", "kv_heads": 1},
+    ],
 )
 def test_other_mixers_compile_with_no_break(settings):
     assert_compiles_to_the_same_gradients("aot_eager", **settings)

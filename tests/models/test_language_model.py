@@ -17,6 +17,7 @@ MODELS = {
     "overdamped": {"dynamics": "overdamped", "mimo_rank": 1, "rope_fraction": 1.0, "out_norm": True},
     "critical": {"dynamics": "critical", "mimo_rank": 1, "n_layers": 1},
     "mamba2": {"mixer": "mamba2", "tie_embeddings": False},
+    "hybrid": {"attention_every": 2, "kv_heads": 1},
 }
 every_model = pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import trapezia
+from support.own_mixers import AWKWARD, example, working_among_mixers
 from support.tiny_data import tiny_dataset
 
 pytestmark = pytest.mark.slow
@@ -106,3 +107,15 @@ def test_a_queued_job_runs_the_code_as_it_was_submitted(cluster, tmp_path):
     cluster.call("scontrol", "update", f"JobId={job}", "Partition=main")
     cluster.drain(job)
     assert (tmp_path / "out/data/manifest.json").exists(), (tmp_path / "out/logs/prepare.log").read_text()
+
+
+def test_jobs_get_a_copy_of_the_users_mixers(submit, tmp_path):
+    arms = "arms={one: {model.mixer: 'my_mixers:Gated'}, two: {model.mixer: 'lab.awkward:Summing'}}"
+    with working_among_mixers(tmp_path):
+        assert submit("--set", arms).status == 0
+    (tmp_path / "my_mixers.py").write_text("edited while the jobs wait")
+    shutil.rmtree(tmp_path / "lab")
+    code = tmp_path / "out/slurm/1/code"
+    assert (code / "my_mixers.py").read_text() == example("my_mixers.py")
+    assert (code / "lab/awkward.py").read_text() == AWKWARD
+    assert (code / "lab/__init__.py").is_file()

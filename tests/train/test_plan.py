@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -48,7 +49,15 @@ def test_the_size_of_a_checkpoint(cli, data, finished):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize(
-    "model", [{}, {"mimo_rank": 1, "d_mlp": 0}, {"out_norm": True}, {"mixer": "mamba2"}], ids=str
+    "model",
+    [
+        {},
+        {"mimo_rank": 1, "d_mlp": 0},
+        {"out_norm": True},
+        {"mixer": "mamba2"},
+        {"mixer": "attention", "kv_heads": 1},
+    ],
+    ids=str,
 )
 def test_a_blocks_activations_are_what_autograd_keeps(model, precision):
     def kept(layers):
@@ -68,6 +77,20 @@ def test_a_blocks_activations_are_what_autograd_keeps(model, precision):
 
     (one, config), (two, _) = kept(1), kept(2)
     assert block_bytes(config, 2, "cpu") == pytest.approx(two - one, rel=0.1)
+
+
+def test_attentions_masks_are_counted():
+    config = load_config("tiny", {"model.mixer": "attention", "model.vocab_size": 64, "precision": "fp32"})
+    config = replace(config, data=replace(config.data, context=1536, reset_documents=True))
+    block, sizes = build_model(config.model, 0).backbone.layers[0], {}
+
+    def note(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        block(torch.zeros(1, 1536, 64, requires_grad=True), None, torch.zeros(1, 1536, dtype=bool), None)
+    assert block_bytes(config, 1, "cpu") == pytest.approx(sum(sizes.values()), rel=0.1)
 
 
 @pytest.mark.slow

@@ -41,12 +41,16 @@ def measure_inference(config: ModelConfig, machine: Machine, options: Options) -
             after: _read(model, tokens(after)) for after in sorted({SHORT_PROMPT, max(options.lengths)})
         }
     head = 2 * config.padded_vocab_size * config.d_model  # which only the last token reaches
-    blocks = training_flops_per_token(config) // 3 - head
+
+    def flops(length: int, after: int) -> int:
+        # Attention's mean token sees half of the context, and here all that came before too.
+        return length * (training_flops_per_token(config, 2 * after + length) // 3 - head) + head
+
     trials = [
         Trial(
             Case(task, backend, 1, length, model_name(config), config.rotary_pairs > 0, after),
             partial(next_logits, backend, tokens(length), state),
-            length * blocks + head,
+            flops(length, after),
         )
         for task, length in (("prefill", min(PIECE_TOKENS, *options.lengths)), ("decode", 1))
         for backend in backends

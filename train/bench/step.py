@@ -30,7 +30,8 @@ def measure_step(config: TrainConfig, batch: int, machine: Machine, options: Opt
                 skipped.append(Measurement(case, note=reason))
                 continue
             step = step or _trainer(config, arm, batch, machine)
-            trials.append(Trial(case, partial(step, backend), case.tokens * training_flops_per_token(arm)))
+            flops = case.tokens * training_flops_per_token(arm, config.data.context)
+            trials.append(Trial(case, partial(step, backend), flops))
     return run_trials("step", trials, machine, options) + skipped
 
 

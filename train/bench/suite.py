@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import torch
 
+from trapezia.console import log
+from trapezia.errors import UserError
 from trapezia.kernels.backends import check_name
 from trapezia.train.bench.inference import measure_inference
 from trapezia.train.bench.loss import measure_loss
@@ -25,6 +27,10 @@ def run_benchmarks(
 ) -> Report:
     for backend in options.backends:
         check_name(backend)
+    if config.model.mixer == "attention" and "scan" in parts:
+        if not (parts := [part for part in parts if part != "scan"]):
+            raise UserError("An attention model has no scan to time. Choose other --parts.")
+        log("Leaving out the scan, which an attention model does not have.")
     model = replace(config.model, vocab_size=config.model.vocab_size or STAND_IN_VOCABULARY)
     config = replace(config, model=model)
     batch = options.batch or (config.batch.micro if device.type == "cuda" else 1)

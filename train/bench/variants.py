@@ -12,7 +12,9 @@ def arms(config: ModelConfig) -> list[ModelConfig]:
 
 
 def model_name(config: ModelConfig) -> str:
-    return "Mamba-2" if config.mixer == "mamba2" else "MIMO" if config.rank > 1 else "SISO"
+    names = {"mamba2": "Mamba-2", "mamba3": "MIMO" if config.rank > 1 else "SISO"}
+    is_hybrid = config.attention_layers and config.mixer != "attention"
+    return names.get(config.mixer, config.mixer) + (" hybrid" if is_hybrid else "")
 
 
 def scan_bytes_per_token(config: ModelConfig, backend: str) -> int:

@@ -56,6 +56,13 @@ def add_checkpoint_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("checkpoint", help="A run (its latest checkpoint), a checkpoint, an official folder or a hub id.")
     add("--tokenizer", help="For a checkpoint that holds none. Llama-3.1's if the vocabulary is its size.")
+    add_trust_flag(parser)
+
+
+def add_trust_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust_code", action="store_true", help="Import the mixer that a checkpoint names as module:Class."
+    )
 
 
 def add_compute_flags(parser: ArgumentParser) -> None:
@@ -78,6 +85,14 @@ def add_source_flags(parser: ArgumentParser, default: str) -> None:
     add("--encoding", help="Of files with no byte-order mark. By default UTF-8, or else a guess.")
 
 
+def add_shuffle_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--shuffle_media",
+        action="store_true",
+        help="As a control, also score each item with another's media, and give the paired difference.",
+    )
+
+
 def books_of(args: Namespace, default_split: str = "test") -> Source:
     """The source that `add_source_flags` names, or a split of PG-19."""
     return options.books_of(args.as_dict(), default_split)
@@ -95,7 +110,12 @@ def evaluate(args: Namespace, plan: Callable[[Subject], Job[Any]]) -> Result:
 
         _share_node()
         chosen = SubjectOptions(
-            args.tokenizer, args.backend, args.device, args.precision, args.get("intervention")
+            args.tokenizer,
+            args.backend,
+            args.device,
+            args.precision,
+            args.get("intervention"),
+            args.trust_code,
         )
         jobs: dict[str, Job[Any]] = {}
 

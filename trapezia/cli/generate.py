@@ -41,7 +41,9 @@ def run(args: Namespace) -> Result:
     from trapezia.models.generation import generate
     from trapezia.models.loading import locate
 
-    options = SubjectOptions(args.tokenizer, args.backend, args.device, args.precision)
+    options = SubjectOptions(
+        args.tokenizer, args.backend, args.device, args.precision, trust_code=args.trust_code
+    )
     subject = open_subject(locate(args.checkpoint), options, args.checkpoint)
     tokenizer = subject.tokenizer
     end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]

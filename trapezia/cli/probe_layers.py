@@ -13,7 +13,7 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.evaluation import add_evaluation_flags, evaluate
 from trapezia.cli.result import Result
 from trapezia.errors import UserError
-from trapezia.eval.probes.options import LAMBADA, LAYER_TASKS, NO_PHASE, lambada_source
+from trapezia.eval.probes.options import LAMBADA, LAYER_TASKS, NO_PHASE, lambada_source, require_scans
 
 if TYPE_CHECKING:
     from trapezia.eval.job import Job
@@ -42,6 +42,7 @@ def run(args: Namespace) -> Result:
         from trapezia.eval.probes.layers import layers_job
         from trapezia.eval.probes.questions import lambada_questions, relation_questions
 
+        require_scans("layers", subject.model.config)
         if not subject.model.config.rotary_pairs and subject.intervention is None:
             raise UserError(f"{NO_PHASE} to remove. Give a rotary checkpoint.")
         questions = {}

@@ -15,7 +15,7 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.evaluation import add_evaluation_flags, add_source_flags, books_of, evaluate
 from trapezia.cli.result import Result
 from trapezia.errors import UserError
-from trapezia.eval.probes.options import PHASE_LENGTH
+from trapezia.eval.probes.options import PHASE_LENGTH, require_scans
 
 if TYPE_CHECKING:
     from trapezia.eval.job import Job
@@ -38,6 +38,7 @@ def run(args: Namespace) -> Result:
         from trapezia.eval.books import read_books
         from trapezia.eval.probes.phase import phase_job
 
+        require_scans("phase", subject.model.config)
         return phase_job(read_books(books_of(args, "validation"), subject.tokenizer), args.length, args.book)
 
     return evaluate(args, plan)

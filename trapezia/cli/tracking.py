@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.evaluation import add_compute_flags
+from trapezia.cli.evaluation import add_compute_flags, add_trust_flag
 from trapezia.cli.result import Result
 from trapezia.errors import UserError
 from trapezia.eval.options import TRACKING_PRECISION, TRACKING_TEST_SAMPLES, SubjectOptions
@@ -23,6 +23,7 @@ def configure(parser: ArgumentParser) -> None:
     add("--out", action="append", help="Write the report to this .html, .md, .csv or .json file. Repeatable.")
     add("--samples", type=int, default=TRACKING_TEST_SAMPLES, help="Test samples at the test length.")
     add("--unfinished", action="store_true", help="Select and test although some runs are not finished.")
+    add_trust_flag(parser)
     add_compute_flags(parser)
     parser.set_defaults(precision=TRACKING_PRECISION)
 
@@ -42,7 +43,7 @@ def run(args: Namespace) -> Result:
             check_destination(path)
         members = read_members([Path(run).expanduser() for run in args.runs])
         choices = select(members, unfinished=args.unfinished)
-        options = SubjectOptions(None, args.backend, args.device, args.precision)
+        options = SubjectOptions(None, args.backend, args.device, args.precision, trust_code=args.trust_code)
         results = [put_to_test(choice, args.samples, options, stop) for choice in choices]
     report.write(results, paths)
     written = [f"Report: {', '.join(map(str, paths))}"] if paths else []

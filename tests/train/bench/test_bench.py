@@ -30,6 +30,15 @@ def find(records, **fields):
     return record
 
 
+def test_attention_is_timed_without_a_scan(cli, tmp_path):
+    (tmp_path / "attention.yaml").write_text("extends: tiny\nmodel.mixer: attention")
+    words = *QUICK, "--config", tmp_path / "attention.yaml", "--parts", "scan"
+    data = cli(*words, "step", "inference", "--json").json
+    assert {record["model"] for record in data["step"] + data["inference"]} == {"attention"}
+    assert not data.get("scan")
+    assert "has no scan to time" in cli(*words).error
+
+
 def test_every_part_is_measured_and_stored(cli, tmp_path):
     data = cli(*QUICK, "--json", "--out", tmp_path / "bench.json").json
     assert FORMAT.read(tmp_path / "bench.json") == data

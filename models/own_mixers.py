@@ -1,0 +1,79 @@
+"""A researcher's own mixer, named as `module:Class`.
+
+Whoever holds a `ModelConfig` that names one has agreed to run it: `checkpoint.read_config` makes none
+from a checkpoint without `trust_code`.
+"""
+
+import importlib
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import torch
+from torch import nn
+
+from trapezia.errors import UserError
+from trapezia.models.config import ModelConfig
+
+
+def own_mixer(config: ModelConfig) -> nn.Module:
+    """A new one, with real tensors even where the model is being made on the meta device."""
+    kind = mixer_class(config.mixer)
+    try:
+        inspect.signature(kind).bind(config, **config.mixer_options)
+    except TypeError as error:
+        raise UserError(
+            f"{config.mixer} cannot be made from the config and model.mixer_options, "
+            f"{config.mixer_options}: {error}."
+        ) from error
+    if config.takes_media and config.readout != "index" and not takes_placement(kind):
+        raise UserError(
+            f"{config.mixer} would not know where a media token lies. Give its forward a fifth argument, "
+            "placement=None, or set model.readout to index."
+        )
+    with torch.device("cpu"):
+        return kind(config, **config.mixer_options)
+
+
+def takes_placement(kind: type[nn.Module]) -> bool:
+    try:
+        inspect.signature(kind.forward).bind("self", "hidden", "state", "resets", "scan", "placement")
+    except TypeError:
+        return False
+    return True
+
+
+def mixer_class(name: str) -> type[nn.Module]:
+    module, _, attribute = name.partition(":")
+    found = getattr(mixer_module(name), attribute, None)
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise UserError(f"model.mixer is {name}, and {module} has no torch.nn.Module called {attribute}.")
+    return found
+
+
+def source_of(name: str) -> str:
+    """The text of the file that defines a mixer; empty if there is none."""
+    try:
+        return inspect.getsource(sys.modules[mixer_class(name).__module__])
+    except (OSError, TypeError):
+        return ""
+
+
+def mixer_module(name: str) -> ModuleType:
+    """From Python's path, or else from the working directory, which launchers and jobs keep."""
+    module = name.partition(":")[0]
+    if module not in sys.modules and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # last, so that nothing there shadows a library
+    try:
+        with torch.device("cpu"):
+            return importlib.import_module(module)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise UserError(
+                f"model.mixer is {name}, and there is no module {module} in {Path.cwd()} or on Python's "
+                "path. Run from its folder, or put that on PYTHONPATH."
+            ) from error
+        raise UserError(
+            f"model.mixer is {name}, and importing {module} raises {type(error).__name__}: {error}"
+        ) from error
