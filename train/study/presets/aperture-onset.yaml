@@ -8,7 +8,7 @@ data:
 
 train:
   extends: tiny
-  steps: 800
+  steps: 1200
   model: {d_model: 32, d_mlp: 0, mimo_rank: 1, tie_embeddings: false}
   data.context: 14
   batch: {size: 64, micro: 64}

@@ -3,11 +3,9 @@ extends: aperture-onset
 
 data:
   streams: rate
-  train_streams: 16384
   test_streams: 512
 
 train:
-  steps: 400
+  steps: 500
   data.context: 18
-  batch: {size: 32, micro: 32}
   model.mass_scales_step: true # Training frames have mass 1, so only the weighted tests feel this.
