@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,17 +15,16 @@ from trapezia.errors import UserError, is_transient, require
 
 # FFmpeg's names. None of these opens another file, as its playlist and concat demuxers do.
 DEMUXERS = (
-    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,ivf,mxf,dv,yuv4mpegpipe,h264,hevc,mjpeg,gif,apng,"
-    "wav,w64,aiff,au,caf,flac,mp3,aac,ac3,eac3,amr,wv,nistsphere,"
+    "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,nut,h264,hevc,mjpeg,gif,apng,"
+    "wav,aiff,au,flac,mp3,aac,ac3,eac3,amr,wv,nistsphere,"
     "jpeg_pipe,png_pipe,webp_pipe,bmp_pipe,tiff_pipe,j2k_pipe,pbm_pipe,pgm_pipe,ppm_pipe,pam_pipe"
 )
 INDEXED = ("mov", "matroska", "wav", "flac")  # A seek in these keeps exact times.
 BROADCAST = ("mpegts", "mpeg", "mp3", "aac", "ac3", "eac3", "h264", "hevc")  # These may begin anywhere.
-STATE_THEIR_LENGTH = ("flac", "flv", "asf", "caf", "mxf", "wv")
+MP3_FILLER = re.compile(rb"ID3|TAG|LYRICS|APETAGEX|\0*\Z")  # tags and padding, which the demuxer lets through
 PIXEL_LIMIT = {"max_pixels": str(MOST_PIXELS)}
-RUN_UP_SECONDS = 1.0  # decoded before a part's start, so that the decoders have settled
+RUN_UP_SECONDS = 1.0  # decoded around a part, so that the decoders and the resampler have settled
 RESTART_SECONDS = 0.5  # A longer step back in time begins a new recording.
-LENGTH_SLACK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,31 @@ class _Track:
     def __init__(self, stream: Any, path: Path) -> None:
         self.stream, self.is_sound = stream, stream.type == "audio"
         self.decoder = _decoder(stream, path)
-        self.last_start: float | None = None
-        self.last_end = 0.0
+        self.first_start: float | None = None
+        self.last_start = self.last_end = self.seconds = 0.0
         self.restarts = 0
+        self._is_avi_picture = stream.container.format.name == "avi" and not self.is_sound
+        self._delay: int | None = None
 
     def times(self, frame: Any) -> tuple[float, float]:
         """The start and end that the file gives a frame. One without a time follows the last."""
-        unit = self.stream.time_base
-        start = self.last_end if frame.pts is None else float(frame.pts * unit)
+        unit, stamp = self.stream.time_base, self._stamp(frame)
+        start = self.last_end if stamp is None else float(stamp * unit)
         if self.is_sound:
             return start, start + frame.samples / frame.sample_rate
         if frame.duration:
             return start, start + float(frame.duration * unit)
         return start, start + float(1 / (self.stream.guessed_rate or 25))
+
+    def _stamp(self, frame: Any) -> int | None:
+        """AVI has decoding times alone. FFmpeg's guesses at the others are out of order among B-frames."""
+        if not self._is_avi_picture:
+            return frame.pts
+        if frame.dts is None:
+            return None
+        if self._delay is None:
+            self._delay = frame.dts - (self.stream.start_time or 0)
+        return frame.dts - self._delay
 
 
 class Recording:
@@ -97,7 +109,7 @@ class Recording:
                 begins, ends = self._place(track, frame)
                 self._check_length(min(ends, end) - start)
                 yield Timed(frame, begins - start, ends - start, track.is_sound)
-                if begins >= end + (RESTART_SECONDS if track.is_sound else 0):
+                if begins >= end + (RUN_UP_SECONDS if track.is_sound else 0):
                     unfinished.pop(packet.stream.index, None)
             if not unfinished:
                 return
@@ -105,8 +117,16 @@ class Recording:
 
     def _seek(self, seconds: float) -> None:
         stream = next(iter(self._tracks.values())).stream
-        if seconds < (self._container.duration or 0) / 1e6:
-            self._container.seek(math.floor((self._origin + seconds) / stream.time_base), stream=stream)
+        first, target = stream.start_time or 0, math.floor((self._origin + seconds) / stream.time_base)
+        # A seek to before the first picture would land on it, and skip the sound until then.
+        if target < first or seconds >= (self._container.duration or 0) / 1e6:
+            return
+        self._container.seek(target, stream=stream)
+        # MP4 is searched by decoding time, so the key frame found may be shown only after the target.
+        found = next(self._container.demux(stream))
+        if found.pts is not None and found.pts > target:
+            target = max(min(target, found.dts or 0) - 1, first)
+        self._container.seek(target, stream=stream)
 
     def _decode(self, track: _Track, packet: Any) -> list[Any]:
         av = require("av", "media")
@@ -117,7 +137,9 @@ class Recording:
             cause = "part of a frame is missing"
         except av.FFmpegError as error:
             cause = error.strerror
-        if track.last_start is None and self.demuxer in BROADCAST:
+        if track.first_start is None and self.demuxer in BROADCAST:
+            return []
+        if self.demuxer == "mp3" and MP3_FILLER.match(bytes(packet)):
             return []
         raise UserError(
             f"{self._part.path} is truncated or damaged: its {'sound' if track.is_sound else 'picture'} "
@@ -127,11 +149,13 @@ class Recording:
     def _place(self, track: _Track, frame: Any) -> tuple[float, float]:
         """Files joined end to end start their times again. Each piece is put after the one before."""
         start, end = track.times(frame)
-        if track.last_start is not None and start < track.last_start - RESTART_SECONDS:
+        if track.first_start is None:
+            track.first_start = start
+        elif start < track.last_start - RESTART_SECONDS:
             track.restarts += 1
             if track.restarts == len(self._shifts):
                 self._shifts.append(self._reached - start)
-        track.last_start, track.last_end = start, end
+        track.last_start, track.last_end, track.seconds = start, end, track.seconds + end - start
         shift = self._shifts[track.restarts]
         self._reached = max(self._reached, end + shift)
         return start + shift, end + shift
@@ -146,14 +170,15 @@ class Recording:
     def _check_ending(self) -> None:
         path = self._part.path
         for track in self._tracks.values():
-            if track.last_start is None and not track.is_sound and not self._part.start:
+            if track.first_start is None and not track.is_sound and not self._part.start:
                 raise UserError(f"{path} has a picture of which no frame can be decoded. Re-encode it.")
-        # The stated length is that of the longest stream, so it says nothing if one was left out.
-        if self.demuxer in STATE_THEIR_LENGTH and len(self._tracks) == len(self._container.streams):
-            stated = (self._container.duration or 0) / 1e6
-            if self._reached + max(self._origin, 0) < stated - LENGTH_SLACK_SECONDS:
+        # FLAC counts its samples, and its demuxer passes in silence over frames that are damaged or absent.
+        if self.demuxer == "flac" and (stated := (self._container.duration or 0) / 1e6):
+            [track] = self._tracks.values()
+            if (missing := stated - (track.first_start or 0) - track.seconds) > 1e-3:
                 raise UserError(
-                    f"{path} is truncated: it ends at {self._reached:.1f} s of {stated:.1f} s. Copy it again."
+                    f"{path} is truncated or damaged: {missing:.2f} s of {stated:.1f} s are missing. "
+                    "Copy it again."
                 )
 
 
@@ -209,13 +234,15 @@ def _decoder(stream: Any, path: Path) -> Any:
         # Past the limit, FFmpeg's probe may report no size at all.
         if not 0 < decoder.width * decoder.height <= MOST_PIXELS:
             raise UserError(
-                f"{path} has a picture that is damaged, or larger than the limit of {MOST_PIXELS:,} pixels. "
-                "Re-encode it, smaller if need be."
+                f"{path} has a picture that is damaged, of a kind that FFmpeg does not read, or larger than "
+                f"the limit of {MOST_PIXELS:,} pixels. Re-encode it, smaller if need be."
             )
         if {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode") == "1":
             # FFmpeg's own decoders drop WebM's alpha.
             name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(decoder.name)
             decoder = require("av", "media").CodecContext.create(name, "r") if name else decoder
     decoder.thread_count = 1  # Files are decoded side by side, one to a core.
-    decoder.options = PIXEL_LIMIT | {"err_detect": "crccheck+explode"}
+    # These two would also stop at harmless notes that they do not know. H.264 marks a damaged frame instead.
+    strictness = {} if decoder.name in ("h264", "tiff") else {"err_detect": "crccheck+explode"}
+    decoder.options = PIXEL_LIMIT | strictness
     return decoder

@@ -18,7 +18,7 @@ MOST_PIXELS = 1 << 27
 MOST_SECONDS = 12 * 3600
 
 IMAGE_SUFFIXES = ".avif .bmp .heic .jfif .jp2 .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
-AUDIO_SUFFIXES = ".aac .ac3 .aif .aiff .amr .au .caf .flac .m4a .m4b .mka .mp3 .oga .ogg .opus .sph .wav .wma"
+AUDIO_SUFFIXES = ".aac .ac3 .aif .aiff .amr .au .flac .m4a .m4b .mka .mp3 .oga .ogg .opus .sph .wav .wma"
 # One letter before a colon is a Windows drive, and a colon alone is legal in a name.
 URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:\w+/", re.IGNORECASE)
 

@@ -13,6 +13,7 @@ Bytes = bytes | mmap.mmap
 UNKNOWN_SIZES = (range(0x7F000000, 0x80001000), range(0xFFFFF000, 1 << 32))
 RIFF_SLACK = 8  # Some writers count the header twice.
 MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 LONGEST_OGG_PAGE = 27 + 255 + 255 * 255
 # In a JPEG's coded data, 0xFF is followed by 0 or by a restart marker. Anything else ends that data.
 JPEG_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")
@@ -48,6 +49,11 @@ def _chunks(data: Bytes) -> bool:
             return False
         place += 8 + size
     return place > len(data) + RIFF_SLACK
+
+
+def _sun_audio(data: Bytes) -> bool:
+    header, size = int.from_bytes(data[4:8]), int.from_bytes(data[8:12])
+    return size != 0xFFFFFFFF and header + size > len(data)
 
 
 def _matroska(data: Bytes) -> bool:
@@ -94,7 +100,20 @@ def _mp3(data: Bytes) -> bool:
 
 def _transport_stream(data: Bytes) -> bool:
     """Packets of 188 bytes, each led by "G", and in some files padded to 192 or 204."""
-    return all(data[-back:][:1] != b"G" or data[-back - size :][:1] != b"G" for back, size in TS_ENDINGS)
+    endings = (data[-back - size : -back + 1 : size] for back, size in ((188, 188), (188, 192), (204, 204)))
+    return b"GG" not in endings and any(data[-204:])
+
+
+def _flv(data: Bytes) -> bool:
+    """Each tag gives its size at its start, and again after its end."""
+    size = int.from_bytes(data[-4:])
+    return size > len(data) or int.from_bytes(data[-3 - size : -size]) != size - 11
+
+
+def _asf(data: Bytes) -> bool:
+    place = data.find(ASF_FILE_PROPERTIES, 0, int.from_bytes(data[16:24], "little") % len(data))
+    is_live = place < 0 or any(flags & 1 for flags in data[place + 88 : place + 89])
+    return not is_live and int.from_bytes(data[place + 40 : place + 48], "little") > len(data)
 
 
 def _jpeg(data: Bytes) -> bool:
@@ -112,20 +131,23 @@ def _png(data: Bytes) -> bool:
 
 
 def _gif(data: Bytes) -> bool:
-    return b"\0;" not in data[-8:]
+    return b"\0;" not in data[-4096:].rstrip(b"\0")[-8:]
 
 
-TS_ENDINGS = ((188, 188), (188, 192), (204, 204))
 CHECKS: dict[str, Callable[[Bytes], bool]] = {
     "mov": _boxes,
     "wav": _chunks,
     "avi": _chunks,
     "aiff": _chunks,
+    "au": _sun_audio,
     "matroska": _matroska,
     "ogg": _ogg,
     "mp3": _mp3,
     "mpegts": _transport_stream,
+    "flv": _flv,
+    "asf": _asf,
     "jpeg_pipe": _jpeg,
+    "mjpeg": _jpeg,
     "png_pipe": _png,
     "apng": _png,
     "gif": _gif,
