@@ -1,1 +1,1 @@
-"""Aperture: positions that survive merging. Needs only torch."""
+"""Aperture: positions that survive merging. Needs only torch and numpy."""

@@ -9,6 +9,7 @@ from trapezia.data.aperture.ward import ward_merges
 from trapezia.errors import UserError
 
 WINDOW = 512  # most tokens that are compared each with each
+SKETCH = 192  # most features that they are compared by
 SAMPLE = 32  # tokens whose nearest neighbours show how fine the content's differences are
 LEAST_LOCALITY = 1e-3  # the span's weight in still or repeated content, as a share of the variance
 GOLDEN = (5**0.5 - 1) / 2
@@ -34,7 +35,7 @@ def similar_groups(tokens: Tokens, budget: int) -> Tensor:
 
 def _points(tokens: Tokens) -> Tensor:
     """Content and place in one space, where the whole span is as far as a typical nearest neighbour."""
-    features, support = tokens.features.detach().cpu().float(), tokens.support
+    features, support = _sketched(tokens.features.detach().cpu().float()), tokens.support
     low, high = features.aminmax()
     if not (high - low).isfinite():
         raise UserError("A token's features are not finite, so it cannot be compared with others.")
@@ -48,6 +49,17 @@ def _points(tokens: Tokens) -> Tensor:
     start = support.lower.amin(0)
     place = (support.centre - start) / (support.upper.amax(0) - start).clamp(min=1e-300)
     return torch.cat([content, place.cpu().float() * locality**0.5], 1)
+
+
+def _sketched(features: Tensor) -> Tensor:
+    """A count sketch: features are added up with fixed random signs, which keeps distances to about 5%."""
+    if features.shape[1] <= SKETCH:
+        return features
+    signs = torch.randint(2, features.shape[1:], generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+    sketch = features.new_zeros(len(features), SKETCH)
+    for part, part_signs in zip(features.split(SKETCH, 1), signs.split(SKETCH), strict=True):
+        sketch[:, : len(part_signs)].addcmul_(part, part_signs)
+    return sketch
 
 
 def _cheapest_merges(points: Tensor, weights: Tensor, count: int) -> Tensor:

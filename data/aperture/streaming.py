@@ -38,7 +38,8 @@ class Compressor:
         return sum(map(len, self._summaries + self._waiting))
 
     def add(self, tokens: Tokens) -> None:
-        block = FAN * self._summary_size
+        # A grid pools all that it holds again with each block, so it takes larger ones.
+        block = FAN * self._summary_size * (FAN if self.policy == "grid" else 1)
         while len(tokens):
             if self._waiting and self.seen % block == 0:
                 self._summarise(self.seen // block)
@@ -97,7 +98,7 @@ class Compressor:
             raise UserError("There are no tokens to compress.")
         tokens = join(*self._summaries, *self._waiting)
         if len(tokens) <= self.budget:
-            groups = torch.arange(len(tokens))
+            groups = torch.arange(len(tokens), device=tokens.features.device)
         elif self.policy == "eviction":
             groups = surviving_groups(tokens.support, self._numbers(len(tokens)), self.seen, self.budget)
         else:

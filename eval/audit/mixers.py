@@ -61,10 +61,10 @@ def mixer_checks(random: np.random.Generator) -> Iterator[Check]:
 
 
 def cost_checks() -> Iterator[Check]:
-    """Queries and keys of 256 tokens and 12 heads of 64, in fp32. Each way makes its own tables."""
+    """Queries and keys of 1,024 tokens and 12 heads of 64, in fp32. Each way makes its own tables."""
     keep_freed_memory()  # or page faults would take most of the time
-    frequencies, centres = 1e4 ** -torch.linspace(0, 1, 32), torch.arange(256.0).view(1, -1, 1)
-    widths, vectors = 1 + centres % 7, torch.ones(2, 1, 256, 12, 64)
+    frequencies, centres = 1e4 ** -torch.linspace(0, 1, 32), torch.arange(1024.0).view(1, -1, 1)
+    widths, vectors = 1 + centres % 7, torch.ones(2, 1, 1024, 12, 64)
 
     def apply(way: str) -> list[Tensor]:
         angles = centres * frequencies

@@ -74,7 +74,7 @@ def backdrop_of(encoder: Encoder, part: MediaPart, traces: dict[str, Trace]) -> 
     count = len(traces["picture"].times) if "picture" in traces else 0
     wanted = {int((i + 0.5) * count / FRAMES) for i in range(FRAMES)}
     frames, peaks, moment = {}, [np.zeros((0, 2))], 0
-    with progress("Frames to draw", count or None) as bar:
+    with progress("Frames decoded again", count or None) as bar:
         for piece in encoder.pieces(part):
             if isinstance(piece, Picture):
                 if moment in wanted:

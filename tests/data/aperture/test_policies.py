@@ -75,6 +75,14 @@ def test_twins_meet_though_a_frame_is_larger_than_a_window():
     torch.testing.assert_close(merged.features, scene.flatten(0, 2))
 
 
+@pytest.mark.parametrize("differing", [slice(None), slice(480, None)])
+def test_wide_features_are_told_apart_wherever_they_differ(differing):
+    kinds = torch.ones(6, 500)
+    kinds[:, differing] = noise(6, 500)[:, differing]
+    merged = merge_similar(sound(kinds.repeat(10, 1) + 0.01 * noise(60, 500, seed=1)), 6)
+    torch.testing.assert_close(merged.features, kinds, atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize("level", [0.0, -1.0, 0.3])
 def test_a_blank_recording_is_cut_into_even_spans(level):
     support = merge_similar(sound(torch.full((400, 5), level)), 10).support
