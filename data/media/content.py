@@ -27,6 +27,7 @@ VIDEO_SUFFIXES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts 
 SUFFIXES = tuple(f"{IMAGE_SUFFIXES} {AUDIO_SUFFIXES} {VIDEO_SUFFIXES}".split())
 # Keys are compared by their letters alone, so that `File Name` is `file_name`.
 PATH_KEY = re.compile(r"(image|audio|video|clip|media|)(file)?(path|name|url)?")
+SURE_KEYS = (*MEDIA_TYPES, "path", "file", "filename")  # These name a file whatever its extension.
 LABEL_KEYS = (
     "text",
     "content",
@@ -52,7 +53,10 @@ def parse_record(record: Any, folder: Path, text_field: str | None = None) -> tu
         return parse_content(record or "", folder)
     values = _by_letters(record)
     if isinstance(content := values.get(_letters(text_field or "content")), list | dict):
-        return (*_named_media(values, folder), *parse_content(content, folder))
+        parts = parse_content(content, folder)
+        # Some lists leave the file to a column of its own.
+        has_media = any(isinstance(part, MediaPart) for part in parts)
+        return parts if has_media else (*_named_media(values, folder), *parts)
     if isinstance(messages := values.get("messages"), list):
         if not all(isinstance(message, dict) and "content" in message for message in messages):
             raise UserError("each of its messages must be an object with a `content`.")
@@ -121,19 +125,20 @@ def _part(part: Any, folder: Path) -> Part:
 
 
 def _named_media(values: Mapping[str, Any], folder: Path) -> list[MediaPart]:
-    """The files in a record's own columns: all that are named after a kind of media, or else the first path."""
-    named = [(match[1], value) for key, value in values.items() if (match := PATH_KEY.fullmatch(key))]
-    files = [(kind, value) for kind, value in named if _is_media(value)]
-    chosen = [(kind, value) for kind, value in files if kind in MEDIA_TYPES] or files
-    # Of a local copy and the address that it came from, the copy is meant.
-    chosen.sort(key=lambda found: "://" in str(found[1]))
-    kinds = {kind if kind in MEDIA_TYPES else "": value for kind, value in reversed(chosen)}
-    if not kinds and not isinstance(values.get("content"), list | dict):
-        unknown = (
-            key for key in (*MEDIA_TYPES, "path", "file", "filename") if not _is_blank(values.get(key))
-        )
-        kinds = {key: values[key] for key in list(unknown)[:1]}
-    return [_media_part(kind, value, values, folder) for kind, value in reversed(kinds.items())]
+    """The files in a record's own columns: one of each kind that a column is named after, or else one."""
+    named = [
+        (match[1], value)
+        for key, value in values.items()
+        if (match := PATH_KEY.fullmatch(key))
+        and (_is_media(value) or (key in SURE_KEYS and not _is_blank(value)))
+    ]
+    # A name with an extension is meant rather than an id, and a local copy rather than its address.
+    named.sort(key=lambda found: (not _is_media(found[1]), "://" in str(found[1])))
+    chosen: dict[str, Any] = {}
+    for kind, value in named:
+        if not chosen or (kind in MEDIA_TYPES and chosen.keys() <= set(MEDIA_TYPES) and _is_media(value)):
+            chosen.setdefault(kind, value)
+    return [_media_part(kind, value, values, folder) for kind, value in chosen.items()]
 
 
 def _media_part(stated: str | None, name: Any, values: Mapping[str, Any], folder: Path) -> MediaPart:

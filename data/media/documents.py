@@ -3,8 +3,9 @@
 import io
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,23 +19,12 @@ from trapezia.data.reading import DEFAULT_TEXT_FIELD, Reader, SourceFile
 from trapezia.data.sources import Source, is_local, list_files
 from trapezia.errors import UserError
 
-__all__ = ["Entry", "lists_media", "parse_content", "read_media_documents"]
+__all__ = ["Entry", "list_quietly", "lists_media", "parse_content", "read_media_documents"]
 
 MOST_FIELD_CHARACTERS = 1024
-PROBED_FILES, PROBED_BYTES = 64, 1 << 23
+PROBED_FILES, PROBED_CHARACTERS, PROBED_ROWS = 64, 1 << 22, 100
 # A table's header may stand below titles, where one of these names finds it.
-USUAL_COLUMNS = (
-    "label",
-    "text",
-    "caption",
-    "path",
-    "file",
-    "file_name",
-    "filename",
-    "video",
-    "audio",
-    "image",
-)
+USUAL_COLUMNS = ("label", "caption", "path", "file", "file_name", "filename", "video", "audio", "image")
 
 
 @dataclass(frozen=True)
@@ -49,7 +39,7 @@ def read_media_documents(
 ) -> Iterator[Entry | Bad]:
     """One item for each record. The cause of a bad one begins with its file and line."""
     for file in files:
-        for where, row in _rows(file, reader or Reader()):
+        for where, row in _rows(file, text_field, reader or Reader()):
             if isinstance(row, Piece):
                 row = row.text if row.is_last and not row.before else Bad("it is too long for one document")
             if lacks_header(row):
@@ -64,52 +54,60 @@ def read_media_documents(
                 yield entry
 
 
+def list_quietly(source: Source) -> list[SourceFile]:
+    """Without the warning that a folder's other files, which are its media, are left out."""
+    with redirect_stderr(io.StringIO()):
+        return list_files(source)
+
+
 def lists_media(source: Source) -> bool:
-    """Whether one of the first records names media and has no text column, so that it is not plain text."""
-    if not is_local(source):
-        return False
+    """Whether the first record that names media has no text column, so that the source is not plain text."""
     try:
-        with redirect_stderr(io.StringIO()):  # Whatever then reads the source gives these warnings.
-            tables = [
-                file for file in list_files(source) if FORMATS.get(suffix_of(file.name), "text") != "text"
-            ]
-            probed = tables[:: -(-len(tables) // PROBED_FILES) or 1]
-            found = [row for file in probed for row in _media_rows(file, source, PROBED_BYTES // len(probed))]
-    except (UserError, OSError):
+        with redirect_stderr(io.StringIO()):  # Whatever then reads the source gives its warnings,
+            found = next(_media_rows(source), None) if is_local(source) else None
+    except Exception:  # and reports its faults, if they are in columns that it needs.
         return False
-    if not all(has_text for _, has_text in found):
+    if found is None:
+        return False
+    folder, where, row = found
+    texts = [row[key] for key in matching_columns(row, source.text_field or DEFAULT_TEXT_FIELD)]
+    if not texts or isinstance(texts[0], list | dict):
         return True
-    if found:
-        console.warn(
-            f"{found[0][0]} names a media file, and only its text is taken. --with_media takes both."
-        )
+    with suppress(UserError, OSError):
+        parts = parse_record(row, folder, source.text_field)
+        if any(not isinstance(part, str) and part.path.is_file() for part in parts):
+            console.warn(f"{where} names a media file, and only its text is taken. --with_media takes both.")
     return False
 
 
-def _media_rows(file: SourceFile, source: Source, size: int) -> Iterator[tuple[str, bool]]:
-    """Where the first records that name media are, and whether each has a text column."""
-    for where, row in _rows(file, Reader(source.encoding)):
-        if names_media(row):
-            texts = [row[key] for key in matching_columns(row, source.text_field or DEFAULT_TEXT_FIELD)]
-            yield where, bool(texts) and not isinstance(texts[0], list | dict)
-        if (size := size - 64 - len(repr(row))) < 0:
-            return
+def _media_rows(source: Source) -> Iterator[tuple[Path, str, dict[str, Any]]]:
+    """Among the first records of files from all over the source."""
+    tables = [file for file in list_files(source) if FORMATS.get(suffix_of(file.name), "text") != "text"]
+    probed = tables[:: 1 + len(tables) // PROBED_FILES]
+    for file in probed:
+        left = PROBED_CHARACTERS // len(probed)
+        for where, row in _rows(file, source.text_field, Reader(source.encoding)):
+            if names_media(row):
+                yield Path(file.name).parent, where, row
+            if (left := left - len(where) - len(repr(row))) < 0:
+                break
 
 
-def _rows(file: SourceFile, reader: Reader) -> Iterator[tuple[str, Any]]:
-    kind = FORMATS.get(suffix_of(file.name))
-    wanted = _header_column(file, reader.encoding) if kind == "csv" else "content" if kind == "json" else None
+def _rows(file: SourceFile, text_field: str | None, reader: Reader) -> Iterator[tuple[str, Any]]:
+    kind, wanted = FORMATS.get(suffix_of(file.name)), None
+    if kind == "csv":
+        columns = (text_field or DEFAULT_TEXT_FIELD, *USUAL_COLUMNS)
+        wanted = next((column for column in columns if _has_column(file, column, reader.encoding)), None)
+    elif kind == "json":
+        wanted = text_field or "content"  # so that {"data": [records]} is unwrapped
     with file.open() as stream:
         yield from reader.rows(file.name, stream, wanted)
 
 
-def _header_column(file: SourceFile, encoding: str | None) -> str | None:
-    for column in USUAL_COLUMNS:
-        with file.open() as stream:
-            _, first = next(Reader(encoding, lambda *_: None).rows(file.name, stream, column), (None, None))
-        if not isinstance(first, Bad):
-            return column
-    return None
+def _has_column(file: SourceFile, column: str, encoding: str | None) -> bool:
+    with file.open() as stream:
+        rows = Reader(encoding, lambda *_: None).rows(file.name, stream, column)
+        return any(isinstance(row, dict) for _, row in islice(rows, PROBED_ROWS))
 
 
 def _fields(row: Any) -> dict[str, Any]:

@@ -17,6 +17,10 @@ AXES, MEMBERS = 3, 4
 PICTURE, SOUND, CLIP_START = -1, -2, -2
 
 
+def shard_name(number: int) -> str:
+    return f"documents-{number:05d}.bin"
+
+
 class Records(NamedTuple):
     """Any number of documents, end to end."""
 

@@ -11,13 +11,22 @@ import numpy as np
 from trapezia.data.manifest import MediaManifest, MediaShard, write_manifest
 from trapezia.data.media.clips import Document
 from trapezia.data.media.recipe import RECIPE, MediaRecipe
-from trapezia.data.media.records import INDEX, INDEX_ROW, Layout, Records
+from trapezia.data.media.records import INDEX, INDEX_ROW, Layout, Records, shard_name
 from trapezia.data.media.storing import Codec
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import atomic_file, draft_of, publish
 
 SHARD_BYTES = 1 << 30
+# The manifest's account of the source, for a set that has none.
+ORIGIN: dict[str, Any] = {
+    "revisions": {},
+    "files_fingerprint": "",
+    "bos_id": None,
+    "skipped_blank": 0,
+    "skipped_bad": 0,
+    "guessed_encodings": {},
+}
 
 
 class Annotated(NamedTuple):
@@ -55,7 +64,7 @@ def write_media_dataset(
     try:
         shards, index = _write_shards(draft, records)
         manifest = finish_dataset(
-            draft, shards, index, codec, tokenizer, validation_documents, settings=dict(settings or {})
+            draft, shards, index, codec, tokenizer, validation_documents, {"settings": dict(settings or {})}
         )
         publish(draft, out)
     finally:
@@ -70,7 +79,7 @@ def finish_dataset(
     codec: Codec,
     tokenizer: Tokenizer,
     validation_documents: int,
-    **origin: Any,
+    origin: Mapping[str, Any],
 ) -> MediaManifest:
     """Write all but the shards, and the manifest last. `origin` holds fields of the manifest."""
     if not 0 <= validation_documents < len(index):
@@ -83,13 +92,6 @@ def finish_dataset(
         index.tofile(draft)
     tokenizer.save(out)
     codec.recipe.save(out)
-    unknown: dict[str, Any] = {
-        "revisions": {},
-        "files_fingerprint": "",
-        "guessed_encodings": {},
-        "bos_id": None,
-    }
-    unknown |= {"tokenizer": tokenizer.name, "skipped_blank": 0, "skipped_bad": 0}
     manifest = MediaManifest(
         tokenizer_fingerprint=tokenizer.fingerprint,
         vocab_size=tokenizer.vocab_size,
@@ -105,7 +107,7 @@ def finish_dataset(
         sound_features=codec.layout.sound_features,
         recipe_sha256=hashlib.sha256((out / RECIPE).read_bytes()).hexdigest(),
         index_sha256=hashlib.sha256(index.tobytes()).hexdigest(),
-        **(unknown | origin),
+        **{**ORIGIN, "tokenizer": tokenizer.name, **origin},
     )
     write_manifest(out, manifest)
     return manifest
@@ -117,7 +119,7 @@ def _write_shards(folder: Path, records: Iterable[Records]) -> tuple[list[MediaS
     records = iter(records)
     record = next(records, None)
     while record is not None:
-        name, digest, first = f"documents-{len(shards):05d}.bin", hashlib.sha256(), len(index)
+        name, digest, first = shard_name(len(shards)), hashlib.sha256(), len(index)
         with (folder / name).open("wb") as file:
             while record is not None and file.tell() < SHARD_BYTES:
                 content = record.to_bytes()

@@ -58,7 +58,16 @@ def adopt(
                 documents, left = documents + scan.documents, left - used
     if documents == len(shards) and tokens > 1_000_000:
         console.warn(f"EOS ({tokenizer.eos_id}) separates no documents. Check --tokenizer and --eos_token.")
-    return Contents(request.adopt, tuple(shards), documents, tokens, validation, 0, 0, {})
+    return Contents(
+        dtype=request.adopt,
+        shards=tuple(shards),
+        documents=documents,
+        tokens=tokens,
+        validation_tokens=validation,
+        skipped_blank=0,
+        skipped_bad=0,
+        guessed_encodings={},
+    )
 
 
 def _check_flat(file: SourceFile, dtype: np.dtype) -> None:

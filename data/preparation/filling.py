@@ -6,6 +6,7 @@ import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import PurePosixPath
 
 from trapezia import console
@@ -14,7 +15,7 @@ from trapezia.data.manifest import TOKEN_TYPES, token_type
 from trapezia.data.preparation.plan import ShardPlan
 from trapezia.data.preparation.progress import read_progress
 from trapezia.data.preparation.request import Request
-from trapezia.data.preparation.shard_writer import Task
+from trapezia.data.preparation.shard_writer import ShardWriter, Task
 from trapezia.data.preparation.workers import run_here, run_in_processes
 from trapezia.data.reading import SourceFile
 from trapezia.data.token_estimates import tokens_per_byte
@@ -97,6 +98,8 @@ class Filler:
                 rate = (progress.done + tokens) / (time.monotonic() - started)
                 progress.advance(tokens, f"{rate:,.0f} tokens/s")
 
-            yield from run(self.request, self.tokenizer, tasks, self.cores, on_tokens, self.stop)
+            yield from run(
+                partial(ShardWriter, self.request, self.tokenizer), tasks, self.cores, on_tokens, self.stop
+            )
         seconds = time.monotonic() - started
         console.log(f"Made {progress.done:,} tokens, at {progress.done / seconds:,.0f} tokens/s.")

@@ -6,9 +6,12 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from trapezia.data.manifest import WORK
+import numpy as np
+
+from trapezia.data.manifest import WORK, is_media_dataset
+from trapezia.data.media.documents import list_quietly
 from trapezia.data.preparation.request import Request, difference
 from trapezia.data.reading import SourceFile
 from trapezia.data.sources import list_files
@@ -21,6 +24,7 @@ PLAN_FORMAT = Format("trapezia.preparation", 1)
 SMALLEST_GROUP_BYTES = 1 << 20
 LARGEST_GROUP_BYTES = 1 << 26
 GROUPS_WANTED = 256
+LEDGER_ROW = np.dtype([("tokens", "<u4"), ("kind", "u1")])
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class ShardPlan:
     index: int
     files: tuple[SourceFile, ...]
     key: str  # of all that decides its tokens; progress under another key counts for nothing
+
+    ledger_row: ClassVar[np.dtype] = LEDGER_ROW
 
     @property
     def path(self) -> Path:
@@ -42,8 +48,9 @@ class ShardPlan:
 def plan_files(request: Request, tokenizer: Tokenizer, out: Path) -> list[SourceFile]:
     """The files to read, which on a restart must be those of the first start."""
     settings, path = request.token_settings(tokenizer), out / WORK / "plan.json"
+    list_source = list_quietly if request.media else list_files
     if not path.is_file():
-        files = list_files(request.source)
+        files = list_source(request.source)
         _check_folder(out, files, request)
         if _create(path, settings, files):
             return files
@@ -52,9 +59,9 @@ def plan_files(request: Request, tokenizer: Tokenizer, out: Path) -> list[Source
     change = difference(stored["settings"], settings)
     if change is None and all(file.is_remote for file in planned):
         return planned  # They are pinned to a commit.
-    files = list_files(request.source)
+    files = list_source(request.source)
     if change := change or _changed_file(planned, files):
-        if any(path.parent.glob("*/progress.json")) and not _rejection_mark(out).exists():
+        if any(path.parent.glob("*/progress.json")) and not changes_are_allowed(out):
             raise UserError(
                 f"{out} holds an unfinished preparation, and {change}. Undo that, or use another --out."
             )
@@ -67,6 +74,24 @@ def plan_files(request: Request, tokenizer: Tokenizer, out: Path) -> list[Source
 def allow_changes(out: Path) -> None:
     """After bad input, the user is expected to come back with other files or flags."""
     _rejection_mark(out).touch()
+
+
+def changes_are_allowed(out: Path) -> bool:
+    return _rejection_mark(out).exists()
+
+
+def was_begun_with_media(out: Path) -> bool:
+    path = out / WORK / "plan.json"
+    return is_media_dataset(out) or (path.is_file() and "media.policy" in PLAN_FORMAT.read(path)["settings"])
+
+
+def remove_leftovers(out: Path) -> None:
+    """From a finished folder. Drafts are left by kills."""
+    for leftover in (out / WORK, *out.glob(".*.????????.tmp")):
+        if leftover.is_dir():
+            shutil.rmtree(leftover, ignore_errors=True)
+        else:
+            leftover.unlink(missing_ok=True)
 
 
 def plan_shards(files: Sequence[SourceFile], settings: dict[str, Any], out: Path) -> list[ShardPlan]:
@@ -117,7 +142,10 @@ def _check_folder(out: Path, files: Sequence[SourceFile], request: Request) -> N
         return
     if inside := next((file for file in files if Path(file.name).is_relative_to(out)), None):
         raise UserError(f"{inside.name} lies inside --out. Give the prepared data a folder of its own.")
-    if any(out.glob("tokens-*.bin")) and not (out / WORK).is_dir():
+    if (out / WORK / "compression.json").exists():
+        raise UserError(f"{out} holds an unfinished compression. Use another --out.")
+    shards = [*out.glob("tokens-*.bin"), *out.glob("documents-*.bin")]
+    if shards and not (out / WORK).is_dir():
         raise UserError(f"{out} holds token files that would be overwritten. Use another --out.")
 
 

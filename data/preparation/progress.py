@@ -11,7 +11,6 @@ from trapezia.data.preparation.plan import ShardPlan
 from trapezia.files import Format
 
 PROGRESS_FORMAT = Format("trapezia.shard-progress", 1)
-LEDGER_ROW = np.dtype([("tokens", "<u4"), ("kind", "u1")])
 
 
 class Kind(IntEnum):
@@ -40,10 +39,15 @@ def read_progress(shard: ShardPlan) -> ShardProgress:
     """None at all, unless it was made for this plan and its files are still there."""
     if (path := shard.work / "progress.json").is_file():
         progress = ShardProgress(**PROGRESS_FORMAT.read(path))
-        sizes = {shard.path: progress.size, ledger_path(shard): progress.records * LEDGER_ROW.itemsize}
+        sizes = {shard.path: progress.size, ledger_path(shard): progress.records * shard.ledger_row.itemsize}
         if progress.key == shard.key and all(_holds(file, size) for file, size in sizes.items()):
             return progress
     return ShardProgress(shard.key)
+
+
+def saved_key(shard: ShardPlan) -> str | None:
+    path = shard.work / "progress.json"
+    return PROGRESS_FORMAT.read(path)["key"] if path.is_file() else None
 
 
 def write_progress(shard: ShardPlan, progress: ShardProgress) -> None:
@@ -53,7 +57,9 @@ def write_progress(shard: ShardPlan, progress: ShardProgress) -> None:
 def read_ledger(shard: ShardPlan, records: int, rows_at_once: int = 1 << 18) -> Iterator[np.ndarray]:
     for start in range(0, records, rows_at_once):
         count = min(rows_at_once, records - start)
-        yield np.fromfile(ledger_path(shard), LEDGER_ROW, count, offset=start * LEDGER_ROW.itemsize)
+        yield np.fromfile(
+            ledger_path(shard), shard.ledger_row, count, offset=start * shard.ledger_row.itemsize
+        )
 
 
 def _holds(file: Path, size: int) -> bool:

@@ -2,17 +2,19 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from trapezia.data.hub import split_dataset_url
-from trapezia.data.manifest import Manifest, Shard
+from trapezia.data.manifest import Manifest
+from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.reading import SourceFile
-from trapezia.data.sources import Source, describe
+from trapezia.data.sources import Source, describe, is_local
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
 from trapezia.errors import UserError
 
 MOST_DEFAULT_VALIDATION_TOKENS = 10_000_000
+Contents = dict[str, Any]  # what a preparation found: the fields of `Manifest` from `dtype` on
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,20 @@ class Request:
     eos_token: str | None = None
     skip_bad: bool = False
     adopt: str | None = None  # the type of the ids, if the source is token files
+    media: MediaRecipe | None = None  # if the source lists media documents
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.max_tokens < 1:
             raise UserError(f"--max_tokens is {self.max_tokens}, and must be at least 1.")
         if self.validation_tokens is not None and self.validation_tokens < 0:
             raise UserError(f"--validation_tokens is {self.validation_tokens}, and must not be negative.")
+        if self.media and (self.adopt or self.max_tokens is not None):
+            flag = "--adopt" if self.adopt else "--max_tokens"
+            raise UserError(f"{flag} is for text, and a set of media takes all that is listed. Leave it out.")
+        if self.media and not is_local(self.source):
+            raise UserError(
+                "Media are read from local files only. Download the data set, and name its folder."
+            )
 
     def load_tokenizer(self) -> Tokenizer:
         tokenizer = load_tokenizer(self.tokenizer)
@@ -64,6 +74,7 @@ class Request:
             "bos": self.bos,
             "eos_token": tokenizer.eos_id,
             "adopt": self.adopt,
+            **(recipe_settings(self.media) if self.media else {}),
         }
 
     def settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -71,18 +82,10 @@ class Request:
         return self.token_settings(tokenizer) | sizes
 
 
-@dataclass(frozen=True)
-class Contents:
-    """What a preparation found."""
-
-    dtype: str
-    shards: tuple[Shard, ...]
-    documents: int
-    tokens: int
-    validation_tokens: int
-    skipped_blank: int
-    skipped_bad: int
-    guessed_encodings: dict[str, str]
+def recipe_settings(recipe: MediaRecipe) -> dict[str, Any]:
+    """Under the names of the flags, and as JSON gives them back."""
+    values = asdict(recipe).items()
+    return {f"media.{name}": list(value) if isinstance(value, tuple) else value for name, value in values}
 
 
 def manifest_of(
@@ -98,7 +101,7 @@ def manifest_of(
         vocab_size=tokenizer.vocab_size,
         bos_id=tokenizer.bos_id if request.bos else None,
         eos_id=tokenizer.eos_id,
-        **vars(contents),
+        **contents,
     )
 
 

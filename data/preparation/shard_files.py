@@ -13,7 +13,6 @@ from trapezia import console
 from trapezia.data.dataset import file_blocks
 from trapezia.data.preparation.plan import ShardPlan
 from trapezia.data.preparation.progress import (
-    LEDGER_ROW,
     ShardProgress,
     ledger_path,
     read_progress,
@@ -35,7 +34,7 @@ class ShardFiles:
             console.warn(f"{shard.path} was altered since it was saved, and is made again.")
             self.progress, self._digest = ShardProgress(shard.key), hashlib.sha256()
         tokens.truncate(self.progress.size)
-        ledger.truncate(self.progress.records * LEDGER_ROW.itemsize)
+        ledger.truncate(self.progress.records * shard.ledger_row.itemsize)
         self._saved_at = time.monotonic()
         if not self.progress.records and (shard.work / "progress.json").exists():
             self.save()  # The old progress must not come to describe new tokens.
@@ -45,7 +44,7 @@ class ShardFiles:
         _append(self._ledger, rows)
         self._digest.update(ids.data)
         self.progress.records += len(rows)
-        self.progress.tokens += len(ids)
+        self.progress.tokens += int(rows["tokens"].sum())
         self.progress.size += ids.nbytes
         if time.monotonic() - self._saved_at >= SAVE_SECONDS:
             self.save()

@@ -1,8 +1,8 @@
 """Tokenising one shard, from wherever it was left."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,11 @@ from trapezia import console
 from trapezia.data.decoding import Bad
 from trapezia.data.manifest import TOKEN_TYPES, token_type
 from trapezia.data.pieces import Piece
-from trapezia.data.preparation.plan import ShardPlan, allow_changes
-from trapezia.data.preparation.progress import LEDGER_ROW, Kind, ShardProgress
+from trapezia.data.preparation.plan import LEDGER_ROW, ShardPlan, allow_changes
+from trapezia.data.preparation.progress import Kind, ShardProgress
 from trapezia.data.preparation.request import Request
 from trapezia.data.preparation.shard_files import open_shard
+from trapezia.data.preparation.workers import Worker
 from trapezia.data.reading import Reader, warn_of_guess
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
@@ -34,21 +35,18 @@ class Task:
 class ShardWriter:
     request: Request
     tokenizer: Tokenizer
-    pool: ThreadPoolExecutor  # Both tokenizer libraries release the interpreter's lock.
-    threads: Callable[[], int]  # how many batches to have under way just now
-    on_tokens: Callable[[int], None]
-    check: Callable[[], None]  # raises when the work should stop
+    worker: Worker
 
     def write(self, task: Task) -> None:
         with open_shard(task.shard) as files:
             progress = files.progress
-            self.check()
+            self.worker.check()
             for ids, rows in self._encoded(self._records(task.shard, progress)):
                 files.add(ids, rows)
-                self.on_tokens(len(ids))
+                self.worker.report(len(ids))
                 if progress.tokens >= task.enough:
                     return
-                self.check()
+                self.worker.check()
             progress.is_complete = True
 
     def _records(self, shard: ShardPlan, progress: ShardProgress) -> Iterator[Piece | Bad]:
@@ -61,16 +59,17 @@ class ShardWriter:
 
         reader = Reader(self.request.source.encoding, on_guess)
         for file in shard.files:
-            with file.open(self.check) as stream:
+            with file.open(self.worker.check) as stream:
                 for record in reader.pieces(file.name, stream, self.request.source.text_field):
                     number += 1
                     if number <= done:
-                        self.check()
+                        self.worker.check()
                         continue
                     if isinstance(record, Bad):
                         if not self.request.skip_bad:
                             allow_changes(shard.out)
-                            raise UserError(f"{record.cause}. Fix it, or add --skip_bad.")
+                            hint = " For media, add --with_media." if "'content'" in record.cause else ""
+                            raise UserError(f"{record.cause}. Fix it, or add --skip_bad.{hint}")
                         if (bad := bad + 1) <= BAD_RECORDS_SHOWN:
                             console.warn(f"Skipped {record.cause}.")
                     yield record
@@ -85,13 +84,15 @@ class ShardWriter:
                 batch.append(record)
                 characters += len(record.text) if isinstance(record, Piece) else 0
                 if characters >= BATCH_CHARACTERS or len(batch) >= BATCH_RECORDS:
-                    done = [pending.popleft().result() for _ in range(len(pending) - self.threads() + 1)]
-                    pending.append(self.pool.submit(self._encode, batch))
+                    done = [
+                        pending.popleft().result() for _ in range(len(pending) - self.worker.threads() + 1)
+                    ]
+                    pending.append(self.worker.pool.submit(self._encode, batch))
                     batch, characters = [], 0
                     yield from done  # The pool is busy again while these are written.
         except UserError as error:
             failure = error
-        pending.append(self.pool.submit(self._encode, batch))
+        pending.append(self.worker.pool.submit(self._encode, batch))
         for future in pending:
             yield future.result()
         if failure:

@@ -5,24 +5,56 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import islice
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
-from trapezia.data.preparation.request import Request
-from trapezia.data.preparation.shard_writer import ShardWriter, Task
-from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.stopping import Stopped, StopRequest, stop_requests
 
 SECONDS_TO_SAVE = 20.0
 # What became of a task: None if it was done.
 Outcome = UserError | None
+T = TypeVar("T")  # a task, which has a `shard`
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The media file that a worker has open, if any, so that it can be named should the worker die."""
+
+    where: str = ""
+    path: Path | None = None
+
+
+class Crash(UserError):
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+@dataclass(frozen=True)
+class Worker:
+    """What a process lends to the writer that works in it."""
+
+    pool: ThreadPoolExecutor  # Both tokenizer libraries release the interpreter's lock.
+    threads: Callable[[], int]  # how many batches to have under way just now
+    report: Callable[[int | Decoding], None]  # takes an amount of finished work
+    check: Callable[[], None]  # raises when the work should stop
+
+
+class Writer(Protocol):
+    def write(self, task: Any) -> None: ...
+
+
+MakeWriter = Callable[[Worker], Writer]  # It is pickled.
 
 
 def usable_cores() -> int:
@@ -31,17 +63,17 @@ def usable_cores() -> int:
 
 
 def run_here(
-    request: Request,
-    tokenizer: Tokenizer,
-    tasks: Sequence[Task],
-    cores: int,
-    on_tokens: Callable[[int], None],
-    stop: StopRequest,
-) -> Iterator[tuple[Task, UserError]]:
+    make_writer: MakeWriter, tasks: Iterable[T], cores: int, on_done: Callable[[int], None], stop: StopRequest
+) -> Generator[tuple[T, UserError], None, None]:
     """Do the tasks on this process's threads, and yield those that fail."""
+
+    def report(message: int | Decoding) -> None:
+        if isinstance(message, int):
+            on_done(message)
+
     with _thread_pool(cores) as pool:
         # Spare batches keep the other threads busy while one has a long document.
-        writer = ShardWriter(request, tokenizer, pool, lambda: 2 * cores, on_tokens, stop.check)
+        writer = make_writer(Worker(pool, lambda: 2 * cores, report, stop.check))
         for task in tasks:
             if error := _attempt(writer, task):
                 yield task, error
@@ -49,45 +81,44 @@ def run_here(
 
 
 def run_in_processes(
-    request: Request,
-    tokenizer: Tokenizer,
-    tasks: Sequence[Task],
-    cores: int,
-    on_tokens: Callable[[int], None],
-    stop: StopRequest,
-) -> Iterator[tuple[Task, UserError]]:
+    make_writer: MakeWriter, tasks: Iterable[T], cores: int, on_done: Callable[[int], None], stop: StopRequest
+) -> Generator[tuple[T, UserError], None, None]:
     """Like `run_here`. As processes run out of tasks, the others take up their cores as threads."""
     context = multiprocessing.get_context("spawn")  # A fork would inherit other threads' locks.
-    waiting = deque(tasks)
+    waiting = iter(tasks)
     threads = context.RawValue(ctypes.c_int, 1)
     processes: dict[Connection, BaseProcess] = {}
-    busy: dict[Connection, Task] = {}
+    busy: dict[Connection, T] = {}
+    decoding: dict[Connection, Decoding] = {}
     try:
-        for _ in range(min(cores, len(tasks))):
+        for task in islice(waiting, cores):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, threads, cores), daemon=True)
             _start(process)
             theirs.close()
-            processes[ours] = process
-        for pipe in processes:
-            _send(pipe, (request, tokenizer))
-        while waiting or busy:
-            for pipe in processes:
-                if waiting and pipe not in busy:
-                    busy[pipe] = waiting.popleft()
-                    _send(pipe, busy[pipe])
+            processes[ours], busy[ours] = process, task
+        for pipe in busy:
+            _send(pipe, make_writer)
+        for pipe, task in busy.items():
+            _send(pipe, task)
+        while busy:
             threads.value = -(-cores // len(busy))
             ready = wait(list(busy), timeout=0.2)
             stop.check()
             for pipe in [pipe for pipe in busy if pipe in ready]:
-                message = _receive(pipe, processes[pipe])
+                message = _receive(pipe, processes[pipe], decoding.get(pipe, Decoding()))
                 if isinstance(message, int):
-                    on_tokens(message)
-                    continue
-                task = busy.pop(pipe)
-                if message is not None:
-                    waiting.clear()
-                    yield task, message
+                    on_done(message)
+                elif isinstance(message, Decoding):
+                    decoding[pipe] = message
+                elif message is not None:
+                    waiting = iter(())
+                    yield busy.pop(pipe), message
+                elif (following := next(waiting, None)) is None:
+                    del busy[pipe]
+                else:
+                    busy[pipe] = following
+                    _send(pipe, following)
     finally:
         _end(processes)
 
@@ -107,13 +138,19 @@ def _send(pipe: Connection, message: Any) -> None:
         pipe.send(message)
 
 
-def _receive(pipe: Connection, process: BaseProcess) -> int | Outcome:
+def _receive(pipe: Connection, process: BaseProcess, decoding: Decoding) -> int | Decoding | Outcome:
     try:
         message = pipe.recv()
     except (EOFError, OSError):
         process.join()
+        number = -(process.exitcode or 0)
+        if decoding.path and number in CRASH_SIGNALS:
+            cause = f"{decoding.path} crashed the decoder ({signal.Signals(number).name})"
+            advice = "Re-encode it, or add --skip_bad."
+            raise Crash(f"{decoding.where}: {cause}. {advice}", decoding.path) from None
+        during = f" while it read {decoding.path} ({decoding.where})" if decoding.path else ""
         raise UserError(
-            f"A worker ended with status {process.exitcode}. If memory ran out, lower --workers. "
+            f"A worker ended with status {process.exitcode}{during}. If memory ran out, lower --workers. "
             "The same command continues the work."
         ) from None
     if isinstance(message, Stopped):
@@ -135,8 +172,7 @@ def _end(processes: dict[Connection, BaseProcess]) -> None:
 def _serve(pipe: Connection, threads: ctypes.c_int, cores: int) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     with stop_requests() as stop, _thread_pool(cores) as pool, suppress(EOFError, ConnectionError):
-        request, tokenizer = pipe.recv()
-        writer = ShardWriter(request, tokenizer, pool, lambda: threads.value, pipe.send, stop.check)
+        writer = pipe.recv()(Worker(pool, lambda: threads.value, pipe.send, stop.check))
         try:
             while True:
                 pipe.send(_attempt(writer, pipe.recv()))
@@ -151,7 +187,7 @@ def _follow_parent() -> None:
         os._exit(1)
 
 
-def _attempt(writer: ShardWriter, task: Task) -> Outcome:
+def _attempt(writer: Writer, task: Any) -> Outcome:
     try:
         writer.write(task)
     except UserError as error:

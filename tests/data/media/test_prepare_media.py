@@ -1,0 +1,240 @@
+"""`prepare` and `aperture compress`, with the work done in this process."""
+
+import errno
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from support.media_lists import FLAGS, media_list
+from support.prepared import plain_ids, snapshot
+from support.tiny_media import tiny_media_dataset
+from trapezia.data.aperture.support import total
+from trapezia.data.media import writing
+from trapezia.data.media.clips import Clip
+from trapezia.data.media.dataset import open_media_dataset
+from trapezia.data.media.encoding import Encoder
+from trapezia.data.media.parts import MediaPart
+from trapezia.data.preparation import media, media_plan, shard_files, workers
+from trapezia.errors import MachineFault
+from trapezia.lock import locked
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    return media_list(tmp_path_factory.mktemp("originals")).parent
+
+
+@pytest.fixture
+def source(originals, tmp_path):
+    return shutil.copytree(originals, tmp_path / "source")
+
+
+@pytest.fixture
+def prepare(source, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(media, "run_in_processes", workers.run_here)
+    monkeypatch.setattr(media_plan, "LEAST_GROUP_WORK", 512)  # two clips
+
+    def run(out, *flags, listing="list.jsonl"):
+        words = "--tokenizer", source / "tiny.model", "--out", tmp_path / out, "--json"
+        return cli("prepare", source / listing, *words, *FLAGS, *flags)
+
+    return run
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    names, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *given: names.append(given[1].path.name) or encode(*given))
+    return names
+
+
+def before_write(patch, number, event):
+    """A document takes two writes: its record, and its row of the ledger."""
+    append, writes = shard_files._append, []
+
+    def counted(*given):
+        writes.append(None)
+        if len(writes) == number:
+            event()
+        append(*given)
+
+    patch.setattr(shard_files, "_append", counted)
+
+
+def stop():
+    os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def test_documents_hold_the_encoder_s_clips_and_the_tokenizer_s_ids(prepare, source, tmp_path, cli):
+    result = prepare("out", "--validation_tokens", 30, "--bos").json
+    dataset, model = open_media_dataset(tmp_path / "out"), source / "tiny.model"
+    texts = [*(f"seven apples {number}" for number in range(6)), "A heron", "The miller mends"]
+    assert (result["documents"], result["skipped_blank"], result["media_tokens"]) == (8, 1, 6 * 16 + 4)
+    assert result["tokens"] == len(plain_ids(model, texts, bos=True)) + result["media_tokens"]
+    assert (dataset.documents("validation"), dataset.fields("train", 1)) == (2, {"id": 3})
+    start, clip, text = dataset.read("train", 1)
+    assert [*start, *text] == plain_ids(model, texts[3:4], bos=True)
+    direct = Encoder(dataset.recipe).encode(MediaPart("video", source / "3.mkv"))
+    for found, expected in ((clip.picture, direct.picture), (clip.sound, direct.sound)):
+        assert torch.equal(found.features, expected.features)
+        assert torch.equal(found.support.moments, expected.support.moments)
+    assert cli("verify", tmp_path / "out", "--json").json["fingerprint"] == result["fingerprint"]
+
+
+def test_a_folder_with_a_table_of_labels_needs_no_flag(prepare, source, tmp_path, cli, decoded):
+    (source / "list.jsonl").unlink()
+    (source / "metadata.csv").write_text("file_name;label\n0.mkv;a boat\n0.mkv;a letter\ntone.wav;a heron\n")
+    result = cli("prepare", source, "--tokenizer", source / "tiny.model", "--out", tmp_path / "out", "--json")
+    assert result.json["documents"] == 3 and result.json["media_tokens"] > 0
+    assert "left out" not in result.err and decoded == ["0.mkv", "tone.wav"]
+
+
+def test_parts_and_stops_change_no_byte_and_repeat_no_work(prepare, tmp_path, monkeypatch, decoded):
+    prepare("whole")
+    once = sorted(decoded)
+    decoded.clear()
+    with monkeypatch.context() as patch:
+        before_write(patch, 2, stop)
+        assert prepare("pieces", "--part", "1/2").status == 75
+    assert decoded == ["2.mkv"]
+    assert (
+        prepare("pieces", "--part", "1/2").status == prepare("pieces").status == prepare("pieces").status == 0
+    )
+    assert snapshot(tmp_path / "pieces") == snapshot(tmp_path / "whole") and sorted(decoded) == once
+
+
+@pytest.mark.parametrize("write", [3, 6])
+def test_a_full_disk_between_two_writes_changes_no_byte(prepare, tmp_path, monkeypatch, write):
+    def fill_disk():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        before_write(patch, write, fill_disk)
+        assert "No space left" in prepare("out", "--skip_bad").error
+    assert prepare("out").status == prepare("whole").status == 0
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "whole")
+
+
+def test_missing_files_and_urls_are_named_before_anything_is_decoded(prepare, source, decoded):
+    (source / "4.mkv").unlink()
+    with (source / "list.jsonl").open("a") as listing:
+        listing.write('{"content": [{"type": "video", "url": "https://example.com/a.mp4"}]}\n')
+    error = prepare("out").error
+    assert f"list.jsonl, line 5: {source / '4.mkv'} does not exist" in error
+    assert "list.jsonl, line 10: https://example.com/a.mp4 is a URL" in error and not decoded
+    result = prepare("out", "--skip_bad").json
+    assert (result["documents"], result["skipped_bad"]) == (7, 2)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda content: content[: len(content) // 2], lambda content: b"junk" * 99]
+)
+def test_a_damaged_file_is_named_with_its_line_and_can_be_mended(prepare, source, tmp_path, decoded, damage):
+    whole = (source / "3.mkv").read_bytes()
+    (source / "3.mkv").write_bytes(damage(whole))
+    assert f"list.jsonl, line 4: {source / '3.mkv'}" in prepare("out").error
+    assert prepare("skipped", "--skip_bad").json["skipped_bad"] == 1
+    (source / "3.mkv").write_bytes(whole)
+    decoded.clear()
+    assert prepare("out").status == 0 and "0.mkv" not in decoded
+    prepare("whole")
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "whole")
+
+
+def test_a_failing_disk_is_never_skipped(prepare, monkeypatch):
+    def fail(*_):
+        raise MachineFault("Input/output error.")
+
+    monkeypatch.setattr(Encoder, "encode", fail)
+    assert "line 1: Input/output error" in prepare("out", "--skip_bad").error
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_other_settings_lists_or_media_are_refused(prepare, source, tmp_path, finished):
+    prepare("out", *([] if finished else ["--part", "0/2"]))
+    before = snapshot(tmp_path / "out")
+    assert "--media.fps was 2.0, and is now 1.0" in prepare("out", "--media.fps", 1).error
+    with (source / "1.mkv").open("ab") as clip:
+        clip.write(b"\0")
+    assert ("have changed" if finished else "1.mkv has changed") in prepare("out").error
+    with (source / "list.jsonl").open("a") as listing:
+        listing.write('"More."\n')
+    assert ("have changed" if finished else "list.jsonl has changed") in prepare("out").error
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_a_finished_set_outlives_its_media(prepare, source):
+    first = prepare("out").json
+    (source / "1.mkv").unlink()
+    assert prepare("out").json == first
+
+
+def test_a_shard_has_one_writer(prepare, tmp_path):
+    prepare("out", "--part", "0/1")
+    with locked(tmp_path / "out/unfinished/00001"):
+        assert "is in use by" in prepare("out").error
+
+
+def test_what_is_for_text_alone_is_refused(prepare):
+    assert "--max_tokens is for text" in prepare("out", "--max_tokens", 100).error
+
+
+@pytest.fixture
+def compress(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(writing, "SHARD_BYTES", 5000)
+    folder = tiny_media_dataset(tmp_path, documents=10)
+
+    def run(out, *flags):
+        return cli("aperture", "compress", folder, "--out", tmp_path / out, "--json", *flags)
+
+    return run
+
+
+def test_compression_keeps_the_text_the_split_and_all_of_the_support(compress, tmp_path):
+    result = compress("small", "--media.picture_tokens", 2, "--media.sound_tokens", 1).json
+    large, small = (open_media_dataset(tmp_path / name) for name in ("media", "small"))
+    assert (small.recipe.picture_tokens, small.documents("validation")) == (2, 5)
+    assert result["media_tokens"] == 2 * (3 + 2 + 1 + 5)
+    for place in [(split, index) for split in ("validation", "train") for index in range(5)]:
+        assert small.fields(*place) == large.fields(*place)
+        for after, before in zip(small.read(*place), large.read(*place), strict=True):
+            if not isinstance(before, Clip):
+                assert np.array_equal(after, before)
+                continue
+            for ours, theirs in ((after.picture, before.picture), (after.sound, before.sound)):
+                if theirs:
+                    assert (total(ours.support).moments - total(theirs.support).moments).abs().max() < 1e-13
+                    content = [each.support.mass.float() @ each.features for each in (ours, theirs)]
+                    torch.testing.assert_close(*content)
+
+
+def test_compression_continues_after_a_stop(compress, tmp_path, monkeypatch):
+    flags = "--media.picture_tokens", 2
+    with monkeypatch.context() as patch:
+        before_write(patch, 7, stop)
+        assert compress("stopped", *flags).status == 75
+    assert "picture_tokens was 2, and is now 3" in compress("stopped", "--media.picture_tokens", 3).error
+    assert compress("stopped", *flags).json == compress("stopped", *flags).json
+    compress("whole", *flags)
+    assert snapshot(tmp_path / "stopped") == snapshot(tmp_path / "whole")
+    assert "already compressed" in compress("whole", "--media.picture_tokens", 3).error
+
+
+@pytest.mark.parametrize(
+    ("out", "flags", "cause"),
+    [
+        ("small", (), "Give --media.picture_tokens below 6"),
+        ("small", ("--media.picture_tokens", 7), "cannot be split"),
+        ("small", ("--media.sound_tokens", 0), "document 3 has a part of sound alone"),
+        ("media", ("--media.picture_tokens", 2), "holds another data set"),
+        (".", ("--media.picture_tokens", 2), "holds other files"),
+    ],
+)
+def test_compression_refuses(compress, tmp_path, out, flags, cause):
+    before = snapshot(tmp_path / "media")
+    assert cause in compress(out, *flags).error
+    assert snapshot(tmp_path / "media") == before
