@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from trapezia import console
+from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import draft_of, publish, read_json, write_json, write_text
@@ -21,7 +22,11 @@ from trapezia.models.huggingface import TrapeziaConfig, TrapeziaForCausalLM
 
 
 def export(
-    stored: StoredModel, tokenizer: Tokenizer | None, out: Path, layout: Literal["official", "transformers"]
+    stored: StoredModel,
+    tokenizer: Tokenizer | None,
+    out: Path,
+    layout: Literal["official", "transformers"],
+    recipe: MediaRecipe | None = None,
 ) -> None:
     """The folder appears whole or not at all, and never in place of one that holds anything."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -38,6 +43,9 @@ def export(
             _write_official(stored, draft)
         else:
             _write_transformers(stored, tokenizer, draft)
+        if recipe is not None:
+            recipe.save(draft)
+            console.warn("transformers gives this model text alone. trapezia's commands also give it media.")
         publish(draft, out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -14,13 +14,15 @@ from trapezia.eval.statistics import holm
 
 # No evaluation can have these names, since its name is a folder's.
 TRAINING_LOG, VALIDATION_LOG = "metrics/loss", "metrics/validation_loss"
-EVALUATOR_ORDER = ("train", "pg19", "corpus", "longbench", "tasks")
+EVALUATOR_ORDER = ("train", "pg19", "corpus", "longbench", "tasks", "choice")
 TITLES = {
     TRAINING_LOG: "Training",
     VALIDATION_LOG: "Validation",
     "longbench": "LongBench-E",
     "tasks": "Standard tasks",
+    "choice": "Multiple choice",
     "custom": "Corpus",
+    "media": "Text with media",
     "validation": "Validation split",
     "codeparrot": "CodeParrot",
     "fineweb-edu": "FineWeb-Edu",

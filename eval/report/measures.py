@@ -114,11 +114,11 @@ def _corpus(evaluation: Evaluation) -> Measured:
     blocks = [index * MOST_BLOCKS // len(streams) for index in range(len(streams))]
     if not streams:
         return
-    items, width = _identify(streams, "tokens"), evaluation.protocol["bin"]
+    items, width = _identify(streams, "tokens"), evaluation.protocol.get("bin")
     nll, tokens, size = (_column(streams, key) for key in ("nll", "tokens", "bytes"))  # (streams, bins)
     whole = Measure("perplexity", "Perplexity", "perplexity", "headline", "text blocks")
     yield whole, Sample(items, [nll.sum(axis=1)], tokens.sum(axis=1), blocks, size.sum())
-    if evaluation.protocol.get("layout") == "documents":  # of media, which have no bins
+    if width is None:  # media documents have no bins
         return
     for index in map(int, np.flatnonzero(tokens.any(axis=0))):
         start, stop = index * width, min((index + 1) * width, evaluation.protocol["length"])

@@ -24,6 +24,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from trapezia.data.tokenizer import has_tokenizer
     from trapezia.eval.export import export
+    from trapezia.eval.media.recipes import stored_recipe
     from trapezia.eval.subject import tokenizer_for
     from trapezia.models.checkpoint import read_model
     from trapezia.models.loading import locate
@@ -34,5 +35,5 @@ def run(args: Namespace) -> Result:
         tokenizer = tokenizer_for(checkpoint, stored.config, args.tokenizer, args.checkpoint)
     else:
         console.warn(f"{args.checkpoint} holds no tokenizer, so neither will {out}. --tokenizer adds one.")
-    export(stored, tokenizer, out, args.format)
+    export(stored, tokenizer, out, args.format, stored_recipe(checkpoint, stored.config))
     return Result({"folder": str(out), "format": args.format}, [f"Wrote {out}"])

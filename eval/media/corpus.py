@@ -1,0 +1,84 @@
+"""Perplexity of the text in media documents, each read whole from a zero state."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trapezia.data.batch import NO_LOSS
+from trapezia.errors import UserError
+from trapezia.eval.job import Job, Summary, in_batches
+from trapezia.eval.likelihood import score_documents
+from trapezia.eval.media.clips import LazyDocument, clips_in, contents, laid_out, with_clips_shuffled
+from trapezia.eval.perplexity import bits_per_byte, cell, perplexity
+from trapezia.eval.results import Record, fingerprint
+from trapezia.eval.statistics import ratio_interval
+from trapezia.eval.subject import Subject
+from trapezia.tables import Table
+
+Item = tuple[LazyDocument, LazyDocument | None]  # a document, and the same with other clips
+
+
+def media_corpus_job(
+    documents: Sequence[LazyDocument],
+    source: Any,
+    *,
+    shuffle_media: bool,
+    batch_size: int,
+    limit: int | None = None,
+) -> Job[Item]:
+    controls = with_clips_shuffled(documents) if shuffle_media else [None] * len(documents)
+    items: list[Item] = list(zip(documents, controls, strict=True))
+    return Job(
+        evaluator="corpus",
+        name="corpus-media",
+        protocol={"corpus": "media", "layout": "documents", "shuffle_media": shuffle_media},
+        data={"source": source, "fingerprint": fingerprint(contents(documents))},
+        batches=in_batches(((str(index), item) for index, item in enumerate(items)), batch_size),
+        measure=_measure,
+        summarise=_summarise,
+        limit=limit,
+    )
+
+
+def _measure(subject: Subject, items: Sequence[Item]) -> list[Record]:
+    """The figures are lists of one bin, as those of a corpus of text are lists by bin."""
+    rows = [laid_out(subject, document) for document, _ in items]
+    records = []
+    for (document, _), row, scores in zip(items, rows, score_documents(subject, rows), strict=True):
+        targets = row.targets[row.targets != NO_LOSS].tolist()
+        records.append(
+            {
+                "nll": [scores.nll.sum().item()],
+                "tokens": [len(targets)],
+                "bytes": [sum(subject.tokenizer.token_bytes(targets))],
+                "clip": " ".join(clip.origin for clip in clips_in(document)),
+            }
+        )
+    if controls := [laid_out(subject, control) for _, control in items if control is not None]:
+        for record, scores in zip(records, score_documents(subject, controls), strict=True):
+            record["shuffled_nll"] = [scores.nll.sum().item()]
+    return records
+
+
+def _summarise(records: list[Record], _folder: Path) -> Summary:
+    nll, tokens, size = (sum(each[key][0] for each in records) for key in ("nll", "tokens", "bytes"))
+    if not tokens:
+        raise UserError("The documents hold no text to score. Give each a label or a caption.")
+    own = {"perplexity": perplexity(nll, tokens), "bits_per_byte": bits_per_byte(nll, size), "tokens": tokens}
+    data: dict[str, Any] = {**{key: {"all": value} for key, value in own.items()}, "documents": len(records)}
+    rows = [["their own", *map(cell, own.values(), (".3f", ".4f", ","))]]
+    note = f"{len(records):,} documents, each from a zero state. Only text is scored."
+    if "shuffled_nll" in records[0]:
+        other = sum(each["shuffled_nll"][0] for each in records)
+        gain = ratio_interval(
+            [each["shuffled_nll"][0] - each["nll"][0] for each in records],
+            [each["tokens"][0] for each in records],
+            [each["clip"] or each["item"] for each in records],
+        )
+        shuffled = perplexity(other, tokens), bits_per_byte(other, size), tokens
+        rows.append(["shuffled", *map(cell, shuffled, (".3f", ".4f", ","))])
+        note += f"\nTheir own media save {gain.text('.4f')} nats a token, with a 95% interval over clips."
+        data["shuffled_perplexity"] = {"all": shuffled[0]}
+        data["gain"] = {"nats": gain.estimate, "low": gain.low, "high": gain.high}
+    columns = "media", "perplexity", "bits/byte", "tokens"
+    return Summary(data, [Table("Perplexity of text with media", columns, rows, note)])

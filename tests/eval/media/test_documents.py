@@ -1,0 +1,169 @@
+"""`eval corpus`, `generate` and `export` with media, and what identifies a model."""
+
+import json
+import math
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from support import tiny_media
+from support.tiny_checkpoints import tiny_checkpoint, write_rows
+from trapezia.data.media.dataset import open_media_dataset
+from trapezia.data.media.parts import MediaPart
+from trapezia.eval.media import clips as lazy_clips
+from trapezia.eval.options import SubjectOptions
+from trapezia.eval.results import fingerprint, read_result
+from trapezia.eval.subject import open_subject
+from trapezia.models import streaming
+
+CAPTIONS = ("the lantern by the river.", "a wooden boat")
+RELEASED_KEYS = (
+    "mixer vocab_size vocab_multiple d_model n_layers d_mlp d_state head_dim expand n_groups mimo_rank "
+    "rope_fraction dynamics overdamping out_norm decay_activation decay_floor conv_width tie_embeddings"
+)
+
+
+@pytest.fixture
+def captions(clips, tmp_path):
+    rows = [
+        {
+            "content": [
+                "A heron",
+                {"type": "video", "path": str(clips / f"{n}.mkv")},
+                {"type": "text", "text": text},
+            ]
+        }
+        for n, text in enumerate(CAPTIONS)
+    ]
+    return write_rows(tmp_path / "captions.jsonl", rows)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    return tiny_media.tiny_media_dataset(
+        tmp_path_factory.mktemp("set"), documents=12, validation_documents=10
+    )
+
+
+@pytest.fixture(scope="module")
+def fitting(media_checkpoint, tmp_path_factory):
+    """A model of the prepared set's features."""
+    sizes = {"picture_features": tiny_media.PICTURE_FEATURES, "sound_features": tiny_media.SOUND_FEATURES}
+    return media_checkpoint(tmp_path_factory.mktemp("fitting"), recipe=tiny_media.RECIPE, **sizes)
+
+
+def scored(cli, *words):
+    found = cli("eval", "corpus", *words, "--json").json
+    return found, read_result(Path(found["folder"])).records
+
+
+def greedy(checkpoint, document, count):
+    tokens = []
+    for _ in range(count):
+        logits, _ = checkpoint.logits([*document, np.array(tokens, np.int64)])
+        tokens.append(logits[-1, : checkpoint.tokenizer.vocab_size].argmax().item())
+    return tokens
+
+
+def test_only_text_is_scored_with_its_own_media_and_with_anothers(
+    cli, checkpoint, clips, captions, monkeypatch
+):
+    monkeypatch.setattr(streaming, "PIECE_TOKENS", 7)  # so that a clip is cut between two calls
+    found, records = scored(cli, checkpoint.folder, "--data", captions, "--shuffle_media")
+    end = np.array([checkpoint.tokenizer.eos_id])
+    for number, (record, text) in enumerate(zip(records, CAPTIONS, strict=True)):
+        for key, clip in (("nll", number), ("shuffled_nll", 1 - number)):
+            document = [
+                *checkpoint.encoded(["A heron", MediaPart("video", clips / f"{clip}.mkv"), text]),
+                end,
+            ]
+            assert record[key] == pytest.approx([checkpoint.text_nll(document)], rel=1e-5)
+        assert record["tokens"] == [len(document[0]) + len(document[2])]
+    nll, other, tokens = (sum(each[key][0] for each in records) for key in ("nll", "shuffled_nll", "tokens"))
+    assert found["perplexity"]["all"] == pytest.approx(math.exp(nll / tokens))
+    assert found["gain"]["nats"] == pytest.approx((other - nll) / tokens)
+
+
+def test_a_prepared_sets_validation_split_is_scored_and_compared(cli, fitting, prepared):
+    _, records = scored(cli, fitting.folder, "--data", prepared, "--shuffle_media", "--out=a/media")
+    dataset = open_media_dataset(prepared)
+    expected = [fitting.text_nll(dataset.read("validation", index)) for index in range(10)]
+    assert [record["nll"][0] for record in records] == pytest.approx(expected, rel=1e-5)
+    is_unchanged = [record["nll"] == pytest.approx(record["shuffled_nll"], rel=1e-6) for record in records]
+    assert is_unchanged == [not record["clip"] for record in records]
+    shutil.copytree("a", "b")
+    assert "Text with media" in cli("compare", "a", "b").out
+
+
+def test_a_prompt_is_continued_after_files_or_after_a_documents_clips(cli, checkpoint, clips, captions):
+    video, audio = MediaPart("video", clips / "1.mkv"), MediaPart("audio", clips / "tone.wav")
+    words = "generate", checkpoint.folder, "--max_new_tokens=4", "--json"
+    found = cli(*words, "--media", video.path, audio.path, "--prompt", "The captain").json
+    assert found["tokens"] == greedy(checkpoint, checkpoint.encoded([video, audio, "The captain"]), 4)
+    found = cli(*words, "--data", captions, "--document=1").json
+    assert found["tokens"] == greedy(checkpoint, checkpoint.encoded(["A heron", video]), 4)
+    assert "has only 2" in cli(*words, "--data", captions, "--document=2").error
+    assert "is a URL" in cli(*words, "--media", "https://example.org/a.mp4").error
+    assert "does not exist" in cli(*words, "--media", "absent.mp4").error
+
+
+def test_or_after_a_prepared_documents(cli, fitting, prepared):
+    found = cli(
+        "generate", fitting.folder, "--data", prepared, "--document=3", "--max_new_tokens=4", "--json"
+    )
+    assert found.json["tokens"] == greedy(fitting, open_media_dataset(prepared).read("validation", 3)[:-1], 4)
+
+
+def test_features_do_not_follow_the_models_precision(checkpoint, clips):
+    subject, part = open_subject(checkpoint.folder, SubjectOptions(precision="bf16")), clips / "2.mkv"
+    lazy_clips._encoded.cache_clear()
+    with subject.computing():
+        clip = lazy_clips.clip_in_file(MediaPart("video", part), "here").read(subject)
+    assert torch.equal(
+        clip.sound.features, checkpoint.encoder.encode(MediaPart("video", part)).sound.features
+    )
+
+
+def test_a_model_without_sound_takes_a_videos_picture_and_no_audio(cli, media_checkpoint, clips, tmp_path):
+    deaf = media_checkpoint(tmp_path / "deaf", sound_features=0)
+    assert cli("generate", deaf.folder, "--media", clips / "0.mkv", "--max_new_tokens=1").status == 0
+    assert "has only sound" in cli("generate", deaf.folder, "--media", clips / "tone.wav").error
+
+
+def test_media_that_the_model_cannot_read_are_refused(cli, checkpoint, clips, captions, prepared, tmp_path):
+    text = tiny_checkpoint(tmp_path / "text").folder
+    for data in (captions, prepared):
+        assert "trained on text alone" in cli("eval", "corpus", text, "--data", data).error
+    assert "trained on text alone" in cli("generate", text, "--media", clips / "0.mkv").error
+    assert "different frequency banks" in cli("eval", "corpus", checkpoint.folder, "--data", prepared).error
+    words = "eval", "corpus", checkpoint.folder, "--data", captions
+    assert "scored whole" in cli(*words, "--length=64").error
+    assert "two different clips" in cli(*words, "--limit=1", "--shuffle_media").error
+    stripped = shutil.copytree(checkpoint.folder, tmp_path / "stripped", ignore=lambda *_: ["media.json"])
+    assert "media.json is missing" in cli("generate", stripped).error
+
+
+def test_an_export_keeps_the_recipe_or_is_refused(cli, checkpoint, clips, tmp_path):
+    assert "takes media" in cli("export", checkpoint.folder, "--out=official").error
+    assert not Path("official").exists()
+    assert "text alone" in cli("export", checkpoint.folder, "--format=transformers", "--out=exported").err
+    words = "--media", clips / "0.mkv", "--max_new_tokens=3", "--json"
+    assert cli("generate", "exported", *words).json == cli("generate", checkpoint.folder, *words).json
+
+
+def test_a_text_model_keeps_its_released_fingerprint_and_a_recipe_enters_a_media_models(checkpoint, tmp_path):
+    def identity(folder):
+        return open_subject(folder, SubjectOptions()).provenance["fingerprint"]
+
+    text = tiny_checkpoint(tmp_path / "text")
+    config = {key: asdict(text.model.config)[key] for key in RELEASED_KEYS.split()}
+    weights = [weight.detach().numpy().tobytes() for weight in text.model.parameters()]
+    assert identity(text.folder) == fingerprint([json.dumps(config, sort_keys=True), *weights])
+    copy = shutil.copytree(checkpoint.folder, tmp_path / "copy")
+    assert identity(copy) == identity(checkpoint.folder)
+    replace(checkpoint.encoder.recipe, fps=1.0).save(copy)
+    assert identity(copy) != identity(checkpoint.folder)
