@@ -1,5 +1,7 @@
 """Which tokens are alike. Merging them loses the least content, and place decides where content cannot."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,8 +38,8 @@ def similar_groups(tokens: Tokens, budget: int) -> Tensor:
 def _points(tokens: Tokens) -> Tensor:
     """Content and place in one space, where the whole span is as far as a typical nearest neighbour."""
     features, support = _sketched(tokens.features.detach().cpu().float()), tokens.support
-    low, high = features.aminmax()
-    if not (high - low).isfinite():
+    low, high = map(float, features.aminmax())
+    if not math.isfinite(high - low):
         raise UserError("A token's features are not finite, so it cannot be compared with others.")
     content = (features - features.mean(0)).div_(max(high, -low, 1e-30))
     sizes = torch.linalg.vector_norm(content, dim=1).square()

@@ -39,7 +39,7 @@ def merging_checks(random: np.random.Generator) -> Iterator[Check]:
     title = "Two trees that normalise at every merge, against each other"
     yield Check("normalised", title, max(normalised), least=0.01, published="0.2684")
     title = "One (centre, width) for two intervals of {} widths"
-    unequal, equal = (_summary_error(*random.uniform(0.5, 2, 2), ratio) for ratio in (3, 1))
+    unequal, equal = (_summary_error(random, ratio) for ratio in (3, 1))
     yield Check("summary_unequal", title.format("unequal"), unequal, least=0.01, published="0.220")
     yield Check("summary_equal", title.format("equal"), equal, most=EXACT, published="6.5e-17")
     yield Check("three_hours", "A batch's fp32 phase three hours in, in radians", _late_error(), most=1e-4)
@@ -71,8 +71,9 @@ def _by_quadrature(bank: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np
     return (np.exp(1j * bank[..., None] * places[:, None]) @ (weights / 2)).prod(-1)
 
 
-def _summary_error(width: float, fastest: float, ratio: float) -> float:
+def _summary_error(random: np.random.Generator, ratio: float) -> float:
     """Two adjacent intervals of equal mass, against the one that has their centre and their extent."""
+    width, fastest = random.uniform(0.5, 2, 2)
     bank = torch.linspace(0, fastest, PAIRS + 1)[1:]
     mixture = total(intervals(bank, [0, width], [width, width + ratio * width]))
     summary = boxes(bank, mixture.centre - mixture.width / 2, mixture.centre + mixture.width / 2)
