@@ -131,10 +131,11 @@ def multiplied(vectors: Tensor, placement: Placement) -> Tensor:
 
 def placed(config: ModelConfig, inputs: ScanInputs, placement: Placement | None) -> ScanInputs:
     """The scan is linear in B and in C, so mean rotations give the mean interaction."""
-    if config.media_pairs and not config.media_bias and inputs.B_bias is not None:
+    if config.media_pairs and not config.media_bias:
         half = config.d_state // 2
         biased = torch.arange(config.d_state, device=inputs.B.device) % half < half - config.media_pairs
-        inputs = inputs._replace(B_bias=inputs.B_bias * biased, C_bias=inputs.C_bias * biased)
+        B_bias, C_bias = (None if bias is None else bias * biased for bias in (inputs.B_bias, inputs.C_bias))
+        inputs = inputs._replace(B_bias=B_bias, C_bias=C_bias)
     if placement is None:
         return inputs
     if config.mass_scales_step:

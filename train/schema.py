@@ -89,7 +89,9 @@ def coerce(key: str, kind: Any, value: Any) -> Any:
     if origin is dict:
         return _as_dict(key, inner[1], value)
     with suppress(ValueError, KeyError, OverflowError):
-        return _with_numbers(value) if kind is Any else _as_scalar(kind, value)
+        if kind is Any:  # DeepSpeed's sizes are written 5e8, and a user's own code needs 1.0 to stay a float.
+            return _with_numbers(value, whole_floats=key.startswith("model.mixer_options"))
+        return _as_scalar(kind, value)
     raise UserError(f"{key} is {'empty' if value is None else repr(value)}, and must be {NOUNS[kind]}.")
 
 
@@ -108,13 +110,14 @@ def _as_scalar(kind: type, value: Any) -> Any:
     return kind(number)
 
 
-def _with_numbers(value: Any) -> Any:
+def _with_numbers(value: Any, *, whole_floats: bool) -> Any:
     """A value of no stated type, with its numerals as numbers."""
     if isinstance(value, Mapping):
-        return {name: _with_numbers(item) for name, item in value.items()}
+        return {name: _with_numbers(item, whole_floats=whole_floats) for name, item in value.items()}
     if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
-    for kind in (int, float):
+        return [_with_numbers(item, whole_floats=whole_floats) for item in value]
+    is_float = whole_floats and not str(value).lstrip("+-").isdecimal()
+    for kind in (float,) if is_float else (int, float):
         with suppress(ValueError):
             return _as_scalar(kind, value)
     return value

@@ -14,7 +14,7 @@ from support.training import column, final_weights, train_words
 from trapezia.cli.main import COMMANDS, main, parse
 from trapezia.models.costs import parameter_count
 from trapezia.models.initialise import build_model
-from trapezia.train.config import load_config
+from trapezia.train.config import load_config, to_yaml
 
 # A user's mixer in one layer, and attention in the other.
 HYBRID = {
@@ -94,6 +94,14 @@ def test_an_edit_to_it_is_evaluated_anew(cli, trained, books):
     file.write_text(file.read_text().replace("tanh", "sin"))
     forget_mixers()
     assert fingerprint() != before
+
+
+def test_options_keep_their_types_through_a_stored_config():
+    options = "{scale: 1.0, taps: [2, 1e-3], gate: true, kind: silu}"
+    config = load_config("tiny", {"model.mixer": "my_mixers:Gated", "model.mixer_options": options})
+    Path("stored.yaml").write_text(to_yaml(config))
+    expected = {"scale": 1.0, "taps": [2, 0.001], "gate": True, "kind": "silu"}
+    assert repr(load_config("stored.yaml").model.mixer_options) == repr(expected)
 
 
 def test_the_transformer_preset_has_the_size_of_the_187m_model(cli):
