@@ -17,6 +17,7 @@ from trapezia.data.media.synthetic.tasks import ONSET, StreamFolder, StreamTask
 from trapezia.errors import UserError
 from trapezia.eval.aperture.controls import PERMUTED_WIDTHS, SHUFFLED
 from trapezia.eval.job import Job, Summary
+from trapezia.eval.media.recipes import check_same_media
 from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.subject import Subject
 from trapezia.models.media import Media
@@ -38,8 +39,10 @@ def aperture_job(subject: Subject, folder: StreamFolder, split: str, limit: int 
     paths = paths if split == "test" else {task.tests[0]: folder.train}
     sets = {name: open_media_dataset(path) for name, path in paths.items()}
     first = sets[task.tests[0]]
-    if subject.tokenizer.fingerprint != task.tokenizer().fingerprint or subject.recipe != first.recipe:
-        raise UserError(f"{subject.provenance['source']} was not trained on {task.name} streams.")
+    source = subject.provenance["source"]
+    if subject.recipe is None or subject.tokenizer.fingerprint != task.tokenizer().fingerprint:
+        raise UserError(f"{source} was not trained on {task.name} streams. Train it on {folder.train}.")
+    check_same_media(source, subject.recipe, folder.path, first.recipe)
     # The frames of a rate stream are all equally wide.
     sets |= dict.fromkeys((SHUFFLED, PERMUTED_WIDTHS) if task is ONSET else (SHUFFLED,), first)
     stored_as = "train" if split == "test" else split  # A test's set is not divided.

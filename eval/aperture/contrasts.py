@@ -11,7 +11,7 @@ from trapezia.eval.report.comparison import Benchmark, Comparison, compare
 from trapezia.eval.report.measures import Measure
 from trapezia.eval.report.members import Member
 from trapezia.eval.report.outcomes import Outcome
-from trapezia.eval.report.pairing import Difference, difference
+from trapezia.eval.report.pairing import Difference, difference, obstacle
 from trapezia.eval.statistics import holm
 
 
@@ -72,10 +72,10 @@ def _findings(comparison: Comparison, benchmark: Benchmark) -> Findings:
     arms = {arm.name: outcomes for arm, outcomes in benchmark.outcomes.items() if outcomes}
     (first, firsts), *others = arms.items()
     for outcome in benchmark.all_outcomes:
-        if outcome.identity != firsts[0].identity:
+        if reason := obstacle(firsts[0], outcome, next(iter(firsts[0].samples))):
             raise UserError(
-                f"{firsts[0].member.path} and {outcome.member.path} were scored on different streams. "
-                "Report them apart."
+                f"{firsts[0].member.path} and {outcome.member.path} cannot be paired, because {reason}. "
+                "Evaluate them alike, or report them apart."
             )
     assert firsts[0].evaluation is not None
     protocol = firsts[0].evaluation.protocol
@@ -89,6 +89,8 @@ def _findings(comparison: Comparison, benchmark: Benchmark) -> Findings:
             rows = {arm: difference(what, first, theirs, firsts) for arm, theirs in others}
         family = "headline" if name in (trained, SHUFFLED) else "detail"
         contrasts += [Contrast(name, arm, family, row) for arm, row in rows.items()]
+    # The controls need no second arm, and their intervals can lack seeds too.
+    tested = [*benchmark.differences, *(replace(each.difference, arm=None) for each in contrasts)]
     return Findings(
         name=" ".join(filter(None, (comparison.group.name, benchmark.name))),
         task=TASKS[protocol["task"]],
@@ -97,7 +99,7 @@ def _findings(comparison: Comparison, benchmark: Benchmark) -> Findings:
         accuracy={arm: {name: _by_seed(own, m) for name, m in measures.items()} for arm, own in arms.items()},
         readouts={arm: own[0].member.label("model.readout") for arm, own in arms.items()},
         contrasts=contrasts,
-        caveats=caveats(replace(comparison, benchmarks=[benchmark])),
+        caveats=caveats(replace(comparison, benchmarks=[replace(benchmark, differences=tested)])),
     )
 
 

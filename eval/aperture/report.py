@@ -58,7 +58,8 @@ def screen(found: Sequence[Findings]) -> Iterator[Table | str]:
     for each in found:
         yield _accuracy_table(each)
         yield from (block.table for block in _contrast_tables(each, "headline"))
-        yield from (published_table(each), *each.caveats)
+        yield published_table(each)
+        yield from each.caveats
 
 
 def _outline(found: Sequence[Findings]) -> Document:

@@ -65,8 +65,8 @@ def difference(
     baseline, arm = (
         max((_like(each, side, what) for each in side), key=len, default=[]) for side in (baseline, arm)
     )
-    obstacle = _obstacle(baseline[0], arm[0], what) if baseline and arm else ""
-    return _unpaired(what, name, baseline, arm, obstacle)
+    reason = obstacle(baseline[0], arm[0], what) if baseline and arm else ""
+    return _unpaired(what, name, baseline, arm, reason)
 
 
 def _unpaired(
@@ -102,10 +102,11 @@ def _paired(
 
 
 def _like(model: Outcome, outcomes: Sequence[Outcome], what: Measure) -> list[Outcome]:
-    return [outcome for outcome in outcomes if not _obstacle(model, outcome, what)]
+    return [outcome for outcome in outcomes if not obstacle(model, outcome, what)]
 
 
-def _obstacle(first: Outcome, second: Outcome, what: Measure) -> str:
+def obstacle(first: Outcome, second: Outcome, what: Measure) -> str:
+    """Why two results cannot be paired; empty if they can."""
     if first.identity != second.identity:
         return _mismatch(first.identity, second.identity)
     if first.samples[what].items != second.samples[what].items:

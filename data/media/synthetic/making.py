@@ -45,6 +45,8 @@ def make_streams(request: StreamRequest, folder: StreamFolder, stop: StopRequest
     settings |= _identified(clips, held_out)
     sets = {folder.train: (task.tests[0], clips, {"validation": count, "train": request.train_streams})}
     sets |= {folder.test(name): (name, held_out, {"test": count}) for name in task.tests}
+    if folder.index.exists():
+        INDEX.read(folder.index)  # It may be a file of the user's.
     with locked(folder.path):
         due = [path for path in sets if not _is_made(path, settings)]
         # Every video is decoded first, so that a faulty one shows at once.

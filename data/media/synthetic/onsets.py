@@ -38,7 +38,7 @@ def read_frames(path: Path, check: Callable[[], None]) -> np.ndarray:
 
 def draw(videos: Sequence[np.ndarray], policy: str, random: np.random.Generator) -> tuple[Tokens, int]:
     """A stream and the bin of its onset. Equal generators give the same frames to every policy."""
-    video = videos[random.integers(len(videos))]
+    video = videos[int(random.integers(len(videos)))]
     start, onset = random.integers(len(video) - ONSET.frames + 1), int(random.integers(ONSET.frames))
     frames = video[start : start + ONSET.frames].copy()
     y, x = random.integers(SIDE - SQUARE + 1, size=2)

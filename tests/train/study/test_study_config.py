@@ -30,7 +30,8 @@ def config_in(step):
 
 @pytest.mark.parametrize("preset", preset_names())
 def test_every_preset_gives_valid_commands_in_a_possible_order(preset):
-    steps = steps_of(load_study(preset), OUT)
+    clips = {"data.clips": "a.mp4", "data.held_out_clips": "b.mp4"} if preset == "aperture-onset" else {}
+    steps = steps_of(load_study(preset, clips | ({"seeds": [1]} if "aperture" in preset else {})), OUT)
     assert len(parsed(steps)) == len(steps)
     for position, step in enumerate(steps):
         assert set(step.needs) <= {earlier.name for earlier in steps[:position]}

@@ -1,0 +1,81 @@
+"""The studies of the readouts: their steps, and a short one from real clips to its report."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from trapezia.cli.settings import config_of
+from trapezia.cli.studies import parsed
+from trapezia.readouts import READOUTS
+from trapezia.train.config import to_flat
+from trapezia.train.study.commands import steps_of
+from trapezia.train.study.config import load_study
+from trapezia.train.study.folder import StudyFolder
+
+CLIPS = {"data.clips": ["a b.mp4", "c.mp4"], "data.held_out_clips": "d.mp4"}
+
+
+@pytest.mark.parametrize(("preset", "clips"), [("aperture-onset", CLIPS), ("aperture-rate", {})])
+def test_the_arms_are_the_readouts_and_differ_in_nothing_else(preset, clips):
+    study = load_study(preset, {**clips, "seeds": [1]})
+    steps = steps_of(study, StudyFolder(Path("/out")))
+    (_, streams), *rest, (report, _) = parsed(steps)
+    configs = [to_flat(config_of(flags)) for command, flags in rest if command == "train"]
+    assert [config["model.readout"] for config in configs] == list(READOUTS)
+    varied = {key for config in configs for key in config if config[key] != configs[0][key]}
+    assert varied == {"model.readout", "arm", "run_dir"} and configs[0]["data.path"] == "/out/data/train"
+    assert [(flags.data, flags.split) for _, flags in rest[8:]] == [("/out/data", "test")] * 8
+    assert (streams.out, streams.clips, report) == (
+        "/out/data",
+        clips.get("data.clips", []),
+        "aperture report",
+    )
+
+
+def test_a_dry_run_writes_job_scripts_and_the_smoke_test_has_its_own_streams(cli, tmp_path):
+    words = "study", "--config", "aperture-rate", "--out", tmp_path, "--dry_run", "--json"
+    planned = cli(*words, "--set", "arms={exact: {}}", "smoke=true", "--seeds", 1, 2).json
+    steps = {step["name"]: step for step in planned["steps"]}
+    assert steps["train-exact-seed-2"]["needs"] == ["streams", "smoke-report"]
+    assert f"--data {tmp_path}/smoke/data" in steps["smoke-aperture-exact-seed-1"]["command"]
+    assert any("aperture streams rate" in Path(script).read_text() for script in planned["scripts"])
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "message"),
+    [
+        ("aperture-onset", [], "in data.clips"),
+        ("aperture-onset", ["data.clips=/absent.mp4", "data.held_out_clips=/absent.mp4"], "absent.mp4"),
+        ("aperture-rate", ["data.test_streams=0"], "data.test_streams is 0"),
+        ("aperture-rate", ["data.streams=pitch"], "onset, rate"),
+        ("tiny", ["data.streams=rate"], "both set"),
+        ("tiny", ["data.clips=a.mp4"], "only data.streams"),
+    ],
+)
+def test_mistakes_are_named_before_anything_is_written(cli, tmp_path, preset, settings, message):
+    words = "--out", tmp_path / "out", "--set", "arms={exact: {}}", "seeds=1", *settings
+    assert message in cli("study", "--config", preset, *words).error
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_exact_beats_index_on_a_held_out_clip_and_both_beat_shuffled_media(cli, shared, tmp_path):
+    media = shared / "data/media"
+    clips = [str(media / name) for name in ("bottle-detection.mp4", "car-detection.mp4")]
+    study = {
+        "extends": "aperture-onset",
+        "data": {"clips": clips, "held_out_clips": str(media / "frog.mp4")},
+        "data.train_streams": 768,
+        "data.test_streams": 256,
+        "train.steps": 150,
+        "arms": {name: {"model.readout": name} for name in ("exact", "index")},
+        "seeds": [1],
+    }
+    (tmp_path / "study.yaml").write_text(json.dumps(study))
+    words = "study", "--config", tmp_path / "study.yaml", "--out", tmp_path / "out", "--json"
+    assert len(cli(*words).json["ran"]) == 6
+    contrasts = json.loads((tmp_path / "out/report.json").read_text())["contrasts"]
+    assert [row["verdict"] for row in contrasts if row["family"] == "headline"] == ["better"] * 3
+    assert cli(*words).json["ran"] == []
+    assert "other data" in cli(*words, "--set", f"data.clips={clips[0]}").error
