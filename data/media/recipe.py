@@ -117,8 +117,9 @@ def read_recipe(folder: Path) -> MediaRecipe | None:
     if not path.is_file():
         return None
     stored = RECIPE_FORMAT.read(path)
+    stored |= {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
     try:
-        return MediaRecipe(**{k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()})
+        return MediaRecipe(**stored)
     except (TypeError, UserError) as error:
         raise UserError(f"{path} is damaged: {str(error).rstrip('.')}. Restore it.") from error
 
