@@ -45,10 +45,10 @@ class MediaRecipe:
         sound_tokens: Most tokens for the sound of one recording or video; 0 leaves the sound out.
     """
 
-    time_pairs: int = 8
-    time_periods: tuple[float, float] = (1.0, 1024.0)
-    space_pairs: int = 4
-    space_periods: tuple[float, float] = (0.25, 2.0)
+    time_pairs: int = 4
+    time_periods: tuple[float, float] = (1.0, 512.0)
+    space_pairs: int = 2
+    space_periods: tuple[float, float] = (0.5, 2.0)
     fps: float = 2.0
     picture_size: int = 128
     patch: int = 16
