@@ -26,19 +26,9 @@ Part = str | MediaPart
 VIDEO_SUFFIXES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv"
 SUFFIXES = tuple(f"{IMAGE_SUFFIXES} {AUDIO_SUFFIXES} {VIDEO_SUFFIXES}".split())
 # Keys are compared by their letters alone, so that `File Name` is `file_name`.
-PATH_KEY = re.compile(r"(image|audio|video|clip|media|)(file)?(path|name|url)?")
+PATH_KEY = re.compile(r"(image|audio|video|clip|media|)s?(file)?(path|name|url)?")
 SURE_KEYS = (*MEDIA_TYPES, "path", "file", "filename")  # These name a file whatever its extension.
-LABEL_KEYS = (
-    "text",
-    "content",
-    "caption",
-    "label",
-    "labels",
-    "transcript",
-    "transcription",
-    "sentence",
-    "class",
-)
+LABEL_KEYS = ("text", "content", "caption", "label", "transcript", "transcription", "sentence", "class")
 SPAN_KEYS = {
     edge: re.compile(rf"(video|audio|time|){edge}(time|seconds?|sec|s)?") for edge in ("start", "end")
 }
@@ -52,35 +42,29 @@ def parse_record(record: Any, folder: Path, text_field: str | None = None) -> tu
             raise UserError(f"it is of type {type(record).__name__}, not an object.")
         return parse_content(record or "", folder)
     values = _by_letters(record)
-    if isinstance(content := values.get(_letters(text_field or "content")), list | dict):
+    content, key = values.get(_letters(text_field or "content")), "content"
+    if isinstance(content, list | dict):
         parts = parse_content(content, folder)
-        # Some lists leave the file to a column of its own.
-        has_media = any(isinstance(part, MediaPart) for part in parts)
-        return parts if has_media else (*_named_media(values, folder), *parts)
-    if isinstance(messages := values.get("messages"), list):
-        if not all(isinstance(message, dict) and "content" in message for message in messages):
-            raise UserError("each of its messages must be an object with a `content`.")
-        turns = [parse_content(message["content"], folder) for message in messages]
-        return _joined([part for turn in turns for part in (*turn, "\n")][:-1])
-    if _is_blank(record):
+    elif isinstance(messages := values.get("messages"), list):
+        parts = _conversation(messages, folder)
+    elif _is_blank(record):
         return ()
-    key, label = _label(record, text_field)
-    if _is_blank(label):
-        return ()
-    media = _named_media(values, folder) or [
-        _media_part(None, value, values, folder)
-        for name, value in values.items()
-        if name != key and _is_media(value)
-    ]
+    else:
+        key, label = _label(record, text_field)
+        if _is_blank(label):
+            return ()
+        parts = (_text(label),)
+    if any(isinstance(part, MediaPart) for part in parts):
+        return parts
+    media = _media_in_columns({name: value for name, value in values.items() if name != key}, folder)
     if not media and key not in ("text", "content", _letters(text_field or "text")):
         raise UserError(f"it has a label and names no media file (its fields: {_listed(record)}).")
-    return (*media, _text(label))
+    return (*media, *parts)
 
 
 def parse_content(content: Any, folder: Path) -> tuple[Part, ...]:
     """A list of parts, with media paths counted from `folder`. Neighbouring texts become one."""
-    listed = content if isinstance(content, list) else [content]
-    return _joined([_part(part, folder) for part in listed])
+    return _joined([_part(part, folder) for part in _each(content)])
 
 
 def names_media(record: Any) -> bool:
@@ -124,24 +108,35 @@ def _part(part: Any, folder: Path) -> Part:
     raise UserError(f"a part names no file (its fields: {_listed(part)}). Write it like {EXAMPLE}.")
 
 
-def _named_media(values: Mapping[str, Any], folder: Path) -> list[MediaPart]:
-    """The files in a record's own columns: one of each kind that a column is named after, or else one."""
-    named = [
-        (match[1], value)
-        for key, value in values.items()
-        if (match := PATH_KEY.fullmatch(key))
-        and (_is_media(value) or (key in SURE_KEYS and not _is_blank(value)))
+def _conversation(messages: list[Any], folder: Path) -> tuple[Part, ...]:
+    """The contents, a line each, without the roles."""
+    if not all(isinstance(message, dict) and "content" in message for message in messages):
+        raise UserError("each of its messages must be an object with a `content`.")
+    turns = [parse_content(message["content"], folder) for message in messages]
+    return _joined([part for turn in turns for part in (*turn, "\n")][:-1])
+
+
+def _media_in_columns(values: Mapping[str, Any], folder: Path) -> list[MediaPart]:
+    """Those of one column for each kind that a column is named after, or else those of the likeliest."""
+    keys = [
+        key for key in values if _is_media(values[key]) or (key in SURE_KEYS and not _is_blank(values[key]))
     ]
-    # A name with an extension is meant rather than an id, and a local copy rather than its address.
-    named.sort(key=lambda found: (not _is_media(found[1]), "://" in str(found[1])))
-    chosen: dict[str, Any] = {}
-    for kind, value in named:
-        if not chosen or (kind in MEDIA_TYPES and chosen.keys() <= set(MEDIA_TYPES) and _is_media(value)):
-            chosen.setdefault(kind, value)
-    return [_media_part(kind, value, values, folder) for kind, value in chosen.items()]
+    kinds = {key: match[1] for key in keys if (match := PATH_KEY.fullmatch(key))} or dict.fromkeys(keys, "")
+
+    def doubts(key: str) -> tuple[bool, ...]:
+        """It may hold an id, the address that the file came from, or a name with no folder."""
+        return not _is_media(values[key]), "://" in str(values[key]), key.endswith("name")
+
+    chosen: dict[str, str] = {}
+    for key in sorted(kinds, key=doubts):
+        if not chosen or ({*chosen, kinds[key]} <= set(MEDIA_TYPES) and _is_media(values[key])):
+            chosen.setdefault(kinds[key], key)
+    return [
+        _media_part(kind, name, values, folder) for kind, key in chosen.items() for name in _each(values[key])
+    ]
 
 
-def _media_part(stated: str | None, name: Any, values: Mapping[str, Any], folder: Path) -> MediaPart:
+def _media_part(stated: str, name: Any, values: Mapping[str, Any], folder: Path) -> MediaPart:
     if isinstance(name, dict):  # as `datasets` writes its media columns, and chat interfaces their addresses
         name = name.get("path") or name.get("url")
     if not isinstance(name, str) or not name.strip():
@@ -203,8 +198,14 @@ def _joined(parts: list[Part]) -> tuple[Part, ...]:
     return () if all(map(_is_blank, joined)) else tuple(joined)
 
 
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _is_media(value: Any) -> bool:
-    name = value.get("path") if isinstance(value, dict) else value
+    """By its extension. The first of a list speaks for the rest."""
+    first = next(iter(_each(value)), None)
+    name = first.get("path") if isinstance(first, dict) else first
     return isinstance(name, str) and len(name) < 4096 and name.strip().lower().endswith(SUFFIXES)
 
 

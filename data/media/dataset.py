@@ -45,7 +45,7 @@ class MediaDataset(StoredSet):
         self.picture_features, self.sound_features = manifest.picture_features, manifest.sound_features
         self.layout = Layout(recipe.pairs, self.picture_features, self.sound_features)
         # Where each document begins, and each shard, with the shards end to end.
-        self._offsets = np.append(0, sum(self.layout.section_sizes(self.index)).cumsum())
+        self._offsets = np.append(0, self.layout.record_sizes(self.index).cumsum())
         self._shard_offsets = np.cumsum([0, *(shard.size for shard in manifest.shards)])
         if self._offsets[-1] != self.size or not 0 <= manifest.validation_documents < len(self.index):
             raise UserError(f"The manifest of {path} does not describe its {INDEX}. {REPAIR}")

@@ -6,6 +6,7 @@ batch become arrays by joining their sections, with no work for each token.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -77,6 +78,9 @@ class Layout:
         )
         features = [4 * self.picture_features * pictures, 4 * self.sound_features * sounds]
         return [self.state.itemsize * (pictures + sounds), *features, 4 * tokens, notes]
+
+    def record_sizes(self, index: np.ndarray) -> np.ndarray:
+        return reduce(np.add, self.section_sizes(index))
 
     def parse(self, records: Sequence[bytes], index: np.ndarray) -> Records:
         views, ends = [memoryview(record) for record in records], np.zeros(len(index), np.int64)

@@ -70,6 +70,8 @@ class MediaPreparation:
             if not len(index):
                 allow_changes(out)
                 raise UserError(f"{' '.join(request.source.locations)} holds no document that can be read.")
+            if not (index["pictures"].any() or index["sounds"].any()):
+                console.warn(f"No document of {' '.join(request.source.locations)} holds any media.")
             validation = _validation_documents(request, index["tokens"].cumsum())
             for surplus in {*out.glob("documents-?????.bin"), *out.glob("tokens-?????.bin")}:
                 if surplus.name not in {shard.path for shard in shards}:

@@ -17,7 +17,7 @@ from trapezia.lock import LOCK_NAME, locked
 def add_record(files: ShardFiles, record: Records | Kind) -> None:
     """Add a document, or the reason why there is none."""
     if isinstance(record, Kind):
-        content, row = b"", (*[0] * len(INDEX_ROW), record)
+        content, row = b"", (*[0] * len(INDEX_ROW.descr), record)
     else:
         content, row = record.to_bytes(), (*record.index_row(), Kind.END)
     files.add(np.frombuffer(content, np.uint8), np.array([row], MediaShardPlan.ledger_row))

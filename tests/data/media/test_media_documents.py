@@ -74,6 +74,8 @@ def test_a_malformed_part_is_refused(tmp_path, part, cause):
         ("a.json", json.dumps({"data": [RECORD]}), 1),
         ("a.jsonl", json.dumps({"messages": [{"role": "user", "content": RECORD["content"]}]}), 1),
         ("a.jsonl", '{"video": "é/a.mp4", "caption": "A cat."}', 1),
+        ("a.jsonl", '{"messages": [{"content": "A cat."}], "videos": ["é/a.mp4"]}', 1),
+        ("a.csv", "filename,path,label\na.mp4,é/a.mp4,A cat.\n", 2),
         ("a.csv", "path,label\né/a.mp4,A cat.\n", 2),
         ("a.csv", "Clips\n\nLabel;File Name;split\r\nA cat.;é\\a.mp4;train\r\n".encode("cp1252"), 4),
         ("a.TSV", "where\twhat\né/a.mp4\tA cat.\n", 2),
