@@ -53,6 +53,7 @@ class StreamTask:
 def _recipe(seconds: float, fps: float, picture_size: int, tokens: int) -> MediaRecipe:
     """A frame is one patch, and the slowest pair makes half a turn over the stream."""
     return MediaRecipe(
+        time_pairs=8,
         time_periods=(seconds / 8, 2 * seconds),
         space_pairs=0,
         fps=fps,
