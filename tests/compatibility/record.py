@@ -5,9 +5,9 @@
 
 Run it when a release adds to the surface or changes a format, and never edit what it wrote.
 
-A kit such as `text` is a folder of files as the commands left them, with `expected.json`, which says what
-the same version then did with them. Logs, drawings and the host's name are taken out. The folder's own path
-becomes $HERE, for which the tests put in that of their copy.
+A kit, `text` or `media`, is a folder of files as the commands left them, with `expected.json`, which says
+what the same version then did with them. Logs, drawings and the host's name are taken out. The folder's own
+path becomes $HERE, for which the tests put in that of their copy.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import wave
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 
@@ -95,7 +96,31 @@ def text_kit():
     return finished, stopped, fresh
 
 
-KITS = {"text": text_kit}
+def media_kit():
+    """A set of images and sounds, a run on it and on text that stopped midway, and its evaluations."""
+    _write_books(Path("text"), count=2, seed=0)
+    _write_clips(Path("clips"), count=6)
+    Path("run.yaml").write_text(RUN)
+    recipe = {"time_pairs": 2, "space_pairs": 1, "picture_size": 8, "patch": 2, "mels": 4, "sound_frames": 2}
+    recipe |= {"picture_tokens": 4, "sound_tokens": 3}
+    flags = " ".join(f"--media.{name} {value}" for name, value in recipe.items())
+    prepare = "--tokenizer text.model --workers 1 --validation_tokens 40"
+    _run("tokenizer text --vocab_size 288 --out text.model")
+    _run(f"prepare text {prepare} --out sets/text")
+    _run(f"prepare clips/documents.jsonl {prepare} --out sets/clips {flags}")
+    mix = "'{sets/clips: 3, sets/text: 1}'"
+    stopped = {"run": f"train --config run.yaml --run_dir run --data.mix {mix} --model.d_state 16"}
+    _stop_midway(stopped["run"], ranks=1)
+    finished = [
+        f"eval corpus run --data sets/clips {PORTABLE}",
+        f"eval choice run --data clips/questions.jsonl {PORTABLE}",
+    ]
+    for line in finished:
+        _run(line)
+    return finished, stopped, ["verify sets/clips", *(f"{line} --out again" for line in finished)]
+
+
+KITS = {"text": text_kit, "media": media_kit}
 
 
 def record_kit(make, out):
@@ -156,6 +181,21 @@ def _write_books(folder, count, seed):
     folder.mkdir(parents=True)
     for number in range(count):
         (folder / f"{number}.txt").write_text(" ".join(draw.choice(part) for part in parts * 12))
+
+
+def _write_clips(folder, count):
+    draw, documents, questions = random.Random(0), [], []
+    folder.mkdir()
+    for number in range(count):
+        (folder / f"{number}.ppm").write_bytes(b"P6\n8 8\n255\n" + draw.randbytes(8 * 8 * 3))
+        with wave.open(str(folder / f"{number}.wav"), "wb") as sound:
+            sound.setparams((1, 1, 8000, 0, "NONE", ""))
+            sound.writeframes(draw.randbytes(1200))
+        parts = [{"type": "image", "path": f"{number}.ppm"}, {"type": "audio", "path": f"{number}.wav"}]
+        documents.append({"content": [*parts, {"type": "text", "text": "The tide left."}]})
+        questions.append({"content": parts, "question": "When?", "candidates": ["now", "no"], "answer": "no"})
+    for name, records in (("documents", documents), ("questions", questions[:2])):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
 def _make_anonymous(out, folder):
