@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import UserError
@@ -22,7 +23,7 @@ def with_media(config: TrainConfig, feed: Feed) -> TrainConfig:
                 "Set them to 0 to follow the data."
             )
         return config
-    needed = {
+    needed: dict[str, Any] = {
         "media_pairs": feed.recipe.pairs,
         "picture_features": feed.picture_features,
         "sound_features": feed.sound_features,

@@ -129,12 +129,15 @@ def _summarise(records: list[Record], _folder: Path) -> Summary:
 
 
 def _figures(records: Sequence[Record]) -> dict[str, Any]:
-    keys = [key for key in ("acc", "acc_norm", "shuffled_acc") if key in records[0]]
+    keys: list[str] = [key for key in ("acc", "acc_norm", "shuffled_acc") if key in records[0]]
     scores = {key: np.array([record[key] for record in records]) for key in keys}
     clips, ones = [record["clip"] for record in records], np.ones(len(records))
     intervals = {key: _as_share(ratio_interval(values, ones, clips)) for key, values in scores.items()}
     if "shuffled_acc" in scores:
-        intervals["gain"] = ratio_interval(scores["acc"] - scores["shuffled_acc"], ones, clips)
+        gains = scores["acc"] - scores["shuffled_acc"]
+        gain = ratio_interval(gains, ones, clips)
+        # That no answer changed does not show that none would.
+        intervals["gain"] = gain if gains.any() else replace(gain, low=None, high=None)
     return {
         "questions": len(records),
         "chance": float(np.mean([1 / len(record["nll"]) for record in records])),

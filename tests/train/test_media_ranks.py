@@ -9,7 +9,10 @@ from trapezia.runs import RunFolder
 from trapezia.train.config import load_config
 from trapezia.train.corpus import open_sampler
 
+pytestmark = pytest.mark.slow
+
 STAGES = (1, 2, 3)
+HYBRID = {"model.attention_every": 2, "model.mass_scales_step": False, "model.media_bias": False}
 SETTINGS = {
     "steps": 5,
     "batch.size": 4,
@@ -34,8 +37,10 @@ def runs(data, media, tmp_path_factory):
         )
 
     assert main(words("one", 1)) == 0
+    assert main(words("one hybrid", 1, **HYBRID)) == 0
     scenes = {f"whole{stage}": (words(f"whole{stage}", stage), []) for stage in STAGES}
     scenes |= {"stopped": (words("resumed", 3, stop_at=3), []), "resumed": (words("resumed", 3), [])}
+    scenes["hybrid"] = words("hybrid", 2, **HYBRID), []
     outcomes = run_script(runs / "script", scenes)
     for name, ranks in outcomes.items():
         assert [rank["status"] for rank in ranks] == [75 if name == "stopped" else 0] * 2, ranks
@@ -51,9 +56,9 @@ def test_in_some_step_only_one_rank_has_media(runs):
     assert {True, False} in has_media
 
 
-@pytest.mark.parametrize("stage", STAGES)
-def test_two_ranks_give_the_losses_of_one(runs, stage):
-    two, one = runs / f"whole{stage}", runs / "one"
+@pytest.mark.parametrize("names", [*((f"whole{stage}", "one") for stage in STAGES), ("hybrid", "one hybrid")])
+def test_two_ranks_give_the_losses_of_one(runs, names):
+    two, one = (runs / name for name in names)
     for name in ("loss", "validation_loss", "validation_media_loss"):
         assert column(two, name) == pytest.approx(column(one, name), abs=1e-5)
     assert column(two, "grad_norm") == pytest.approx(column(one, "grad_norm"), rel=1e-4)

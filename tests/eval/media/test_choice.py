@@ -1,6 +1,7 @@
 """`eval choice`, against plain forward passes over each whole candidate."""
 
 import json
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from scipy.stats import binomtest
 
 from support.tiny_checkpoints import tiny_checkpoint, write_rows
+from trapezia.cli.main import parse
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
 from trapezia.eval import likelihood
@@ -144,6 +146,16 @@ def test_models_with_different_budgets_are_paired_in_a_comparison(
     shown = cli("compare", "a", "b").out
     assert "Multiple choice" in shown and "clips" in shown and "not paired" not in shown
     assert downloads("eval choice", {"data": ["json"]}) == []
+
+
+def test_it_is_a_step_of_a_study_with_its_template_as_typed(cli, benchmark, tmp_path):
+    flags = {"data": str(benchmark[1]), "clips": [str(benchmark[3])], "template": "{question}"}
+    evaluations = {"mvbench": {"command": "eval choice", "shuffle_media": True, **flags}}
+    (tmp_path / "study.yaml").write_text(json.dumps({"extends": "tiny", "evaluations": evaluations}))
+    outcome = cli("study", "--config=study.yaml", "--out=study", "--dry_run", "--json")
+    [command, *_] = (step["command"] for step in outcome.json["steps"] if step["name"].startswith("mvbench"))
+    _, parsed = parse(shlex.split(command)[1:])
+    assert (parsed.template, parsed.clips, parsed.shuffle_media) == ("{question}", flags["clips"], True)
 
 
 def test_a_text_model_answers_questions_without_media_only(cli, clips, tmp_path):
