@@ -9,7 +9,7 @@ from trapezia.models.config import ModelConfig
 # On a non-rotary model these have nothing to measure. The other probes give what does not need a phase.
 NEED_PHASE = ("perplexity", "layers")
 NO_PHASE = "The model is not rotary, so it has no phase"
-NEED_SCANS = ("state", "phase")  # in every layer
+NEED_SCANS = ("state", "phase")  # in every layer, and of the kind that decays by a scalar and turns
 
 NATIVE = "native"
 STATE_LENGTHS = (8_000, 16_000, 32_000, 64_000)
@@ -28,6 +28,11 @@ def require_scans(probe: str, config: ModelConfig) -> None:
             f"probe {probe} needs a scan in every layer, and this model is a hybrid. "
             "`probe perplexity` and `probe layers` work on its Mamba layers."
         )
+    if config.is_damped and probe in NEED_SCANS:
+        raise UserError(
+            f"probe {probe} needs pairs that only decay and turn, and this model's pairs are "
+            f"{config.dynamics}. Give a rotary or a non-rotary checkpoint."
+        )
 
 
 def suits(probe: str, config: ModelConfig) -> bool:
@@ -36,7 +41,7 @@ def suits(probe: str, config: ModelConfig) -> bool:
         return False
     if probe in NEED_PHASE:
         return config.rotary_pairs > 0
-    return not (probe in NEED_SCANS and config.attention_layers)
+    return not (probe in NEED_SCANS and (config.attention_layers or config.is_damped))
 
 
 def lambada_source(data: Sequence[str] | None) -> Source:

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from support.probe_oracle import step_through
 from support.tiny_models import random_tokens, tiny_model
 from trapezia.eval.interventions import parse_intervention
+from trapezia.eval.probes.options import suits
 from trapezia.eval.probes.state import time_means
 from trapezia.eval.results import read_result
 
@@ -67,3 +68,12 @@ def test_a_non_rotary_model_gets_its_native_statistics(settings, probed, probe):
 )
 def test_refusals(flags, cause, probed, probe):
     assert cause in probe("state", probed(), *flags).error
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("state", ("--lengths", 50, "--skip", 0)), ("phase", ("--length", 50))]
+)
+def test_damped_pairs_are_refused_and_left_out_of_studies(name, flags, probed, probe):
+    subject = probed(dynamics="underdamped")
+    assert "pairs are underdamped" in probe(name, subject, *flags).error
+    assert not suits(name, subject.model.config)
