@@ -21,6 +21,7 @@ RECIPE: dict[str, Any] = {
     "model.expand": 2,
     "model.n_groups": 1,
     "model.mimo_rank": 4,
+    "model.dynamics": "rotary",
     "model.out_norm": False,
     "model.decay_activation": "heavy_tail",
     "model.decay_floor": 1e-4,
@@ -30,11 +31,15 @@ RECIPE: dict[str, Any] = {
     "batch.size": 256,
     "optimizer.min_lr": 1e-5,
     "optimizer.warmup_fraction": 0.00375,
+    "optimizer.cosine_steps": None,
+    "optimizer.cooldown_steps": 0,
     "optimizer.betas": [0.9, 0.95],
     "optimizer.eps": 1e-8,
     "optimizer.weight_decay": 0.1,
+    "optimizer.decayed": "projections",
     "optimizer.clip": 1.0,
 }
+ADDITIONS = ("model.attention_every", "model.picture_features", "model.sound_features")  # the paper has none
 SIZES = {
     "187M": {"model.d_model": 768, "model.n_layers": 12, "model.d_mlp": 1280, "optimizer.lr": 3e-3},
     "444M": {"model.d_model": 1024, "model.n_layers": 24, "model.d_mlp": 1792, "optimizer.lr": 1.5e-3},
@@ -60,7 +65,7 @@ FIGURES = {
 def paper_model(config: Mapping[str, Any]) -> str | None:
     """The key in FIGURES of the model that a configuration trains, with any seed."""
     variant = VARIANTS.get(config.get("model.rope_fraction", -1))
-    if variant is None or config.get("model.attention_every"):
+    if variant is None or any(config.get(key) for key in ADDITIONS):
         return None
     if any(key.startswith("data.mix.") for key in config):
         return None
