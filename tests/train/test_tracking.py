@@ -139,6 +139,15 @@ def test_validation_selects_and_only_the_selected_meet_the_test_set(run, tmp_pat
     assert "differ in batch.size" in cli("tracking", tmp_path / "b", tmp_path / "e").error
 
 
+def test_a_later_rank_helps_to_test_and_leaves_the_report_to_the_first(run, tmp_path, cli, monkeypatch):
+    copy_with(run, tmp_path / "run", {})
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert cli("tracking", tmp_path / "run", "--samples", 1, "--out", tmp_path / "report.csv").status == 0
+    assert list(tmp_path.glob("run/eval/*/tracking-test/unfinished/*/rank-1-*"))
+    assert not (tmp_path / "report.csv").exists()
+
+
 def test_the_pairs_probe_reads_the_turns_that_the_weights_give(run, cli, tmp_path):
     model = trapezia.load(run, device="cpu").requires_grad_(False)
     block = model.backbone.layers[0]

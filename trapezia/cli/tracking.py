@@ -14,6 +14,7 @@ from trapezia.cli.evaluation import add_compute_flags, add_trust_flag
 from trapezia.cli.result import Result
 from trapezia.errors import UserError
 from trapezia.eval.options import TRACKING_PRECISION, TRACKING_TEST_SAMPLES, SubjectOptions
+from trapezia.ranks import current_ranks
 from trapezia.stopping import stop_requests
 
 
@@ -45,6 +46,8 @@ def run(args: Namespace) -> Result:
         choices = select(members, unfinished=args.unfinished)
         options = SubjectOptions(None, args.backend, args.device, args.precision, trust_code=args.trust_code)
         results = [put_to_test(choice, args.samples, options, stop) for choice in choices]
+    if not current_ranks().is_first:  # The others measure their shares, and hold no results.
+        return Result({}, [])
     report.write(results, paths)
     written = [f"Report: {', '.join(map(str, paths))}"] if paths else []
     return Result(report.as_data(results), [report.summary_table(results), *written])
