@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from trapezia.console import progress
-from trapezia.models.backend import scan_shape
 from trapezia.models.config import ModelConfig
 from trapezia.models.costs import training_flops_per_token
 from trapezia.models.initialise import build_model
@@ -22,31 +21,32 @@ SHORT_PROMPT = 100
 
 
 def measure_inference(config: ModelConfig, machine: Machine, options: Options) -> list[Measurement]:
-    # Upstream's kernels carry no state.
-    backends = [name for name in usable_backends(options, scan_shape(config), machine) if name != "mamba_ssm"]
-    if not backends:
+    if not (backends := usable_backends(options, config, machine, training=False)):
         return []
-    model = build_model(config, seed=0, backend=backends[0]).to(machine.device).eval().requires_grad_(False)
+    model = build_model(config, seed=0, backend=backends[0]).to(machine.device).eval()
+    # As in generation, one context spans all calls: autocast keeps its copies of the weights until it ends.
+    with torch.no_grad(), machine.autocast():
+        return run_trials("inference", _trials(model, backends, options), machine, options)
+
+
+def _trials(model: LanguageModel, backends: list[str], options: Options) -> list[Trial]:
+    config = model.config
 
     def tokens(length: int) -> Tensor:
-        return torch.randint(config.vocab_size, (1, length), device=machine.device)
+        return torch.randint(config.vocab_size, (1, length), device=model.device)
 
     def next_logits(backend: str, input_ids: Tensor, state: ModelState | None) -> Tensor:
         model.backend = backend
-        with machine.autocast():
-            return model.logits(prefill(model, input_ids, state)[0])
+        return model.logits(prefill(model, input_ids, state)[0])
 
-    with machine.autocast():
-        states = {
-            after: _read(model, tokens(after)) for after in sorted({SHORT_PROMPT, max(options.lengths)})
-        }
+    states = {after: _read(model, tokens(after)) for after in sorted({SHORT_PROMPT, max(options.lengths)})}
     head = 2 * config.padded_vocab_size * config.d_model  # which only the last token reaches
 
     def flops(length: int, after: int) -> int:
         # Attention's mean token sees half of the context, and here all that came before too.
         return length * (training_flops_per_token(config, 2 * after + length) // 3 - head) + head
 
-    trials = [
+    return [
         Trial(
             Case(task, backend, 1, length, model_name(config), config.rotary_pairs > 0, after),
             partial(next_logits, backend, tokens(length), state),
@@ -56,7 +56,6 @@ def measure_inference(config: ModelConfig, machine: Machine, options: Options) -
         for backend in backends
         for after, state in states.items()
     ]
-    return run_trials("inference", trials, machine, options)
 
 
 def _read(model: LanguageModel, prompt: Tensor) -> ModelState | None:

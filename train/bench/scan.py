@@ -19,8 +19,7 @@ from trapezia.errors import UserError
 from trapezia.kernels.backends import FUSED
 from trapezia.kernels.conformance import Problem, random_scan
 from trapezia.kernels.contract import ScanInputs, ScanShape
-from trapezia.kernels.scan import scan
-from trapezia.models.backend import DTYPES, scan_shape
+from trapezia.models.backend import DTYPES, scan_for, scan_shape
 from trapezia.models.config import ModelConfig
 from trapezia.models.costs import scan_flops_per_token
 from trapezia.train.bench.machine import Machine, measure_machine
@@ -50,7 +49,8 @@ def measure_scan(config: ModelConfig, tokens: int, machine: Machine, options: Op
         if reason := machine.shortage(2 * case.tokens * scan_bytes_per_token(variant, backend)):
             skipped.append(Measurement(case, note=reason))
         else:
-            trials += _trials(case, variant, *tensors(scan_shape(variant, case.batch, length)))
+            shape = scan_shape(variant, case.batch, length)._replace(pairs=variant.pairs)  # damped ones too
+            trials += _trials(case, variant, *tensors(shape))
     trials.sort(key=lambda trial: trial.case.task)
     return run_trials("scan", trials, machine, options) + skipped
 
@@ -60,7 +60,7 @@ def _cases(config: ModelConfig, machine: Machine, options: Options) -> Iterator[
     shortest, *longer = sorted(set(options.lengths))
     for rank in dict.fromkeys((config.rank, 1)):
         main, *baseline = arms(replace(config, mimo_rank=rank))
-        backends = usable_backends(options, scan_shape(main), machine)
+        backends = usable_backends(options, main, machine, training=True)
         fused = [backend for backend in backends if backend in FUSED]
         if fused and not options.backends:
             backends.append("chunked")
@@ -70,11 +70,13 @@ def _cases(config: ModelConfig, machine: Machine, options: Options) -> Iterator[
 
 
 def _trials(case: Case, config: ModelConfig, inputs: ScanInputs, grad_y: Tensor) -> list[Trial]:
+    scan, leaves = scan_for(config, case.backend), [tensor for tensor in inputs if tensor is not None]
+
     def forward() -> Tensor:
-        return scan(inputs, backend=case.backend)[0]
+        return scan(inputs, None)[0]
 
     def both() -> None:
-        torch.autograd.grad(forward(), [tensor for tensor in inputs if tensor is not None], grad_y)
+        torch.autograd.grad(forward(), leaves, grad_y, allow_unused=True)  # critical damping has no frequency
 
     flops = case.tokens * scan_flops_per_token(config)
     return [

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from trapezia.models.backend import scan_shape
 from trapezia.models.config import ModelConfig
 from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.models.initialise import build_model
@@ -20,7 +19,9 @@ LEARNING_RATE = 1e-6
 
 
 def measure_step(config: TrainConfig, batch: int, machine: Machine, options: Options) -> list[Measurement]:
-    backends = usable_backends(options, scan_shape(config.model), machine)
+    backends = usable_backends(
+        options, config.model, machine, training=True, checkpointing=config.activation_checkpointing
+    )
     trials, skipped = [], []
     for arm in arms(config.model):
         step = None

@@ -27,10 +27,12 @@ def run_benchmarks(
 ) -> Report:
     for backend in options.backends:
         check_name(backend)
-    if config.model.mixer == "attention" and "scan" in parts:
+    if (config.model.mixer == "attention" or config.model.has_own_mixer) and "scan" in parts:
         if not (parts := [part for part in parts if part != "scan"]):
-            raise UserError("An attention model has no scan to time. Choose other --parts.")
-        log("Leaving out the scan, which an attention model does not have.")
+            raise UserError(
+                f"The {config.model.mixer} mixer has no scan to time by itself. Choose other --parts."
+            )
+        log(f"Leaving out the scan: the {config.model.mixer} mixer has none to time by itself.")
     model = replace(config.model, vocab_size=config.model.vocab_size or STAND_IN_VOCABULARY)
     config = replace(config, model=model)
     batch = options.batch or (config.batch.micro if device.type == "cuda" else 1)

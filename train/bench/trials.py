@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from trapezia.console import progress, warn
+from trapezia.errors import UserError
 from trapezia.kernels.backends import FUSED, check_name
-from trapezia.kernels.contract import ScanShape
-from trapezia.kernels.selection import obstacle
+from trapezia.models.backend import backend_for
+from trapezia.models.config import ModelConfig
 from trapezia.train.bench.machine import Machine
 from trapezia.train.bench.memory import Work, peak_bytes, saved_bytes
 from trapezia.train.bench.options import Options
@@ -50,17 +51,23 @@ class Measurement:
     failed: bool = False
 
 
-def usable_backends(options: Options, shape: ScanShape, machine: Machine) -> list[str]:
-    """Those named, or else every fused one that runs here; `chunked` if none does."""
+def usable_backends(
+    options: Options, config: ModelConfig, machine: Machine, *, training: bool, checkpointing: bool = False
+) -> list[str]:
+    """Those named, or else every fused one that runs this model here; `chunked` if none does."""
     usable = []
     ours = "triton" if machine.device.type == "cuda" else "cpu"
     for backend in dict.fromkeys(options.backends or FUSED):
         check_name(backend)
-        reason = obstacle(backend, shape, machine.dtype, machine.device)
-        if reason is None:
+        try:
+            backend_for(
+                config, backend, machine.device, machine.dtype, training=training, checkpointing=checkpointing
+            )
+        except UserError as error:
+            if options.backends or backend == ours:
+                warn(f"{error} It is left out.")
+        else:
             usable.append(backend)
-        elif options.backends or backend == ours:
-            warn(f"Leaving out the {backend} back end: {reason}.")
     return usable if usable or options.backends else ["chunked"]
 
 

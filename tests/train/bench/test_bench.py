@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from support.tiny_models import tiny_config
+from trapezia.kernels import selection
 from trapezia.models.config import ModelConfig
-from trapezia.train.bench import machine, scan, timing
+from trapezia.train.bench import inference, machine, scan, timing
 from trapezia.train.bench.memory import peak_bytes, saved_bytes
 from trapezia.train.bench.options import Options
 from trapezia.train.bench.report import FORMAT, Report, relative_times
@@ -14,6 +17,7 @@ from trapezia.train.bench.trials import Case, Measurement, Trial, run_trials
 
 CPU = torch.device("cpu")
 QUICK = ("bench", "--config", "tiny", "--lengths", 32, 128, "--rounds", 1, "--seconds", 0)
+BRIEF = Options(lengths=(32,), backends=("cpu",), rounds=1, seconds=0)
 MACHINE = machine.Machine("any", CPU, 1, "fp32", "2", 10**9, {"torch": 1e9}, 1e9)
 
 
@@ -37,6 +41,54 @@ def test_attention_is_timed_without_a_scan(cli, tmp_path):
     assert {record["model"] for record in data["step"] + data["inference"]} == {"attention"}
     assert not data.get("scan")
     assert "has no scan to time" in cli(*words).error
+
+
+def test_static_rotation_is_timed_beside_its_non_rotary_arm(cli, tmp_path):
+    (tmp_path / "own.yaml").write_text("extends: tiny\nmodel.dynamics: static")
+    found = cli(*QUICK, "--config", tmp_path / "own.yaml", "--parts", "scan", "--json").json["scan"]
+    assert (
+        "non_rotary"
+        in find(found, task="forward", model="MIMO", rotary=True, backend="cpu", length=32)["relative_time"]
+    )
+
+
+def test_a_damped_model_is_timed_on_its_own_scan():
+    def saved(**settings):
+        found = scan.measure_scan(tiny_config(mimo_rank=1, **settings), 32, MACHINE, BRIEF)
+        assert all(each.seconds for each in found)
+        return found[-1].case.model, found[-1].saved_bytes_per_token
+
+    (_, plain), (name, damped) = saved(rope_fraction=0), saved(dynamics="critical")
+    assert name == "SISO critical"
+    assert damped > plain
+
+
+def test_a_mixer_of_ones_own_is_not_credited_with_our_scan(cli, tmp_path):
+    (tmp_path / "own.yaml").write_text("extends: tiny\nmodel.mixer: trapezia.models.mamba2:Mamba2")
+    assert "no scan to time" in cli(*QUICK, "--config", tmp_path / "own.yaml", "--parts", "scan").error
+
+
+def test_a_back_end_that_training_would_refuse_is_left_out_of_the_step(cli, tmp_path, monkeypatch):
+    for lack in ("unsupported", "unavailable"):  # as on a GPU that has mamba-ssm
+        monkeypatch.setattr(selection, lack, lambda *_: None)
+    (tmp_path / "own.yaml").write_text("extends: tiny\nactivation_checkpointing: true")
+    outcome = cli(*QUICK, "--config", tmp_path / "own.yaml", "--parts", "step", "--backends", "mamba_ssm")
+    assert "does not work with activation checkpointing" in outcome.err
+
+
+def test_decoding_casts_the_weights_once_as_generation_does():
+    config, casts = tiny_config(n_layers=1), []
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._to_copy.default:
+                casts.append(args[0].shape)
+            return func(*args, **(kwargs or {}))
+
+    with Casts():
+        found = inference.measure_inference(config, replace(MACHINE, precision="bf16"), BRIEF)
+    assert all(each.seconds for each in found)
+    assert casts.count((config.padded_vocab_size, config.d_model)) == 1
 
 
 def test_every_part_is_measured_and_stored(cli, tmp_path):
@@ -84,7 +136,7 @@ def test_bad_flags_are_refused(cli, flags, named):
 def test_a_back_end_that_cannot_run_is_named(cli):
     outcome = cli(*QUICK, "--backends", "mamba_ssm", "--parts", "scan", "inference")
     assert outcome.status == 1
-    assert "Leaving out the mamba_ssm back end" in outcome.err
+    assert "The mamba_ssm back end cannot run" in outcome.err
 
 
 def test_what_would_not_fit_is_not_tried():
