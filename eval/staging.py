@@ -12,7 +12,7 @@ from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, corpus_o
 from trapezia.eval.harness.staging import stage_task, task_is_staged
 from trapezia.eval.longbench import examples, prompts
 from trapezia.eval.options import books_of, given_path, task_names
-from trapezia.eval.probes.options import LAYER_TASKS, lambada_source
+from trapezia.eval.probes.options import lambada_source, layer_tasks
 from trapezia.eval.probes.relations import relations_staged, stage_relations
 
 
@@ -81,7 +81,7 @@ def _of_longbench(data: Path | None, folder: Path | None) -> list[Download]:
 
 
 def _of_layers(flags: Mapping[str, Any]) -> list[Download]:
-    tasks = flags.get("tasks") or [task for task in LAYER_TASKS if flags.get(task)] or list(LAYER_TASKS)
+    tasks = layer_tasks(flags)
     needed = _of_source(lambada_source(flags.get("lambada"))) if "lambada" in tasks else []
     if "relations" in tasks and not flags.get("relations"):
         needed.append(Download("Relations", stage_relations, relations_staged))

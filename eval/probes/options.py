@@ -1,6 +1,7 @@
 """The probes' defaults. Imports no torch, so help, staging and study planning are quick."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
@@ -42,6 +43,11 @@ def suits(probe: str, config: ModelConfig) -> bool:
     if probe in NEED_PHASE:
         return config.rotary_pairs > 0
     return not (probe in NEED_SCANS and (config.attention_layers or config.is_damped))
+
+
+def layer_tasks(flags: Mapping[str, Any]) -> list[str]:
+    """Those that --tasks names, or else those whose data is given, or else all."""
+    return flags.get("tasks") or [task for task in LAYER_TASKS if flags.get(task)] or list(LAYER_TASKS)
 
 
 def lambada_source(data: Sequence[str] | None) -> Source:

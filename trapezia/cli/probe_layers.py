@@ -13,7 +13,14 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.evaluation import add_evaluation_flags, evaluate
 from trapezia.cli.result import Result
 from trapezia.errors import UserError
-from trapezia.eval.probes.options import LAMBADA, LAYER_TASKS, NO_PHASE, lambada_source, require_scans
+from trapezia.eval.probes.options import (
+    LAMBADA,
+    LAYER_TASKS,
+    NO_PHASE,
+    lambada_source,
+    layer_tasks,
+    require_scans,
+)
 
 if TYPE_CHECKING:
     from trapezia.eval.job import Job
@@ -36,7 +43,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    tasks = args.tasks or [task for task in LAYER_TASKS if args[task]] or list(LAYER_TASKS)
+    tasks = layer_tasks(args.as_dict())
 
     def plan(subject: Subject) -> Job:
         from trapezia.eval.probes.layers import layers_job
