@@ -13,7 +13,7 @@ SLACK = 1e-9  # so that rounding cannot send centres on one boundary to differen
 
 def grid_groups(support: Support, budget: int) -> Tensor:
     """(n,) numbers of the occupied cells, of which there are at most `budget`."""
-    shares = _shares(support)
+    shares = span_shares(support)
     return _numbered(_cells(shares, _shape(shares, budget)))
 
 
@@ -22,7 +22,7 @@ def slice_groups(support: Support, budget: int) -> Tensor:
 
     A slice lasts a power of two, so that it lies whole within a slice of any later call.
     """
-    shares = _shares(support)
+    shares = span_shares(support)
     shape = _shape(shares, budget)
     if _distinct(shares[:, 0]) <= 2 * SLICES * shape[0]:  # the grid may yet need all the detail in space
         return torch.arange(len(support), device=shares.device)
@@ -31,6 +31,13 @@ def slice_groups(support: Support, budget: int) -> Tensor:
     cells = _cells(shares, shape)
     cells[:, 0] = ((support.centre[:, 0] - start) / length + SLACK).long()
     return _numbered(cells)
+
+
+def span_shares(support: Support) -> Tensor:
+    """(n, A) centres, from 0 to 1 across all the supports."""
+    start = support.lower.amin(0)
+    span = support.upper.amax(0) - start
+    return ((support.centre - start) / span).where(span > 0, 0)
 
 
 def _shape(shares: Tensor, budget: int) -> list[int]:
@@ -43,13 +50,6 @@ def _shape(shares: Tensor, budget: int) -> list[int]:
         shape[axis] = min(places.pop(axis), fair)
         budget //= shape[axis]
     return shape
-
-
-def _shares(support: Support) -> Tensor:
-    """(n, A) centres, from 0 to 1 across all the supports."""
-    start = support.lower.amin(0)
-    span = support.upper.amax(0) - start
-    return ((support.centre - start) / span).where(span > 0, 0)
 
 
 def _distinct(shares: Tensor) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trapezia.data.aperture.grid import span_shares
 from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.aperture.ward import ward_merges
 from trapezia.errors import UserError
@@ -37,7 +38,7 @@ def similar_groups(tokens: Tokens, budget: int) -> Tensor:
 
 def _points(tokens: Tokens) -> Tensor:
     """Content and place in one space, where the whole span is as far as a typical nearest neighbour."""
-    features, support = _sketched(tokens.features.detach().cpu().float()), tokens.support
+    features = _sketched(tokens.features.detach().cpu().float())
     low, high = map(float, features.aminmax())
     if not math.isfinite(high - low):
         raise UserError("A token's features are not finite, so it cannot be compared with others.")
@@ -48,9 +49,7 @@ def _points(tokens: Tokens) -> Tensor:
     distances[torch.arange(SAMPLE), sample] = torch.inf
     # The last term is above the rounding error of pooled features that were all the same.
     locality = max(distances.amin(1).median(), LEAST_LOCALITY * sizes.mean(), 1e-8 * content.shape[1])
-    start = support.lower.amin(0)
-    place = (support.centre - start) / (support.upper.amax(0) - start).clamp(min=1e-300)
-    return torch.cat([content, place.cpu().float() * locality**0.5], 1)
+    return torch.cat([content, span_shares(tokens.support).cpu().float() * locality**0.5], 1)
 
 
 def _sketched(features: Tensor) -> Tensor:

@@ -144,3 +144,19 @@ def test_misuse_is_refused():
         tokens.features[3, 1] = value
         with pytest.raises(UserError, match="not finite"):
             merge_similar(tokens, 2)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")  # Costs that are not numbers would never be merged.
+@pytest.mark.parametrize("policy", ["similarity", "grid"])
+def test_an_axis_on_which_all_tokens_agree_has_no_say(policy):
+    """With unequal masses, rounding puts some centres just outside their bounds."""
+    random = torch.Generator().manual_seed(0)
+    features, along = torch.randn(40, 4, generator=random), torch.rand(40, generator=random).double()
+
+    def masses(level):
+        centres = torch.stack([along, torch.full_like(along, level)], 1)
+        return compress(
+            Tokens(features, points(np.eye(2), centres, torch.arange(1, 41))), policy, 4
+        ).support.mass
+
+    assert torch.equal(masses(0.1), masses(0.0))
