@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,8 @@ DEMUXERS = (
 INDEXED = ("mov", "matroska", "wav", "flac")  # A seek in these keeps exact times.
 BROADCAST = ("mpegts", "mpeg", "mp3", "aac", "ac3", "eac3", "h264", "hevc")  # These may begin anywhere.
 MP3_FILLER = re.compile(rb"ID3|TAG|LYRICS|APETAGEX|\0*\Z")  # tags and padding, which the demuxer lets through
+# FFmpeg's probe wants a line break after the magic number, where the format allows any space.
+ONE_LINE_NETPBM = re.compile(rb"P[1-6][ \t]+\d+\s+\d+\s")
 PIXEL_LIMIT = {"max_pixels": str(MOST_PIXELS)}
 RUN_UP_SECONDS = 1.0  # decoded around a part, so that the decoders and the resampler have settled
 RESTART_SECONDS = 0.5  # A longer step back in time begins a new recording.
@@ -192,8 +195,9 @@ def open_recording(part: MediaPart, with_sound: bool = True) -> Iterator[Recordi
             named = stack.enter_context(part.path.open("rb"))
             file = stack.enter_context(open(named.fileno(), "rb", buffering=0, closefd=False))
             allowed = {"format_whitelist": DEMUXERS, "protocol_whitelist": "none"}
+            demuxer = "ppm_pipe" if ONE_LINE_NETPBM.match(os.pread(file.fileno(), 64, 0)) else None
             container = av.open(
-                file, options=PIXEL_LIMIT, container_options=allowed, metadata_errors="ignore"
+                file, "r", demuxer, options=PIXEL_LIMIT, container_options=allowed, metadata_errors="ignore"
             )
             recording = Recording(part, stack.enter_context(container), with_sound)
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

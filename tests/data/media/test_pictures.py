@@ -12,6 +12,7 @@ from support.media_files import grey, noise, write_video
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.media.recipe import MediaRecipe
+from trapezia.errors import UserError
 
 SIZE = 32
 ENCODER = Encoder(MediaRecipe(picture_size=SIZE, patch=8))
@@ -39,6 +40,15 @@ def by_pillow(path):
 def test_real_photographs(shared, name):
     path = shared / "data" / "media" / name
     assert np.abs(seen(path) - by_pillow(path)).mean() < MEAN_ERROR
+
+
+@pytest.mark.parametrize(("magic", "channels"), [(b"P6", 3), (b"P5", 1)])
+def test_a_netpbm_header_on_one_line(tmp_path, magic, channels):
+    (path := tmp_path / "picture").write_bytes(magic + b" 96 64 255 " + QUARTERS[..., :channels].tobytes())
+    assert np.abs(corners(seen(path)) - CORNERS[..., :channels]).max() <= 2
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(UserError, match="truncated"):
+        seen(path)
 
 
 @pytest.mark.parametrize(
