@@ -43,7 +43,9 @@ def read_media_documents(
             if isinstance(row, Piece):
                 row = row.text if row.is_last and not row.before else Bad("it is too long for one document")
             if lacks_header(row):
-                raise UserError(f"{file.name} has no header. Add a first line such as: path,label")
+                if FORMATS.get(suffix_of(file.name)) == "csv":
+                    raise UserError(f"{file.name} has no header. Add a first line such as: path,label")
+                raise UserError(f"{where} has file names for its keys. Give each a record of path and label.")
             try:
                 if isinstance(row, Bad):
                     raise UserError(row.cause)
@@ -72,6 +74,8 @@ def lists_media(source: Source) -> bool:
     folder, where, row = found
     texts = [row[key] for key in matching_columns(row, source.text_field or DEFAULT_TEXT_FIELD)]
     if not texts or isinstance(texts[0], list | dict):
+        return True
+    if texts[0] is None and isinstance(row.get("content"), list):  # Other records gave it that column.
         return True
     with suppress(UserError, OSError):
         parts = parse_record(row, folder, source.text_field)

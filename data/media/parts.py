@@ -19,6 +19,8 @@ MOST_SECONDS = 12 * 3600
 
 IMAGE_SUFFIXES = ".avif .bmp .heic .jfif .jp2 .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
 AUDIO_SUFFIXES = ".aac .ac3 .aif .aiff .amr .au .flac .m4a .m4b .mka .mp3 .oga .ogg .opus .sph .wav .wma"
+VIDEO_SUFFIXES = ".3gp .avi .flv .gif .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .ogv .webm .wmv"
+SUFFIXES = tuple(f"{IMAGE_SUFFIXES} {AUDIO_SUFFIXES} {VIDEO_SUFFIXES}".split())
 # One letter before a colon is a Windows drive, and a colon alone is legal in a name.
 URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:\w+/", re.IGNORECASE)
 
@@ -55,7 +57,9 @@ class MediaPart:
         try:
             status = self.path.stat()
         except (FileNotFoundError, NotADirectoryError, ValueError) as error:
-            raise UserError(f"{self.path} does not exist. Media paths name local files.") from error
+            raise UserError(
+                f"{self.path} does not exist. A path in a list counts from the list's folder."
+            ) from error
         except OSError as error:
             raise unreadable(self.path, error) from error
         if not stat.S_ISREG(status.st_mode):

@@ -116,8 +116,54 @@ def test_a_table_gives_spans_several_files_and_a_chosen_column(listing, tmp_path
     assert entries(source)[0].parts == (*parts, "y")
 
 
+@pytest.mark.parametrize(
+    ("columns", "cells", "span"),
+    [
+        ("start,stop", "1,3", (1, 3)),
+        ("start_timestamp,stop_timestamp", "00:00:01.50,00:01:03.00", (1.5, 63)),
+        ("start,duration", "1,2", (1, 3)),
+        ("offset,duration", "1,2", (1, 3)),
+        ("start,end,duration", "1,3,60", (1, 3)),
+        ("start,duration", "1,", (1, None)),
+        ("duration", "2", (None, None)),  # the file's own, and often rounded
+        ("offset", "2", (None, None)),  # After an onset, it would be the end.
+    ],
+)
+def test_the_usual_spellings_of_a_span(listing, tmp_path, columns, cells, span):
+    (entry,) = entries(listing("a.csv", f"path,{columns},what\na.wav,{cells},x\n"))
+    assert entry.parts == (MediaPart("audio", tmp_path / "a.wav", *span), "x")
+
+
+def test_a_blank_caption_is_not_replaced_by_another_column(listing):
+    blank, filled = entries(listing("a.csv", "video,caption,label\na.mp4,,3\nb.mp4,A cat.,4\n"))
+    assert (blank.parts, filled.parts[1]) == ((), "A cat.")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"content": RECORD["content"][:1], "label": "A cat."},
+        RECORD | {"label": "3"},
+        RECORD | {"text": None},  # as `datasets` writes the columns that only other records have
+        {"video": "é/a.mp4", "content": None, "text": None, "caption": "A cat."},
+    ],
+)
+def test_the_text_is_found_beside_other_columns(listing, tmp_path, record):
+    source = listing("a.jsonl", json.dumps(record))
+    assert entries(source)[0].parts == (MediaPart("video", tmp_path / "é/a.mp4"), "A cat.")
+    assert lists_media(source) or "caption" in record
+
+
+@pytest.mark.parametrize(("listed", "stored"), [("\u00e9.png", "e\u0301.png"), ("e\u0301.png", "\u00e9.png")])
+def test_accents_are_found_however_they_are_composed(listing, tmp_path, listed, stored):
+    listing(stored, "picture")
+    assert parse_content({"image": listed}, tmp_path)[0].path.read_text() == "picture"
+
+
 def test_a_table_must_say_what_its_columns_are(listing):
-    assert "--text_field" in entries(listing("a.csv", "path,one,two\na.mp4,x,y\n"))[0].cause
+    assert "--with_media --text_field" in entries(listing("a.csv", "path,one,two\na.mp4,x,y\n"))[0].cause
+    with pytest.raises(UserError, match="file names for its keys"):
+        entries(listing("a.json", '{"a.mp4": "cat", "b.mp4": "dog"}'))
     source = listing("b.csv", "a.mp4,cat\nb.mp4,dog\n")
     assert lists_media(source)
     with pytest.raises(UserError, match="has no header"):
