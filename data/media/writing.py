@@ -88,6 +88,8 @@ def finish_dataset(
         )
     if tokenizer.eos_id is None:
         raise UserError(f"{tokenizer.name} has no EOS token.")
+    # A model gets a projection for each kind with features, and one that no token trains would stay random.
+    has_pictures, has_sounds = index["pictures"].any(), index["sounds"].any()
     with atomic_file(out / INDEX) as draft:
         index.tofile(draft)
     tokenizer.save(out)
@@ -103,8 +105,8 @@ def finish_dataset(
         validation_documents=validation_documents,
         validation_tokens=int(index["tokens"][:validation_documents].sum()),
         shards=tuple(shards),
-        picture_features=codec.layout.picture_features,
-        sound_features=codec.layout.sound_features,
+        picture_features=codec.layout.picture_features if has_pictures or not has_sounds else 0,
+        sound_features=codec.layout.sound_features if has_sounds or not has_pictures else 0,
         recipe_sha256=hashlib.sha256((out / RECIPE).read_bytes()).hexdigest(),
         index_sha256=hashlib.sha256(index.tobytes()).hexdigest(),
         **{**ORIGIN, "tokenizer": tokenizer.name, **origin},
