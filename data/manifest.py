@@ -14,6 +14,7 @@ MANIFEST = "manifest.json"
 MANIFEST_FORMAT = Format("trapezia.dataset", 1)
 MEDIA_MANIFEST_FORMAT = Format("trapezia.media-dataset", 1)
 WORK = "unfinished"  # the folder that holds `prepare`'s progress
+COMPRESSION_PLAN = "compression.json"  # in WORK, if the progress is that of `aperture compress`
 TOKEN_TYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 
 
@@ -89,6 +90,8 @@ def is_media_dataset(path: str | Path) -> bool:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
+        if (folder / WORK / COMPRESSION_PLAN).is_file():
+            raise UserError(f"{folder} is not finished. Run its `trapezia aperture compress` again.")
         if (folder / WORK).is_dir():
             raise UserError(f"{folder} is not finished. Run its `trapezia prepare` again, without --part.")
         cause = f"holds no {MANIFEST}" if folder.is_dir() else "is not a folder"

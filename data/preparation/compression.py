@@ -15,7 +15,7 @@ from trapezia import console
 from trapezia.data.aperture.policies import compress
 from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.dataset import REPAIR, is_prepared
-from trapezia.data.manifest import WORK, MediaManifest
+from trapezia.data.manifest import COMPRESSION_PLAN, WORK, MediaManifest
 from trapezia.data.media.clips import Clip
 from trapezia.data.media.dataset import MediaDataset, open_media_dataset
 from trapezia.data.media.recipe import MediaRecipe
@@ -122,7 +122,7 @@ def _smaller(source: MediaDataset, changes: Mapping[str, Any]) -> MediaRecipe:
 
 
 def _check_plan(out: Path, settings: dict[str, Any]) -> None:
-    path = out / WORK / "compression.json"
+    path = out / WORK / COMPRESSION_PLAN
     if (out / WORK / "plan.json").exists():
         raise UserError(f"{out} holds an unfinished preparation. Use another --out.")
     begun = path.is_file() and any(path.parent.glob("*/progress.json"))

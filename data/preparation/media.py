@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from trapezia import console
 from trapezia.data.manifest import WORK
 from trapezia.data.media.encoding import Encoder
@@ -24,11 +22,11 @@ from trapezia.data.preparation.media_plan import (
     survey,
 )
 from trapezia.data.preparation.media_shards import gather
+from trapezia.data.preparation.media_splits import validation_documents, warn_if_sorted, warn_of_leaks
 from trapezia.data.preparation.media_writer import MediaTask, MediaWriter
 from trapezia.data.preparation.plan import allow_changes, changes_are_allowed, plan_files
 from trapezia.data.preparation.progress import Kind, read_progress
 from trapezia.data.preparation.request import Request, files_fingerprint
-from trapezia.data.preparation.splits import split_sizes
 from trapezia.data.preparation.workers import Crash, run_in_processes
 from trapezia.data.reading import SourceFile
 from trapezia.data.tokenizer import Tokenizer
@@ -72,7 +70,8 @@ class MediaPreparation:
                 raise UserError(f"{' '.join(request.source.locations)} holds no document that can be read.")
             if not (index["pictures"].any() or index["sounds"].any()):
                 console.warn(f"No document of {' '.join(request.source.locations)} holds any media.")
-            validation = _validation_documents(request, index["tokens"].cumsum())
+            validation = validation_documents(request, index["tokens"])
+            warn_of_leaks(self.found, kinds == Kind.END, validation)
             for surplus in {*out.glob("documents-?????.bin"), *out.glob("tokens-?????.bin")}:
                 if surplus.name not in {shard.path for shard in shards}:
                     surplus.unlink()
@@ -81,8 +80,8 @@ class MediaPreparation:
                 "files_fingerprint": files_fingerprint(self.files) + self.found.fingerprint,
                 "tokenizer": request.tokenizer,
                 "bos_id": tokenizer.bos_id if request.bos else None,
-                "skipped_blank": int(kinds[Kind.BLANK]),
-                "skipped_bad": int(kinds[Kind.BAD]),
+                "skipped_blank": int((kinds == Kind.BLANK).sum()),
+                "skipped_bad": int((kinds == Kind.BAD).sum()),
                 "guessed_encodings": self.found.guesses,
             }
             finish_dataset(out, shards, index, self.codec, tokenizer, validation, origin)
@@ -123,10 +122,10 @@ def plan_media(request: Request, tokenizer: Tokenizer, out: Path, stop: StopRequ
     if found.faults and not request.skip_bad:
         allow_changes(out)
         rest = found.fault_count - len(found.faults)
-        advice = f"{rest:,} more are like these. Fix them" if rest else "Fix that"
-        raise UserError(
-            "\n".join([*(f"{fault}." for fault in found.faults), f"{advice}, or add --skip_bad."])
-        )
+        more = f"{rest:,} more are like these. " if rest else ""
+        advice = f"{more}Fix {'them' if found.fault_count > 1 else 'it'}, or add --skip_bad."
+        raise UserError("\n".join([*(f"{fault}." for fault in found.faults), advice]))
+    warn_if_sorted(request, found)
     shards = plan_media_shards(found, request.token_settings(tokenizer), out)
     if not may_change:
         check_media_unchanged(shards, request.source, files, found)
@@ -134,11 +133,3 @@ def plan_media(request: Request, tokenizer: Tokenizer, out: Path, stop: StopRequ
     preparation = MediaPreparation(request, tokenizer, codec, out, files, found, shards, stop)
     preparation.check_disk()
     return preparation
-
-
-def _validation_documents(request: Request, ends: np.ndarray) -> int:
-    if len(ends) == 1:
-        console.warn("The source is one document, which is left for training. There is no validation.")
-        return 0
-    tokens, _ = split_sizes(request, map(int, ends), int(ends[-1]))
-    return int(ends.searchsorted(tokens, side="right"))

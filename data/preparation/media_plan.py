@@ -1,6 +1,7 @@
 """Media documents, grouped into shards by the source alone. The lists are streamed, and never held."""
 
 import hashlib
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -49,6 +50,8 @@ class Survey:
     work: list[int] = field(default_factory=list)
     listed: bytearray = field(default_factory=bytearray)  # a digest of each record
     found: bytearray = field(default_factory=bytearray)  # and of the state of its files
+    texts: array = field(default_factory=lambda: array("Q"))  # a digest of each record's text
+    clips: array = field(default_factory=lambda: array("Q"))  # and of its media parts; 0 for none
     sizes: Any = field(default_factory=hashlib.sha256)  # of all the media's names and sizes
     parts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(WORK_OF, 0))
     guesses: dict[str, str] = field(default_factory=dict)
@@ -73,6 +76,9 @@ class Survey:
         self.work.append(sum(WORK_OF[part.type] for part in parts) or 1)
         self.listed += _digest(entry)
         self.found += _digest(states)
+        texts = [part for part in entry.parts if isinstance(part, str)] if isinstance(entry, Entry) else []
+        self.texts.frombytes(_digest(texts))
+        self.clips.frombytes(_digest(parts) if parts else bytes(DIGEST_BYTES))
         if fault:
             self.fault_count += 1
             self.faults += [fault][: FAULTS_SHOWN - len(self.faults)]

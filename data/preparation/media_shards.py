@@ -24,7 +24,7 @@ def add_record(files: ShardFiles, record: Records | Kind) -> None:
 
 
 def gather(plans: Sequence[MediaShardPlan]) -> tuple[list[MediaShard], np.ndarray, np.ndarray]:
-    """The shards that hold documents, their index, and the count of each kind of record. Copies no shard."""
+    """The shards that hold documents, their index, and the kind of each record. Copies no shard."""
     shards, ledgers = [], [np.empty(0, MediaShardPlan.ledger_row)]
     for plan in plans:
         with ExitStack() as lock:
@@ -40,4 +40,4 @@ def gather(plans: Sequence[MediaShardPlan]) -> tuple[list[MediaShard], np.ndarra
             )
     rows = np.concatenate(ledgers)
     index = rows[rows["kind"] == Kind.END][list(INDEX_ROW.names or ())].astype(INDEX_ROW)
-    return shards, index, np.bincount(rows["kind"], minlength=len(Kind))
+    return shards, index, rows["kind"]

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from trapezia.data.manifest import WORK, is_media_dataset
+from trapezia.data.manifest import COMPRESSION_PLAN, WORK, is_media_dataset
 from trapezia.data.media.documents import list_quietly
+from trapezia.data.media.parts import SUFFIXES
 from trapezia.data.preparation.request import Request, difference
 from trapezia.data.reading import SourceFile
 from trapezia.data.sources import list_files
@@ -51,6 +52,7 @@ def plan_files(request: Request, tokenizer: Tokenizer, out: Path) -> list[Source
     list_source = list_quietly if request.media else list_files
     if not path.is_file():
         files = list_source(request.source)
+        _check_not_media(files, request)
         _check_folder(out, files, request)
         if _create(path, settings, files):
             return files
@@ -137,12 +139,20 @@ def _create(path: Path, settings: dict[str, Any], files: Sequence[SourceFile]) -
     return True
 
 
+def _check_not_media(files: Sequence[SourceFile], request: Request) -> None:
+    if files and not request.adopt and all(file.name.lower().endswith(SUFFIXES) for file in files):
+        raise UserError(
+            f"{files[0].name} is media, which needs text to go with it. List the files in a JSONL, or in a "
+            "CSV with the header path,label, and prepare that."
+        )
+
+
 def _check_folder(out: Path, files: Sequence[SourceFile], request: Request) -> None:
     if request.adopt:
         return
     if inside := next((file for file in files if Path(file.name).is_relative_to(out)), None):
         raise UserError(f"{inside.name} lies inside --out. Give the prepared data a folder of its own.")
-    if (out / WORK / "compression.json").exists():
+    if (out / WORK / COMPRESSION_PLAN).exists():
         raise UserError(f"{out} holds an unfinished compression. Use another --out.")
     shards = [*out.glob("tokens-*.bin"), *out.glob("documents-*.bin")]
     if shards and not (out / WORK).is_dir():

@@ -19,6 +19,7 @@ from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.preparation import media, media_plan, shard_files, workers
+from trapezia.data.sampler import Sampler
 from trapezia.errors import MachineFault
 from trapezia.lock import locked
 
@@ -91,6 +92,41 @@ def test_a_folder_with_a_table_of_labels_needs_no_flag(prepare, source, tmp_path
     result = cli("prepare", source, "--tokenizer", source / "tiny.model", "--out", tmp_path / "out", "--json")
     assert result.json["documents"] == 3 and result.json["media_tokens"] > 0
     assert "left out" not in result.err and decoded == ["0.mkv", "tone.wav"]
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "widths"),
+    [("0.mkv", (), (192, 320)), ("0.mkv", ("--media.sound_tokens", 0), (192, 0)), ("tone.wav", (), (0, 320))],
+)
+def test_a_set_has_no_features_of_a_kind_that_it_lacks(prepare, source, tmp_path, file, flags, widths):
+    """A model would get a projection that is never trained, and send its prompts through it."""
+    (source / "a.csv").write_text(f"path,label\n{file},a boat\n")
+    prepare("out", *flags, listing="a.csv")
+    dataset = open_media_dataset(tmp_path / "out")
+    assert (dataset.picture_features, dataset.sound_features) == widths
+    assert Sampler([dataset], context=32, seed=0).batch([0]).media.features.shape[1] == max(widths)
+
+
+@pytest.mark.parametrize(
+    ("files", "labels", "warning"),
+    [
+        ("012345", "aaabbb", "in order of its labels"),
+        ("012345", "ababab", None),
+        ("012345", "aaaaaa", None),
+        ("012301", "abcdef", "1 of the 1 validation documents"),
+    ],
+)
+def test_a_split_that_would_mislead_is_warned_of(prepare, source, files, labels, warning):
+    rows = "".join(f"{file}.mkv,{label}\n" for file, label in zip(files, labels, strict=True))
+    (source / "a.csv").write_text(f"path,label\n5.mkv,\n{rows}")
+    result = prepare("out", "--validation_tokens", 1, listing="a.csv")
+    assert result.status == 0 and (warning in result.err if warning else "warning" not in result.err)
+
+
+def test_media_files_are_not_taken_for_their_list(prepare, source, tmp_path, cli):
+    words = "--tokenizer", source / "tiny.model", "--out", tmp_path / "out"
+    assert "List the files" in cli("prepare", source / "*.mkv", *words).error
+    assert "List the files" in prepare("out", listing="tone.wav").error
 
 
 def test_parts_and_stops_change_no_byte_and_repeat_no_work(prepare, tmp_path, monkeypatch, decoded):
@@ -212,11 +248,12 @@ def test_compression_keeps_the_text_the_split_and_all_of_the_support(compress, t
                     torch.testing.assert_close(*content)
 
 
-def test_compression_continues_after_a_stop(compress, tmp_path, monkeypatch):
+def test_compression_continues_after_a_stop(compress, tmp_path, monkeypatch, cli):
     flags = "--media.picture_tokens", 2
     with monkeypatch.context() as patch:
         before_write(patch, 7, stop)
         assert compress("stopped", *flags).status == 75
+    assert "`trapezia aperture compress` again" in cli("verify", tmp_path / "stopped").error
     assert "picture_tokens was 2, and is now 3" in compress("stopped", "--media.picture_tokens", 3).error
     assert compress("stopped", *flags).json == compress("stopped", *flags).json
     compress("whole", *flags)
