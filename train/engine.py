@@ -7,7 +7,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from trapezia.models.media import Media
 from trapezia.models.weights import save_pickled
 from trapezia.train.config import OptimizerConfig, TrainConfig
 from trapezia.train.deepspeed_settings import STATE, engine_settings
+from trapezia.train.gradient_order import Arrivals
 from trapezia.train.schedule import split_batch
 from trapezia.train.team import Team
 
@@ -36,6 +37,7 @@ class Update:
     loss: Tensor  # this rank's share of the global batch's mean
     grad_norm: Tensor | float  # before clipping
     applied: bool
+    arrivals: tuple[str, ...]  # the weights whose gradients were sent, which all ranks must agree on
 
 
 class Engine:
@@ -68,6 +70,9 @@ class Engine:
             raise UserError(f"DeepSpeed refuses deepspeed.settings: {cause}") from error
         # DeepSpeed's own group would give up after 10 minutes, whatever the run's time-out.
         self.inner.data_parallel_group.set_timeout(config.deepspeed.collective_timeout)
+        # Only ZeRO 1 without overlap waits for the last gradient, and then sends them in the weights' order.
+        in_order = config.deepspeed.zero_stage > 1 or self.inner.zero_overlap_comm()
+        self._arrivals = Arrivals(model, in_order=in_order)
 
     def train_step(self, batch: Batch, targets: int, rate: float) -> Update:
         """One update from this rank's share of a global batch that has `targets` targets in all."""
@@ -83,7 +88,8 @@ class Engine:
             self.inner.backward(share * weight, scale_wrt_gas=False)
             self.inner.step()
         applied = self.inner.was_step_applied()
-        return Update(torch.stack(shares).sum(), self.inner.get_global_grad_norm() if applied else 0, applied)
+        grad_norm = self.inner.get_global_grad_norm() if applied else 0
+        return Update(torch.stack(shares).sum(), grad_norm, applied, self._arrivals.take())
 
     @torch.no_grad()
     def summed_loss(self, batch: Batch) -> Tensor:
@@ -173,6 +179,9 @@ class Engine:
         return (batch[start : start + self.micro] for start in range(0, len(batch), self.micro))
 
     def _summed_loss(self, batch: Batch) -> Tensor:
+        if batch.sizes is not None and batch.resets is None and self.team.ranks.world_size > 1:
+            # Another rank's rows may need joining, and a mixer may build another graph for resets.
+            batch = replace(batch, resets=np.zeros(batch.inputs.shape, bool))
         batch = batch.without_padding()
         resets = None if batch.resets is None else self._to_device(batch.resets)
         media = None if batch.media is None else Media(*map(self._to_device, batch.media))

@@ -13,6 +13,7 @@ from trapezia.data.read_ahead import read_ahead
 from trapezia.errors import UserError
 from trapezia.models.costs import training_flops_per_token
 from trapezia.stopping import Stopped, StopRequest
+from trapezia.train.gradient_order import digest, mixed_up
 from trapezia.train.hardware import peak_memory
 from trapezia.train.metrics import Record, finite
 from trapezia.train.schedule import learning_rate, saves_at, tokens_through, validates_at
@@ -95,7 +96,10 @@ class Loop:
             memory=peak_memory(self.team.device),
             stop=self.stop.reason() is not None,
             save=self.checkpoints.is_overdue() or self.metrics.fault is not None,
+            arrivals=digest(update.arrivals),
         )
+        if len(set(pooled["arrivals"])) > 1:
+            raise mixed_up(step, self.team.gather(update.arrivals))
         seconds = time.perf_counter() - started
         tokens = tokens_through(config, step)
         speed = (tokens - tokens_through(config, step - 1)) / seconds

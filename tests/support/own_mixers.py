@@ -16,6 +16,7 @@ from torch import nn
 
 from trapezia.models.mamba2 import Mamba2
 from trapezia.models.mamba3 import Mamba3
+from trapezia.ranks import current_ranks
 
 SCALE = torch.tensor(0.5)
 
@@ -51,6 +52,18 @@ class Growing(nn.Module):
 
     def forward(self, hidden, state, resets, scan):
         return hidden, hidden if state is None else torch.cat([state, hidden], 1)
+
+
+class Fickle(nn.Module):
+    """Uses its layers in an order, or else uses the one, that depends on the rank."""
+
+    def __init__(self, config, both=True):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(config.d_model, config.d_model) for _ in range(2))
+        self.order = [0, 1][:: -1 if current_ranks().rank else 1][: 1 + both]
+
+    def forward(self, hidden, state, resets, scan, placement=None):
+        return sum(self.layers[number](hidden) for number in self.order), None
 
 
 class Skipless(Mamba3):

@@ -5,6 +5,7 @@ import json
 import pytest
 from safetensors.torch import load
 
+from support.own_mixers import working_among_mixers
 from support.scripted_ranks import masked
 from support.tiny_data import tiny_dataset
 from support.training import PAPERS_RATE, column, final_weights, run_script, train_words
@@ -14,6 +15,8 @@ from trapezia.runs import RunFolder
 STAGES = (1, 2, 3)
 # As at the paper's size: several buckets, and an embedding that is larger than one.
 SMALL_BUCKETS = "{zero_optimization: {reduce_bucket_size: 24000}}"
+FICKLE = {"model.mixer": "lab.awkward:Fickle", "steps": 2, "checkpoint.every": 1}
+NO_OVERLAP = {"deepspeed.settings": "{zero_optimization: {overlap_comm: false}}"}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +34,7 @@ def outcomes(data, runs):
         (runs / node).mkdir()
         tiny_dataset(runs / node, documents=10, seed=ord(node), validation_tokens=0)
     apart = [[0, "on_its_own_disk", str(runs / "a")], [1, "on_its_own_disk", str(runs / "b")]]
+    one_layer = {"model.mixer_options": "{both: false}"}
     scenes = {
         "own runs": (train_words(data, "run"), apart),
         "own data": (train_words("dataset", runs / "own data"), apart),
@@ -40,6 +44,9 @@ def outcomes(data, runs):
         "full disk": (words("full"), [[1, "disk_full", 5]]),
         "nan": (words("nan", steps=3), [[1, "poisoned", [2]]]),
         "clock": (words("clock", steps=3), [[1, "overdue"]]),
+        "other order": (words("other order", **FICKLE), []),
+        "other weights": (words("other weights", **FICKLE | NO_OVERLAP | one_layer), []),
+        "any order": (words("any order", **FICKLE | NO_OVERLAP), []),
     }
     for stage, rank, name in zip(STAGES, (1, 0, 1), ("SIGUSR1", "SIGTERM", "SIGTERM"), strict=True):
         assert main(words(f"regrouped{stage}", stage, stop_at=2)) == 75
@@ -49,7 +56,9 @@ def outcomes(data, runs):
             f"resumed{stage}": (words(f"resumed{stage}", stage), []),
             f"regrouped{stage}": (words(f"regrouped{stage}", stage, stop_at=5), []),
         }
-    return run_script(runs / "script", scenes)
+    with working_among_mixers(runs):
+        assert main(words("one order", **FICKLE)) == 0
+        return run_script(runs / "script", scenes)
 
 
 def statuses(outcome):
@@ -100,6 +109,20 @@ def test_a_run_moves_from_one_rank_to_two_and_back(outcomes, runs, cli, data, fi
     ]
     assert column(run, "loss") == pytest.approx(column(finished, "loss"), abs=1e-5)
     assert not list(run.glob("checkpoints/.*"))
+
+
+@pytest.mark.parametrize(("scene", "advice"), [("other order", "overlap_comm"), ("other weights", "by 0")])
+def test_ranks_that_would_sum_unlike_gradients_stop_before_saving(outcomes, runs, scene, advice):
+    assert statuses(outcomes[scene]) == [2, 2]
+    message = outcomes[scene][0]["err"]
+    assert "mixer.layers.0." in message and "mixer.layers.1." in message and advice in message
+    assert not RunFolder(runs / scene).checkpoint_steps()
+
+
+def test_without_overlap_the_order_of_the_gradients_is_free(outcomes, runs):
+    assert statuses(outcomes["any order"]) == [0, 0]
+    for name in ("loss", "grad_norm"):
+        assert column(runs / "any order", name) == pytest.approx(column(runs / "one order", name), rel=1e-4)
 
 
 def test_zero_3_is_not_resumed_on_another_number_of_ranks(outcomes, runs):

@@ -212,7 +212,12 @@ def test_two_ranks_give_the_losses_and_validation_of_one(run, tmp_path):
     scenes = {
         str(stage): (words(tmp_path / str(stage), **{"deepspeed.zero_stage": stage}), []) for stage in (1, 3)
     }
-    run_script(tmp_path / "script", scenes)
+    # A step's longest sample has no padding and the others have, so one rank alone may need resets.
+    mamba2 = {"model.mixer": "mamba2", "model.dynamics": "rotary", "batch.size": 2}
+    assert main(words(tmp_path / "one", **mamba2)) == 0
+    run_script(tmp_path / "script", scenes | {"mamba2": (words(tmp_path / "two", **mamba2), [])})
+    for name in ("loss", "grad_norm"):
+        assert column(tmp_path / "two", name) == pytest.approx(column(tmp_path / "one", name), rel=1e-4)
     for stage in scenes:
         for name in ("loss", "validation_scaled_accuracy"):
             assert column(tmp_path / stage, name) == pytest.approx(column(run, name), abs=1e-5)
