@@ -11,7 +11,7 @@ from torch import Tensor
 from trapezia.errors import UserError
 from trapezia.files import Format, atomic_file, read_json
 from trapezia.models import official
-from trapezia.models.config import ModelConfig
+from trapezia.models.config import ModelConfig, check_trusted
 from trapezia.models.weights import HEAD, SAFETENSORS, checked_weights, read_weights
 
 MODEL = Format("trapezia.model", 1)
@@ -55,12 +55,7 @@ def read_config(folder: Path, trust_code: bool = False) -> ModelConfig:
     Building a model imports the mixer that they name, so any but ours is refused without `trust_code`.
     """
     config = _read_config(folder)
-    if config.has_own_mixer and not trust_code:
-        raise UserError(
-            f"The model in {folder} has the mixer {config.mixer}, so loading it runs the Python module "
-            f"{config.mixer.partition(':')[0]}. If you trust that code, pass --trust_code, or "
-            "trust_code=True to trapezia.load."
-        )
+    check_trusted(config, folder, trust_code)
     return config
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from trapezia.errors import UserError
@@ -244,6 +245,16 @@ class ModelConfig:
     @property
     def mlp_width(self) -> int:
         return _round_up(self.d_mlp, MLP_MULTIPLE)
+
+
+def check_trusted(config: ModelConfig, source: Path | str, trust_code: bool) -> None:
+    """Refuse a user's mixer that stored settings name: building the model would import it."""
+    if config.has_own_mixer and not trust_code:
+        raise UserError(
+            f"The model in {source} has the mixer {config.mixer}, so loading it runs the Python module "
+            f"{config.mixer.partition(':')[0]}. If you trust that code, pass --trust_code; in a study, "
+            "set train.trust_code, and give trapezia.load trust_code=True."
+        )
 
 
 def added_defaults() -> dict[str, object]:

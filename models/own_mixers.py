@@ -1,7 +1,7 @@
 """A researcher's own mixer, named as `module:Class`.
 
-Whoever holds a `ModelConfig` that names one has agreed to run it: `checkpoint.read_config` makes none
-from a checkpoint without `trust_code`.
+Whoever holds a `ModelConfig` that names one has agreed to run it: one that is read from a checkpoint or
+a run's folder must first pass `config.check_trusted`.
 """
 
 import importlib

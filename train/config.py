@@ -178,7 +178,7 @@ class TrainConfig:
         init_from: Take the model and its initial weights from this run, checkpoint or hub id.
         stop_at: Save at this step and exit as stopped.
         peak_tflops: One device's peak rate, for MFU. Unset, it is looked up or measured.
-        trust_code: Import the mixer that the model in init_from names as module:Class.
+        trust_code: Import the mixer that the model in init_from or run_dir names as module:Class.
     """
 
     run_dir: str | None = None

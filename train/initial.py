@@ -6,7 +6,7 @@ from pathlib import Path
 from trapezia.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from trapezia.errors import UserError
 from trapezia.models.checkpoint import read_config, read_model
-from trapezia.models.config import ModelConfig
+from trapezia.models.config import ModelConfig, check_trusted
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.loading import assemble, locate
@@ -27,7 +27,9 @@ def with_source_model(config: TrainConfig, known: ModelConfig | None = None) -> 
     """Take the model's settings from `init_from`. A resumed run knows them, and its source may be gone."""
     if config.init_from is None:
         return config
-    model = known or _source_model(config, locate(config.init_from))
+    model = known or read_config(locate(config.init_from), trust_code=True)
+    # A user who names its mixer in model.mixer has agreed to run it.
+    check_trusted(model, config.init_from, config.trust_code or model.mixer == config.model.mixer)
     stated = {
         name: value
         for name, value in asdict(config.model).items()
@@ -42,12 +44,6 @@ def with_source_model(config: TrainConfig, known: ModelConfig | None = None) -> 
                 "Leave it out: init_from brings the model's settings."
             )
     return replace(config, model=model)
-
-
-def _source_model(config: TrainConfig, folder: Path) -> ModelConfig:
-    """A user who names the checkpoint's mixer in model.mixer has agreed to run it."""
-    named = read_config(folder, trust_code=True).mixer == config.model.mixer
-    return read_config(folder, config.trust_code or named)
 
 
 def initial_model(config: TrainConfig, tokenizer: Tokenizer | None, *, resumed: bool) -> LanguageModel:

@@ -48,7 +48,7 @@ def test_it_is_imported_from_a_checkpoint_only_on_request(settings, tmp_path):
     model, tokens, module = tiny_model(**settings), random_tokens(1, 9), settings["mixer"].split(":")[0]
     save_model(tmp_path / "saved", model.config, model.state_dict())
     forget_mixers()
-    with pytest.raises(UserError, match=f"runs the Python module {module}.*--trust_code, or trust_code=True"):
+    with pytest.raises(UserError, match=f"runs the Python module {module}.*--trust_code.*trust_code=True"):
         trapezia.load(tmp_path / "saved")
     assert module.split(".")[0] not in sys.modules
 

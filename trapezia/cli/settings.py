@@ -7,6 +7,7 @@ from typing import Any, get_origin
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.errors import UserError
+from trapezia.models.config import check_trusted
 from trapezia.runs import RunFolder
 from trapezia.train.config import TrainConfig, load_config, preset_names, to_flat
 from trapezia.train.schema import keys_of
@@ -41,5 +42,7 @@ def config_of(args: Namespace) -> TrainConfig:
     if args.config is not None:
         return load_config(args.config, overrides)
     if "run_dir" in overrides and (run := RunFolder(Path(overrides["run_dir"]).expanduser())).exists():
-        return load_config(run.config, overrides)
+        config = load_config(run.config, {"trust_code": False, **overrides})  # a folder cannot trust itself
+        check_trusted(config.model, run.path, config.trust_code or "model.mixer" in overrides)
+        return config
     raise UserError(f"--config is missing. Give a YAML file or a preset: {', '.join(preset_names())}.")
