@@ -148,3 +148,14 @@ def test_tiny_grows_to_hold_any_media_set_and_plan_agrees(cli, tmp_path):
     assert (model.config.d_state, model.config.media_pairs) == (64, 16)
     assert cli("plan", *words[1:], "--json").json["parameters"] == sum(map(torch.numel, model.parameters()))
     assert "only 8 pairs are non-rotary" in cli("plan", *words[1:], "--model.d_state=32").error
+
+
+def test_a_study_refuses_another_bank_before_it_starts(cli, mixed, tmp_path):
+    other = tiny_media_dataset(tmp_path, documents=10, recipe=replace(RECIPE, time_periods=(2.0, 32.0)))
+    study = {
+        "train": {"extends": "tiny", "data.path": str(other), "init_from": str(mixed)},
+        "arms": {"a": {}},
+    }
+    (tmp_path / "study.yaml").write_text(json.dumps(study))
+    error = cli("study", "--config", tmp_path / "study.yaml", "--out", tmp_path / "out").error
+    assert "different frequency banks" in error and not (tmp_path / "out").exists()

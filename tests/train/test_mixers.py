@@ -52,9 +52,9 @@ def test_it_trains_is_probed_and_reloads_whole(trained):
 
 
 @pytest.mark.parametrize("stage", [1, pytest.param(3, marks=pytest.mark.slow)])
-def test_it_resumes_with_no_flag(cli, data, trained, stage):
+def test_it_resumes(cli, data, trained, stage):
     assert cli(*train_words(data, "run", HYBRID | {"stop_at": 2, "deepspeed.zero_stage": stage})).status == 75
-    assert cli("train", "--run_dir", "run").status == 0
+    assert cli("train", "--run_dir", "run", "--trust_code").status == 0
     assert column(Path("run"), "loss") == pytest.approx(column(trained, "loss"), abs=1e-5)
     assert stage == 3 or final_weights(Path("run")) == final_weights(trained)
     trapezia.load("run", device="cpu", trust_code=True)
@@ -66,6 +66,10 @@ def test_no_command_imports_it_unasked(cli, data, trained, books):
         ["eval", "pg19", trained, "--data", books, "--lengths=128", "--limit=1", "--out=result"],
         ["plan", "--config=tiny", "--init_from", trained],
         train_words(data, "run", {"init_from": trained, "steps": 1}),
+        # The folder's own config.yaml now names the mixer, and says that it is trusted.
+        train_words(data, "run", {"init_from": trained, "steps": 1}),
+        ["plan", "--run_dir=run"],
+        ["train", "--run_dir=run"],
     ]
     for words in commands:
         forget_mixers()
@@ -136,6 +140,14 @@ def test_a_study_refuses_a_mixer_that_cannot_be_built_before_it_starts(cli, chan
     Path("gated.yaml").write_text(example("gated.yaml"))
     assert message in cli("study", "--config=gated.yaml", "--out=out", "--set", f"arms.gated.{change}").error
     assert not Path("out").exists()
+
+
+def test_a_study_refuses_to_start_from_a_mixer_that_it_does_not_trust(cli, trained):
+    forget_mixers()
+    error = cli(
+        "study", "--config=tiny", "--out=out", "--set", "arms={tuned: {}}", f"train.init_from={trained}"
+    ).error
+    assert "trust_code" in error and "lab" not in sys.modules and not Path("out").exists()
 
 
 @pytest.mark.slow

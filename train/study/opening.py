@@ -9,10 +9,14 @@ from trapezia.data.dataset import is_prepared
 from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint
 from trapezia.files import Format, write_text
+from trapezia.models.loading import locate
+from trapezia.models.own_mixers import own_mixer
 from trapezia.runs import RunFolder
 from trapezia.train import provenance
 from trapezia.train.config import TrainConfig
-from trapezia.train.corpus import open_sampler, with_room_for_media
+from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media
+from trapezia.train.initial import with_source_model
+from trapezia.train.media import recipe_for, with_media
 from trapezia.train.study.commands import SMOKE
 from trapezia.train.study.config import Study
 from trapezia.train.study.folder import StudyFolder
@@ -64,11 +68,15 @@ def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> None:
     is_unmade = config.task.name or (is_own and not is_prepared(str(config.data.path)))
     config = config if is_unmade else with_room_for_media(config)
     sampler = None if is_unmade else open_sampler(config)
-    if config.model.has_own_mixer and not config.init_from:
-        from trapezia.models.own_mixers import own_mixer
-
-        own_mixer(config.model)
-    if (earlier := provenance.read_earlier(run)) is None:
+    earlier = provenance.read_earlier(run)
+    if earlier or not config.init_from or _has_model(config.init_from):
+        settled = with_source_model(config, earlier.config.model if earlier else None)
+        if sampler is not None and earlier is None:
+            settled = with_media(settled, feed_of(sampler))
+            recipe_for(settled, feed_of(sampler), None)
+        if settled.model.has_own_mixer:
+            own_mixer(settled.model)
+    if earlier is None:
         return
     before = earlier.config.model
     model = provenance.with_sizes_of(config.model, before)
@@ -79,6 +87,14 @@ def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> None:
     except UserError as error:
         cause = str(error).rpartition(". ")[0]  # The advice is for one run, not for a study.
         raise UserError(f"{cause}. Undo the change, delete that folder, or choose another --out.") from error
+
+
+def _has_model(source: str) -> bool:
+    """Not if it is on the hub, or is a run that has yet to save."""
+    try:
+        return Path(source).expanduser().exists() and locate(source).is_dir()
+    except UserError:
+        return False
 
 
 def _check_same_data(folder: StudyFolder, data: dict[str, Any]) -> None:
