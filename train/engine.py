@@ -23,10 +23,11 @@ from trapezia.models.initialise import projections
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.media import Media
 from trapezia.models.weights import save_pickled
-from trapezia.train.config import OptimizerConfig, TrainConfig
+from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import STATE, engine_settings
 from trapezia.train.gradient_order import Arrivals
 from trapezia.train.schedule import split_batch
+from trapezia.train.sections import OptimizerConfig
 from trapezia.train.team import Team
 
 TORCH_LINEAR = torch.nn.functional.linear
@@ -94,11 +95,13 @@ class Engine:
     @torch.no_grad()
     def summed_loss(self, batch: Batch) -> Tensor:
         """Under ZeRO 3 all ranks must make equally many passes."""
-        return torch.stack([self._summed_loss(part) for part in self._passes(batch)]).double().sum()
+        with self._evaluating():
+            return torch.stack([self._summed_loss(part) for part in self._passes(batch)]).double().sum()
 
     @torch.no_grad()
     def logits(self, inputs: np.ndarray) -> Tensor:
-        return self.inner(self._to_device(inputs)).logits
+        with self._evaluating():
+            return self.inner(self._to_device(inputs)).logits
 
     def weights(self) -> dict[str, Tensor]:
         """The whole weights, on the first rank at least. All ranks call it."""
@@ -174,6 +177,15 @@ class Engine:
     def close(self) -> None:
         self.inner.destroy()
         torch.nn.functional.linear = TORCH_LINEAR  # ZeRO 3 replaces it for the whole process
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Only a user's mixer may act otherwise in training, as dropout does."""
+        self.model.train(not self.model.config.has_own_mixer)
+        try:
+            yield
+        finally:
+            self.model.train()
 
     def _passes(self, batch: Batch) -> Iterator[Batch]:
         return (batch[start : start + self.micro] for start in range(0, len(batch), self.micro))

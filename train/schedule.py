@@ -4,7 +4,8 @@ import math
 
 from trapezia.data.curriculum import TaskBatches
 from trapezia.errors import UserError
-from trapezia.train.config import BatchConfig, OptimizerConfig, TrainConfig
+from trapezia.train.config import TrainConfig
+from trapezia.train.sections import BatchConfig, OptimizerConfig
 
 
 def warmup_steps(optimizer: OptimizerConfig, steps: int) -> int:

@@ -6,10 +6,11 @@ import pytest
 
 from trapezia.errors import UserError
 from trapezia.models.costs import parameter_count
-from trapezia.train.config import BatchConfig, TrainConfig, load_config, to_yaml
+from trapezia.train.config import TrainConfig, load_config, to_yaml
 from trapezia.train.deepspeed_settings import engine_settings
 from trapezia.train.schedule import learning_rate, split_batch
 from trapezia.train.schema import keys_of
+from trapezia.train.sections import BatchConfig
 
 
 @pytest.mark.parametrize(
