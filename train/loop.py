@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import time
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+import torch
 
 from trapezia.console import log, progress, warn
 from trapezia.data.batch import Batch, rank_indices, step_indices
@@ -87,6 +90,8 @@ class Loop:
         batch, waited = next(batches)
         targets = self.feed.batches.target_count(step_indices(step - 1, config.batch.size))
         rate = learning_rate(config.optimizer, step, config.steps)
+        if config.model.has_own_mixer:  # It may draw random numbers, which a resumed run must draw alike.
+            torch.manual_seed(zlib.crc32(f"{config.seed}/{step}/{self.team.ranks.rank}".encode()))
         update = self.engine.train_step(batch, targets, rate)
         # The step's one read from the device.
         pooled = self.team.pool(

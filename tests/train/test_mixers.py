@@ -15,10 +15,12 @@ from trapezia.cli.main import COMMANDS, main, parse
 from trapezia.models.costs import parameter_count
 from trapezia.models.initialise import build_model
 from trapezia.train.config import load_config, to_yaml
+from trapezia.train.corpus import open_sampler
 
 # A user's mixer in one layer, and attention in the other.
 HYBRID = {
     "model.mixer": "lab.awkward:Summing",
+    "model.mixer_options": "{dropout: 0.2}",
     "model.attention_every": 2,
     "model.kv_heads": 1,
     "data.reset_documents": True,
@@ -58,6 +60,16 @@ def test_it_resumes(cli, data, trained, stage):
     assert column(Path("run"), "loss") == pytest.approx(column(trained, "loss"), abs=1e-5)
     assert stage == 3 or final_weights(Path("run")) == final_weights(trained)
     trapezia.load("run", device="cpu", trust_code=True)
+
+
+def test_it_is_validated_without_its_dropout(data, trained):
+    sampler = open_sampler(load_config(trained / "config.yaml"))
+    batch = sampler.validation_batch(range(sampler.validation_samples(300)), 300)
+    inputs, resets, targets = map(torch.from_numpy, (batch.inputs, batch.resets, batch.targets))
+    loss = trapezia.load(trained, device="cpu", trust_code=True)(inputs, resets=resets, targets=targets).loss
+    assert column(trained, "validation_loss")[-1] == pytest.approx(
+        loss.item() / (targets >= 0).sum().item(), 1e-5
+    )
 
 
 def test_no_command_imports_it_unasked(cli, data, trained, books):
