@@ -20,7 +20,9 @@ from trapezia.eval.subject import Subject
 if TYPE_CHECKING:
     from trapezia.data.media.encoding import Encoder
 
-SAMPLED_BYTES = 1 << 16  # from each of a file's start, middle and end
+# Uncompressed recordings of one length may differ only in a short event, so samples cannot tell them apart.
+READ_WHOLE_BYTES = 1 << 24
+SAMPLED_BYTES = 1 << 20  # from each of a larger file's start, middle and end
 REMEMBERED_CLIPS = 16  # neighbouring items often ask about one clip
 
 
@@ -40,7 +42,7 @@ LazyDocument = Sequence[np.ndarray | LazyClip]
 def clip_in_file(part: MediaPart, where: str) -> LazyClip:
     """`where` is what named the file. A file that is missing shows now, and not when its turn comes."""
     try:
-        origin = _sampled(part)
+        origin = _origin(part)
     except UserError as error:
         raise type(error)(f"{where}: {error}") from error
     return LazyClip(part.type, origin, part.span, read=partial(_from_file, part, origin, where))
@@ -82,7 +84,10 @@ def with_clips_shuffled(documents: Sequence[LazyDocument]) -> list[LazyDocument]
     for kind in {clip.kind for clip in clips}:
         ring = [clip for clip in clips if clip.kind == kind]
         if len(ring) < 2:
-            raise UserError(f"--shuffle_media needs two different clips of each kind, and has one of {kind}.")
+            raise UserError(
+                f"--shuffle_media needs two different clips of each kind, and has one of {kind}. Score more "
+                "of them, or leave the flag out."
+            )
         ring = [ring[index] for index in np.random.default_rng(0).permutation(len(ring))]
         others |= zip(ring, ring[1:] + ring[:1], strict=True)
     return [[others[part] if isinstance(part, LazyClip) else part for part in each] for each in documents]
@@ -117,7 +122,7 @@ def _from_file(part: MediaPart, origin: str, where: str, subject: Subject) -> Cl
 
 
 @lru_cache(maxsize=REMEMBERED_CLIPS)
-def _encoded(recipe: MediaRecipe, part: MediaPart, _origin: str) -> Clip:
+def _encoded(recipe: MediaRecipe, part: MediaPart, _fingerprint: str) -> Clip:
     return _encoder(recipe).encode(part)
 
 
@@ -128,12 +133,14 @@ def _encoder(recipe: MediaRecipe) -> "Encoder":
     return Encoder(recipe)
 
 
-def _sampled(part: MediaPart) -> str:
-    """A fingerprint of the size and three blocks. Every rank takes it, and a benchmark is many gigabytes."""
+def _origin(part: MediaPart) -> str:
+    """A fingerprint of the file. Every rank takes it, and a benchmark is many gigabytes."""
     size = part.check_file().st_size
     try:
         with part.path.open("rb") as file:
-            starts = 0, size // 2, max(size - SAMPLED_BYTES, 0)
+            if size <= READ_WHOLE_BYTES:
+                return fingerprint([file.read()])
+            starts = 0, size // 2, size - SAMPLED_BYTES
             return fingerprint([str(size), *(os.pread(file.fileno(), SAMPLED_BYTES, at) for at in starts)])
     except OSError as error:
         raise unreadable(part.path, error) from error

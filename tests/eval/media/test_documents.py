@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from support import tiny_media
+from support.media_files import tone, write_sound
 from support.tiny_checkpoints import tiny_checkpoint, write_rows
 from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.media.parts import MediaPart
@@ -126,6 +127,19 @@ def test_features_do_not_follow_the_models_precision(checkpoint, clips):
     assert torch.equal(
         clip.sound.features, checkpoint.encoder.encode(MediaPart("video", part)).sound.features
     )
+
+
+def test_recordings_that_differ_only_in_a_short_event_are_different_clips(cli, checkpoint, tmp_path):
+    rows = []
+    for second in (3, 4):
+        samples = np.zeros(12 * 16_000, np.float32)
+        samples[second * 16_000 :][:8_000] = tone(0.5)
+        path = write_sound(tmp_path / f"{second}.wav", samples)
+        rows.append({"content": [{"type": "audio", "path": str(path)}, "a bell"]})
+    data = write_rows(tmp_path / "bells.jsonl", rows)
+    _, (first, second) = scored(cli, checkpoint.folder, "--data", data, "--shuffle_media")
+    assert first["clip"] != second["clip"]
+    assert first["shuffled_nll"] == pytest.approx(second["nll"])
 
 
 def test_a_model_without_sound_takes_a_videos_picture_and_no_audio(cli, media_checkpoint, clips, tmp_path):
