@@ -263,3 +263,19 @@ def test_media_that_do_not_fit_are_refused(settings, length, message):
     for call in (model, lambda *ids, media: streaming.prefill(model, *ids, media=media)):
         with pytest.raises(UserError, match=message):
             call(tokens, media=random_media())
+
+
+@every_model
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_under_autocast_half_precision_features_give_the_fp32_gradients(settings, device):
+    def gradients(media, *, bf16):
+        model, tokens = tiny_model(**MEDIA, **settings).float().to(device), random_tokens(2, 21).to(device)
+        with torch.autocast(device, torch.bfloat16, enabled=bf16):
+            loss = model(tokens, resets=tokens < 5, targets=tokens, media=Media.of(media, device)).loss
+        loss.backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()]).cpu()
+
+    media = random_media()
+    for exact, halved in ((media, media._replace(features=media.features.half())), (None, None)):
+        found, expected = gradients(halved, bf16=True), gradients(exact, bf16=False)
+        assert 0 < (found - expected).norm() / expected.norm() < 0.05
