@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, combinations
 from statistics import mean
 from typing import Any
 
@@ -99,3 +99,9 @@ def _check_sweep(candidates: Sequence[Candidate], name: str) -> None:
                     f"{first.run.path} and {other.run.path} are both {name}, and differ in {key}. "
                     "Give them different `arm` labels, or report them apart."
                 )
+    for one, other in combinations(candidates, 2):
+        if all(one.config[key] == other.config[key] for key in SWEPT):
+            raise UserError(
+                f"{one.run.path} and {other.run.path} are both {name} with the same rate and seed, and would "
+                "count as two seeds. Leave one out."
+            )

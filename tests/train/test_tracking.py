@@ -137,6 +137,8 @@ def test_validation_selects_and_only_the_selected_meet_the_test_set(run, tmp_pat
     assert "Not trained to the end" in cli("tracking", tmp_path / "a", "--unfinished", "--samples", 1).out
     copy_with(run, tmp_path / "e", {}, arm=label, batch=("size: 8", "size: 16"))
     assert "differ in batch.size" in cli("tracking", tmp_path / "b", tmp_path / "e").error
+    copy_with(tmp_path / "b", tmp_path / "f", {})
+    assert "same rate and seed" in cli("tracking", tmp_path / "b", tmp_path / "f").error
 
 
 def test_a_later_rank_helps_to_test_and_leaves_the_report_to_the_first(run, tmp_path, cli, monkeypatch):
