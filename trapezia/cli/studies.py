@@ -43,8 +43,11 @@ def add_set_flag(parser: ArgumentParser) -> None:
 
 
 def study_of(args: Namespace) -> Study:
-    seeds = {"seeds": args.seeds} if args.get("seeds") else {}
-    return load_study(args.config, parse_assignments(args.set or []) | seeds)
+    return load_study(args.config, overrides_of(args))
+
+
+def overrides_of(args: Namespace) -> dict[str, Any]:
+    return parse_assignments(args.set or []) | ({"seeds": args.seeds} if args.get("seeds") else {})
 
 
 def folder_of(path: str) -> StudyFolder:

@@ -14,7 +14,7 @@ from pathlib import Path
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.result import Result
-from trapezia.cli.studies import add_study_flags, folder_of, opened, parsed, run_locally, study_of
+from trapezia.cli.studies import add_study_flags, folder_of, opened, overrides_of, parsed, run_locally
 from trapezia.errors import UserError
 from trapezia.slurm.site import Site, load_site
 from trapezia.tables import Table
@@ -36,11 +36,12 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     from trapezia.train.study.commands import steps_of
+    from trapezia.train.study.editions import study_as_begun
 
     if args.site and not (args.slurm or args.dry_run):
         raise UserError("--site describes a cluster. Add --slurm to submit to it, or leave --site out.")
-    study, site = study_of(args), load_site(args.site)
     folder = folder_of(args.out or f"runs/{Path(args.config).stem}")
+    study, site = study_as_begun(args.config, overrides_of(args), folder), load_site(args.site)
     steps = steps_of(study, folder, smoke_only=args.smoke)
     if args.dry_run:
         return _dry_run(steps, site, folder)

@@ -7,12 +7,14 @@ parallel: 2
 train:
   steps: 4000
   batch: {size: 8, micro: 8}
-  optimizer: {lr: 2.0e-3, betas: [0.9, 0.99], weight_decay: 0, warmup_fraction: 0.025}
+  # The loss sits at 0 until a longer sample fails. With a long memory for Adam's scale, that one gradient
+  # would throw the angles off.
+  optimizer: {lr: 7.0e-4, betas: [0.9, 0.9], weight_decay: 0, warmup_fraction: 0.025}
   optimizer.cosine_steps: null
   optimizer.cooldown_steps: 0
   task: {supervision: every, lengths: longest, first_length: 6, ramp: geometric, ramp_steps: 2800}
   task.initial_step: 1.5
-  task.initial_decay: 0.01
+  task.initial_decay: 0.003
   task.validation_samples: 512
 
 grid:
