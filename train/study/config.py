@@ -15,6 +15,7 @@ from trapezia.train import schema
 from trapezia.train.extending import Presets, blaming
 
 PRESETS = Path(__file__).parent / "presets"
+EARLIER = PRESETS / "earlier"  # NAME@VERSION.yaml extends the preset NAME, and restores that version's recipe
 _PRESETS = Presets(PRESETS, "study preset")
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,59}")  # safe in a path, a job's name and a shell
 OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at")
@@ -88,10 +89,22 @@ def preset_names() -> list[str]:
     return _PRESETS.names()
 
 
-def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Study:
-    """Read a preset or a YAML file, and lay overrides over it."""
+def editions_of(source: str | Path) -> list[Path]:
+    """The earlier recipes of a preset, or of those that a file extends."""
+    presets = [path.stem for path, _ in _PRESETS.layers(source) if path.parent == PRESETS]
+    return [edition for name in presets for edition in sorted(EARLIER.glob(f"{name}@*.yaml"))]
+
+
+def load_study(
+    source: str | Path, overrides: Mapping[str, Any] | None = None, edition: Path | None = None
+) -> Study:
+    """Read a preset or a YAML file, and lay overrides over it. An edition takes the place of its preset."""
+    layers = _PRESETS.layers(source)
+    if edition:
+        *shared, own = _PRESETS.layers(edition)
+        layers.insert(len(shared), own)
     values: dict[str, Any] = {"data": {}, "train": {}, "arms": {}, "grid": {}, "evaluations": {}}
-    for path, tree in _PRESETS.layers(source):
+    for path, tree in layers:
         with blaming(path):
             for key, value in tree.items():
                 _lay(values, str(key), value, path.parent)

@@ -1,29 +1,32 @@
 """A preset's recipe may improve between releases, and a folder keeps the one that it was begun with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trapezia.console import log
 from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import PRESETS, Study, load_study, preset_names
+from trapezia.train.study.config import Study, editions_of, load_study
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.opening import read_steps
-
-EARLIER = PRESETS / "earlier"  # NAME@VERSION.yaml
+from trapezia.train.study.steps import Step
 
 
 def study_as_begun(source: str, overrides: Mapping[str, Any], folder: StudyFolder) -> Study:
-    study = load_study(source, overrides)
-    editions = sorted(EARLIER.glob(f"{source.lower()}@*.yaml")) if source.lower() in preset_names() else []
-    if not editions or not folder.description.is_file() or _holds_a_run_of(folder, study):
-        return study
-    for edition in editions:
-        if _holds_a_run_of(folder, earlier := load_study(edition, overrides)):
-            log(f"{folder.path} was begun as {edition.stem}, and keeps that recipe.")
-            return earlier
-    return study
+    """The edition that shares the most settings with the folder's runs; the present one in a tie.
+
+    No run need match whole, since the overrides may name other seeds or arms, or another batch.micro.
+    """
+    editions = editions_of(source) if folder.description.is_file() else []
+    if not editions:
+        return load_study(source, overrides)
+    begun = _training_flags(read_steps(folder))
+    studies = {edition: load_study(source, overrides, edition) for edition in (None, *editions)}
+    kept = max(studies, key=lambda edition: len(begun & _training_flags(steps_of(studies[edition], folder))))
+    if kept:
+        log(f"{folder.path} was begun as {kept.stem}, and keeps that recipe.")
+    return studies[kept]
 
 
-def _holds_a_run_of(folder: StudyFolder, study: Study) -> bool:
-    begun = [list(step.command) for step in read_steps(folder) if step.command[0] == "train"]
-    return any(list(step.command) in begun for step in steps_of(study, folder))
+def _training_flags(steps: Sequence[Step]) -> set[str]:
+    """Each flag together with its values."""
+    return {flag for step in steps if step.trains for flag in " ".join(step.command).split(" --")}
