@@ -37,6 +37,11 @@ class Job:
     def first(self) -> Step:
         return next(iter(self.steps.values()))
 
+    @property
+    def needs(self) -> list[str]:
+        """An array waits for what any of its steps needs."""
+        return list(dict.fromkeys(name for step in self.steps.values() for name in step.needs))
+
     def log_name(self, index: int | str | None) -> str:
         return f"{self.name}.log" if index is None else f"{self.name}.{index}.log"
 
@@ -72,7 +77,7 @@ def write_script(job: Job, site: Site, folder: StudyFolder, into: Path, code: Sn
     if re.search(r"[\\:]", str(folder.path)):
         raise UserError(f"{folder.path} has a backslash or a colon, which jobs cannot work with. Rename it.")
     header = [f"#SBATCH {' '.join(map(_directive_word, words))}" for words in options_of(job, site, folder)]
-    if needs := job.first.needs:
+    if needs := job.needs:
         after = ", ".join(needs) if len(needs) <= 3 else f"{needs[0]} and {len(needs) - 1} more steps"
         header.append(f"# Submitted to start after {after}.")
     setup = ["set -e", *site.setup, f"export PYTHONPATH={shlex.quote(str(code.path))}{KEEP_PYTHONPATH}"]

@@ -91,12 +91,18 @@ def _to_submit(
     for step in due:
         job = waiting.get(step.name)
         changed = read_record(folder.record(step.name)).key != step.key(folder)
-        if job is None or (job["State"] == "PENDING" and (changed or new.keys() & set(step.needs))):
+        renewed = [name for name in step.needs if name in new]
+        if job is None or (job["State"] == "PENDING" and (changed or renewed)):
             new[step.name] = step
         elif changed:
             raise UserError(
                 f"{step.name} is running as job {job['id']} with other settings. "
                 "Wait for it, or `scancel` it and submit again: it continues from its last save."
+            )
+        elif step.summary and renewed:
+            raise UserError(
+                f"{step.name} is running as job {job['id']}, and would miss the new {renewed[0]}. "
+                "Wait for it, or `scancel` it, and submit again."
             )
     return list(new.values())
 
@@ -141,7 +147,7 @@ def _record(job: Job, ids: Mapping[str, str], folder: StudyFolder) -> None:
 
 
 def _submit_held(job: Job, options: Sequence[Sequence[str]], script: Path, ids: Mapping[str, str]) -> str:
-    parents = [ids[name] for name in job.first.needs if name in ids]
+    parents = [ids[name] for name in job.needs if name in ids]
     after = [f"--dependency=afterok:{':'.join(parents)}", "--kill-on-invalid-dep=yes"] if parents else []
     try:
         # The script's options again: SBATCH_PARTITION and its like would override them there, but not here.

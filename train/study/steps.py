@@ -27,7 +27,7 @@ class Step:
         output: A path that exists when the step is finished.
         needs: The steps that must finish first.
         ranks: Processes, one a GPU. None for one process that needs no GPU.
-        array: Steps that share this are one Slurm array. They have equal needs and ranks.
+        array: Steps that share this are one Slurm array. They have equal ranks, and start together.
         stops: The command ends by stopping at `output`, which counts as success.
         summary: It is done again whenever a step that it needs is.
         steps: Optimiser steps, if it trains.
