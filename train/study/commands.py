@@ -53,10 +53,11 @@ def steps_of(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> 
         before_data, before_training = _names(smoke[:1]), _names(smoke[-1:])
         steps += smoke
     if not smoke_only:
-        data = _preparation(study.data, runs, folder, before_data)
+        data = _preparation(study, runs, folder, before_data)
+        prepared = _names(data[-1:])
         runs = [_placed(run, study, folder) for run in runs]
-        training = [_training(run, [*_names(data[-1:]), *before_training]) for run in runs]
-        steps += [*data, *_in_arrays(training), *_results(study, runs, folder)]
+        training = [_training(run, [*prepared, *before_training]) for run in runs]
+        steps += [*data, *_in_arrays(training), *_results(study, runs, folder, prepared)]
     if repeated := [name for name, count in Counter(_names(steps)).items() if count > 1]:
         raise UserError(f"Two steps would be called {repeated[0]}. Rename an arm, a cell or an evaluation.")
     return steps
@@ -75,6 +76,15 @@ def _uses_study_data(run: Run) -> bool:
     return not (run.settings.get("data.path") or run.settings.get("data.mix") or run.config().task.name)
 
 
+def _command_of(evaluation: Mapping[str, Any]) -> str:
+    return " ".join(str(evaluation.get("command", "")).split())
+
+
+def _reads_study_streams(study: Study, evaluation: Mapping[str, Any]) -> bool:
+    is_aperture = _command_of(evaluation) == "eval aperture"
+    return is_aperture and bool(study.data.streams) and not evaluation.get("data")
+
+
 def _source_words(data: StudyData) -> list[str]:
     return [*data.sources, *_flags({flag: getattr(data, flag) for flag in SOURCE_FLAGS})]
 
@@ -85,9 +95,11 @@ def _tokenizer(data: StudyData, folder: StudyFolder) -> Step:
 
 
 def _preparation(
-    data: StudyData, runs: Sequence[Run], folder: StudyFolder, needs: list[str], prefix: str = ""
+    study: Study, runs: Sequence[Run], folder: StudyFolder, needs: list[str], prefix: str = ""
 ) -> list[Step]:
-    if not any(map(_uses_study_data, runs)):
+    data = study.data
+    is_scored = any(_reads_study_streams(study, evaluation) for evaluation in study.evaluations.values())
+    if not (is_scored or any(map(_uses_study_data, runs))):
         return []
     if data.streams:
         flags = {name: getattr(data, name) or None for name in STREAM_FLAGS}
@@ -132,13 +144,15 @@ def _in_arrays(training: list[Step]) -> list[Step]:
     return [replace(step, array="train") if step.ranks == 1 else step for step in training]
 
 
-def _results(study: Study, runs: Sequence[Run], folder: StudyFolder, prefix: str = "") -> list[Step]:
+def _results(
+    study: Study, runs: Sequence[Run], folder: StudyFolder, prepared: list[str], prefix: str = ""
+) -> list[Step]:
     """Every evaluation of every run, and the report."""
     evaluations = [
         step
         for run in runs
         for name in study.evaluations
-        if (step := _evaluation(study, name, run, folder, prefix)) is not None
+        if (step := _evaluation(study, name, run, folder, prepared, prefix)) is not None
     ]
     files = [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
     command = [*_report_command(study, runs), *(run.settings["run_dir"] for run in runs), *files]
@@ -151,19 +165,24 @@ def _results(study: Study, runs: Sequence[Run], folder: StudyFolder, prefix: str
 def _report_command(study: Study, runs: Sequence[Run]) -> list[str]:
     if all(run.config().task.name for run in runs):
         return ["tracking"]
-    commands = [str(flags.get("command")).split() for flags in study.evaluations.values()]
-    return ["aperture", "report"] if ["eval", "aperture"] in commands else ["compare"]
+    commands = map(_command_of, study.evaluations.values())
+    return ["aperture", "report"] if "eval aperture" in commands else ["compare"]
 
 
-def _evaluation(study: Study, name: str, run: Run, folder: StudyFolder, prefix: str) -> Step | None:
+def _evaluation(
+    study: Study, name: str, run: Run, folder: StudyFolder, prepared: list[str], prefix: str
+) -> Step | None:
     """None where the model has nothing for the probe to measure."""
-    flags, config, place = dict(study.evaluations[name]), run.config(), f"evaluations.{name}"
-    command = " ".join(str(flags.pop("command", "")).split())
+    evaluation, config, place = study.evaluations[name], run.config(), f"evaluations.{name}"
+    command = _command_of(evaluation)
+    flags = {flag: value for flag, value in evaluation.items() if flag != "command"}
     ranks = schema.coerce(f"{place}.ranks", int, flags.pop("ranks", 1))
     if not command.startswith(("eval ", "probe ")) or command.count(" ") > 1:
         raise UserError(f"{place}.command must name an evaluator or a probe, such as `eval pg19`.")
     if ranks < 1 or flags.keys() & {"name", "out", "help"}:
         raise UserError(f"{place} may not set name, out or help, and its ranks must be at least 1.")
+    if command == "eval aperture" and flags.get("data") == "validation":
+        raise UserError(f"{place}.data must be a folder of streams. Write `split: validation` instead.")
     kind, probe = command.split()
     if kind == "probe" and not (config.init_from or suits(probe, config.model)):
         return None
@@ -171,18 +190,19 @@ def _evaluation(study: Study, name: str, run: Run, folder: StudyFolder, prefix: 
         flags["trust_code"] = True
     if command in READ_BOOKS and not flags.get("data"):
         flags["data"] = study.data.books
-    if command == "eval aperture" and study.data.streams and not flags.get("data"):
+    if _reads_study_streams(study, evaluation):
         flags["data"] = folder.data
     if flags.get("data") == "validation":
         flags["data"] = _validated_on(config)
     if prefix == SMOKE and command not in SINGLE_ITEM:
         flags["limit"] = SMOKE_ITEMS
-    run_folder = _run_folder(run)
+    run_folder, words = _run_folder(run), _flags({"name": name, **flags})
+    reads_prepared = any(Path(word).is_relative_to(folder.data) for word in words)
     return Step(
         name=f"{prefix}{name}-{run.name}",
-        command=[*command.split(), str(run_folder.path), *_flags({"name": name, **flags})],
+        command=[*command.split(), str(run_folder.path), *words],
         output=str(run_folder.evaluation(config.steps) / name / RESULT_FILE),
-        needs=[f"{prefix}train-{run.name}"],
+        needs=[f"{prefix}train-{run.name}", *(prepared if reads_prepared else [])],
         ranks=ranks,
         array=f"{prefix}evaluate-{run.name}" + (f"-on-{ranks}" if ranks > 1 else ""),
     )
@@ -203,7 +223,7 @@ def _smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: l
     tokens = (SMOKE_STEPS + 1) * max(run.config().tokens_per_step for run in real)
     little = replace(study.data, parts=1, max_tokens=min(tokens, study.data.max_tokens or tokens))
     little = replace(little, train_streams=SMOKE_STREAMS, test_streams=SMOKE_ITEMS)
-    steps = _preparation(little, real, folder, needs, SMOKE)
+    steps = _preparation(replace(study, data=little), real, folder, needs, SMOKE)
     prepared = _names(steps)
     # Any change of settings or ranks gives another folder, and so a new measurement.
     short = [_placed(_shortened(run), study, folder, f"-{run.digest}") for run in real]
@@ -218,7 +238,7 @@ def _smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: l
         )
         projected = original.config().steps * len(study.seeds)
         steps += [save, replace(whole, needs=[save.name], projected_steps=projected)]
-    return [*steps, *_results(study, short, folder, SMOKE)]
+    return [*steps, *_results(study, short, folder, prepared, SMOKE)]
 
 
 def _shortened(run: Run) -> Run:

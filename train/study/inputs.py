@@ -7,6 +7,7 @@ from typing import Any
 
 from trapezia.data import hub, sources
 from trapezia.data.local_files import local_files
+from trapezia.data.media.parts import local_path
 from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer, stage_tokenizer
 from trapezia.errors import UserError
 from trapezia.eval import staging
@@ -18,10 +19,7 @@ from trapezia.train.study.sample import is_sampled, source_of
 # A step's command, such as "eval pg19", and its parsed flags.
 Parsed = tuple[str, Mapping[str, Any]]
 
-PATH_FLAGS = (
-    *("sources", "tokenizer", "data", "prompts", "lambada", "relations", "include_path"),
-    *("clips", "held_out_clips"),
-)
+PATH_FLAGS = ("sources", "tokenizer", "data", "prompts", "lambada", "relations", "include_path")
 USUAL_VALIDATION_TOKENS = 10_000_000  # the most that `prepare` takes unasked
 
 
@@ -44,6 +42,8 @@ def require_staged(needed: Sequence[Download]) -> None:
 def require_local_files(commands: Sequence[Parsed], folder: StudyFolder) -> None:
     """A mistyped path should not wait for the end of training to show."""
     for command, flags in commands:
+        if command == "aperture streams":
+            _require_clips(flags)
         for flag in ("probe.data", "init_from") if command == "train" else PATH_FLAGS:
             value = flags.get(flag) or []
             for place in [value] if isinstance(value, str) else value:
@@ -53,6 +53,14 @@ def require_local_files(commands: Sequence[Parsed], folder: StudyFolder) -> None
                         local_files(place)  # It may be a glob.
                     except UserError as error:
                         raise UserError(f"`{command}` cannot read its {flag}: {error}") from error
+
+
+def _require_clips(flags: Mapping[str, Any]) -> None:
+    """Unlike text, a clip is never a folder, a glob or a name on the hub."""
+    for flag in ("clips", "held_out_clips"):
+        for clip in flags[flag]:
+            if not local_path(clip).is_file():
+                raise UserError(f"data.{flag} names {clip}, which is no file. List each video by its path.")
 
 
 def _on_hub(place: str) -> bool:

@@ -7,11 +7,13 @@ import pytest
 
 from trapezia.cli.settings import config_of
 from trapezia.cli.studies import parsed
+from trapezia.files import write_text
 from trapezia.readouts import READOUTS
 from trapezia.train.config import to_flat
 from trapezia.train.study.commands import steps_of
 from trapezia.train.study.config import load_study
 from trapezia.train.study.folder import StudyFolder
+from trapezia.train.study.steps import due_steps
 
 CLIPS = {"data.clips": ["a b.mp4", "c.mp4"], "data.held_out_clips": "d.mp4"}
 
@@ -43,10 +45,23 @@ def test_a_dry_run_writes_job_scripts_and_the_smoke_test_has_its_own_streams(cli
 
 
 @pytest.mark.parametrize(
+    "settings", [{}, {"train.data.path": "sets/rate/train"}], ids=["deleted", "never made"]
+)
+def test_missing_streams_are_made_for_an_evaluation_that_reads_them(tmp_path, settings):
+    folder = StudyFolder(tmp_path)
+    steps = steps_of(load_study("aperture-rate", {"arms": {"exact": {}}, "seeds": [1], **settings}), folder)
+    write_text(Path(next(step.output for step in steps if step.trains)), "")
+    assert [step.name for step in due_steps(steps, folder)] == ["streams", "aperture-exact-seed-1", "report"]
+
+
+@pytest.mark.parametrize(
     ("preset", "settings", "message"),
     [
         ("aperture-onset", [], "in data.clips"),
         ("aperture-onset", ["data.clips=/absent.mp4", "data.held_out_clips=/absent.mp4"], "absent.mp4"),
+        ("aperture-onset", ["data.clips=absent/a.mp4", "data.held_out_clips=absent/b.mp4"], "absent/a.mp4"),
+        ("aperture-onset", ["data.clips=.", "data.held_out_clips=."], "no file"),
+        ("aperture-rate", ["evaluations.aperture.data=validation"], "split: validation"),
         ("aperture-rate", ["data.test_streams=0"], "data.test_streams is 0"),
         ("aperture-rate", ["data.streams=pitch"], "onset, rate"),
         ("tiny", ["data.streams=rate"], "both set"),

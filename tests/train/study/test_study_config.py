@@ -36,7 +36,7 @@ def test_every_preset_gives_valid_commands_in_a_possible_order(preset):
     for position, step in enumerate(steps):
         assert set(step.needs) <= {earlier.name for earlier in steps[:position]}
     for array in {step.array for step in steps} - {None}:
-        assert len({(tuple(step.needs), step.ranks) for step in steps if step.array == array}) == 1
+        assert len({step.ranks for step in steps if step.array == array}) == 1
 
 
 def test_the_paper_s_study_has_its_four_runs_and_every_evaluator_and_probe():
@@ -55,7 +55,11 @@ def test_the_paper_s_study_has_its_four_runs_and_every_evaluator_and_probe():
     assert int(parsed([steps["prepare"]])[0][1].max_tokens) > 190_735 * 524_288
 
     def commands(prefix, arm):
-        chosen = [step for step in steps.values() if step.needs == [f"{prefix}train-444m-{arm}-seed-42"]]
+        chosen = [
+            step
+            for step in steps.values()
+            if step.array and f"{prefix}train-444m-{arm}-seed-42" in step.needs
+        ]
         return {" ".join(step.command[:2]) for step in chosen}
 
     every = {f"eval {name}" for name in ("pg19", "corpus", "longbench", "tasks")}
@@ -63,6 +67,9 @@ def test_the_paper_s_study_has_its_four_runs_and_every_evaluator_and_probe():
     assert commands("", "rotary") == commands("smoke-", "rotary") == every
     assert commands("", "non-rotary") == every - {"probe perplexity", "probe layers"}
     assert "non-rotary" in steps["report"].command[1]
+    # Only an evaluation that reads the prepared data has it made again.
+    assert steps["fineweb-edu-444m-rotary-seed-42"].needs == ["train-444m-rotary-seed-42", "prepare"]
+    assert steps["pg19-444m-rotary-seed-42"].needs == ["train-444m-rotary-seed-42"]
 
 
 def test_the_smoke_test_keeps_the_shapes_and_ranks_and_has_its_own_folder():
