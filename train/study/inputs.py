@@ -44,6 +44,7 @@ def require_local_files(commands: Sequence[Parsed], folder: StudyFolder) -> None
     for command, flags in commands:
         if command == "aperture streams":
             _require_clips(flags)
+        _require_intervention_files(command, flags)
         for flag in ("probe.data", "init_from") if command == "train" else PATH_FLAGS:
             value = flags.get(flag) or []
             for place in [value] if isinstance(value, str) else value:
@@ -61,6 +62,13 @@ def _require_clips(flags: Mapping[str, Any]) -> None:
         for clip in flags[flag]:
             if not local_path(clip).is_file():
                 raise UserError(f"data.{flag} names {clip}, which is no file. List each video by its path.")
+
+
+def _require_intervention_files(command: str, flags: Mapping[str, Any]) -> None:
+    for text in [flags.get("intervention") or "", *(flags.get("conditions") or ())]:
+        place = text.split(",")[0].strip().rpartition(":")[0]
+        if place.endswith(".py") and not Path(place).expanduser().is_file():
+            raise UserError(f"`{command}` cannot use the intervention '{text}': there is no file {place}.")
 
 
 def _on_hub(place: str) -> bool:

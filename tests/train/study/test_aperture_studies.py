@@ -65,6 +65,8 @@ def test_missing_streams_are_made_for_an_evaluation_that_reads_them(tmp_path, se
         ("aperture-rate", ["data.test_streams=0"], "data.test_streams is 0"),
         ("aperture-rate", ["data.streams=pitch"], "onset, rate"),
         ("tiny", ["data.streams=rate"], "both set"),
+        ("tiny", ["data.train_streams=10"], "data.train_streams is for a study with data.streams"),
+        ("aperture-rate", ["data.max_tokens=1000"], "data.max_tokens is for text"),
         ("tiny", ["data.clips=a.mp4"], "only data.streams"),
     ],
 )

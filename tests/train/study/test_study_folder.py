@@ -127,6 +127,19 @@ def test_a_mistyped_path_shows_before_training(folder, dataset, tmp_path, key):
         open_study(folder, settings | {key: str(tmp_path / "mistyped")})
 
 
+@pytest.mark.parametrize(
+    ("command", "flag"), [("eval pg19", "intervention"), ("probe perplexity", "conditions")]
+)
+def test_a_missing_intervention_file_shows_before_training(folder, dataset, tmp_path, command, flag):
+    edits = tmp_path / "edits.py"
+    evaluation = {"command": command, "data": str(dataset), flag: f"{edits}:halve,layers=0:1"}
+    settings = {"train.data.path": dataset, "evaluations.edited": evaluation}
+    with pytest.raises(UserError, match=r"there is no file .*edits\.py"):
+        open_study(folder, settings)
+    edits.touch()
+    open_study(folder, settings)
+
+
 def test_status_shows_progress_loss_and_time_left(cli, folder, dataset):
     settings = {
         "train.data.path": dataset,
