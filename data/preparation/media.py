@@ -51,9 +51,7 @@ class MediaPreparation:
         crashes: set[Path] = set()
         while True:
             try:
-                return self._fill(
-                    [shard for shard in shards if not read_progress(shard).is_complete], cores, crashes
-                )
+                return self._fill(shards, cores, crashes)
             except Crash as crash:
                 allow_changes(self.out)
                 if not self.request.skip_bad or crash.path in crashes:
@@ -87,7 +85,8 @@ class MediaPreparation:
             finish_dataset(out, shards, index, self.codec, tokenizer, validation, origin)
 
     def _fill(self, shards: Sequence[MediaShardPlan], cores: int, crashes: set[Path]) -> None:
-        tasks = map(MediaTask, shards, entries_of(shards, self.request.source, self.files, self.found))
+        due = [shard for shard in shards if not read_progress(shard).is_complete]
+        tasks = map(MediaTask, due, entries_of(due, self.request.source, self.files, self.found))
         writer = partial(MediaWriter, self.request, self.tokenizer, self.codec, crashes)
         total = sum(len(shard.records) for shard in shards)
         done = sum(read_progress(shard).records for shard in shards)

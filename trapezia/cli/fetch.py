@@ -23,6 +23,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
+    from trapezia.data.hub import is_offline
     from trapezia.train.study.commands import steps_of
     from trapezia.train.study.inputs import downloads
 
@@ -36,10 +37,14 @@ def run(args: Namespace) -> Result:
             try:
                 download.stage()
                 states[download.name] = "fetched"
-            except UserError as error:  # One gated data set should not hold up the rest.
+            except UserError as error:
+                if is_offline():
+                    message = f"HF_HUB_OFFLINE is set, so {download.name} cannot be fetched. Unset it."
+                    raise UserError(message) from error
+                # One gated data set should not hold up the rest.
                 log(f"    {error}")
                 faults.append(f"{download.name}: {error}")
     if faults:
-        raise UserError(f"{len(faults)} of {len(needed)} could not be staged, and the rest are. {faults[0]}")
+        raise UserError(f"{len(faults)} of {len(needed)} could not be staged. {faults[0]}")
     shown = Table("", ("what", "state"), list(states.items())) if states else "The study downloads nothing."
     return Result({"downloads": states}, [shown], status=int("missing" in states.values()))

@@ -50,6 +50,12 @@ def test_fetch_goes_past_a_gated_set_and_then_the_study_reads_offline(cli, hub, 
     assert hub.log == []
 
 
+def test_fetch_says_at_once_that_the_hub_is_switched_off(cli, hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert "cannot be fetched. Unset it" in cli("fetch", "--config", "study.yaml").error
+    assert hub.log == []
+
+
 def test_the_paper_s_downloads_cover_every_evaluator_and_end_with_the_corpus():
     study = load_study("paper")
     names = [each.name for each in downloads(study.data, parsed(steps_of(study, folder_of("out"))))]
