@@ -25,6 +25,6 @@ arms:
 
 evaluations:
   books: {command: eval pg19}
-  probe-perplexity: {command: probe perplexity, lengths: [2000, 16000]}
+  probe-perplexity: {command: probe perplexity, lengths: [2000]}
   probe-state: {command: probe state}
   probe-phase: {command: probe phase}
