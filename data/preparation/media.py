@@ -85,11 +85,12 @@ class MediaPreparation:
             finish_dataset(out, shards, index, self.codec, tokenizer, validation, origin)
 
     def _fill(self, shards: Sequence[MediaShardPlan], cores: int, crashes: set[Path]) -> None:
-        due = [shard for shard in shards if not read_progress(shard).is_complete]
+        saved = [read_progress(shard) for shard in shards]
+        due = [shard for shard, state in zip(shards, saved, strict=True) if not state.is_complete]
         tasks = map(MediaTask, due, entries_of(due, self.request.source, self.files, self.found))
         writer = partial(MediaWriter, self.request, self.tokenizer, self.codec, crashes)
         total = sum(len(shard.records) for shard in shards)
-        done = sum(read_progress(shard).records for shard in shards)
+        done = sum(state.records for state in saved)
         with (
             console.progress("documents", total, done) as progress,
             closing(run_in_processes(writer, tasks, cores, progress.advance, self.stop)) as failures,

@@ -16,7 +16,7 @@ from trapezia.runs import RunFolder
 from trapezia.train import schema
 from trapezia.train.config import TrainConfig
 from trapezia.train.schedule import warmup_steps
-from trapezia.train.study.config import Study, StudyData
+from trapezia.train.study.config import STREAM_FLAGS, Study, StudyData
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.runs import Run, runs_of
 from trapezia.train.study.sample import STANDARD_LIBRARY, is_sampled
@@ -28,7 +28,6 @@ SMOKE_ITEMS = 2
 SMOKE_STREAMS = 256
 REPORT_FORMATS = (".html", ".md", ".csv", ".json")
 SOURCE_FLAGS = ("text_field", "subset", "split", "revision")
-STREAM_FLAGS = ("clips", "held_out_clips", "train_streams", "test_streams")
 READ_BOOKS = ("eval pg19", "probe perplexity", "probe state", "probe phase")
 SINGLE_ITEM = ("probe phase",)
 

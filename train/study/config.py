@@ -19,7 +19,7 @@ EARLIER = PRESETS / "earlier"  # NAME@VERSION.yaml extends the preset NAME, and 
 _PRESETS = Presets(PRESETS, "study preset")
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,59}")  # safe in a path, a job's name and a shell
 OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at")
-STREAM_KEYS = ("streams", "clips", "held_out_clips", "train_streams", "test_streams")
+STREAM_FLAGS = ("clips", "held_out_clips", "train_streams", "test_streams")
 SCALARS: dict[str, Any] = {"seeds": tuple[int, ...], "smoke": bool, "parallel": int}
 
 # Dotted keys of a training config, with `extends` (what they are laid over) and `ranks`.
@@ -248,9 +248,9 @@ def _check_kind_of_data(data: StudyData) -> None:
     given = [key for key, value in asdict(data).items() if value != getattr(StudyData, key)]
     if data.streams:
         data.stream_request.check("data.")
-        if unread := [key for key in given if key not in (*STREAM_KEYS, "books")]:
+        if unread := [key for key in given if key not in ("streams", *STREAM_FLAGS, "books")]:
             raise UserError(f"data.{unread[0]} is for text, and this study has data.streams. Leave it out.")
     elif data.clips or data.held_out_clips:
         raise UserError("The study names clips, and only data.streams: onset reads them.")
-    elif unread := [key for key in given if key in STREAM_KEYS]:
+    elif unread := [key for key in given if key in STREAM_FLAGS]:
         raise UserError(f"data.{unread[0]} is for a study with data.streams. Leave it out.")
