@@ -10,41 +10,52 @@ import json
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from trapezia.ports import free_port
 from trapezia.runs import RunFolder
 
 INTERVAL = 4  # steps between checkpoints
+OPENS_IN_A_SAVE = 25  # roughly; a later kill comes just before the save ends
 
 
-def start(run: RunFolder, data: Path, steps: int, ranks: int) -> subprocess.Popen[bytes]:
-    program = [sys.executable, "-m", "trapezia"]
+def start(run: RunFolder, data: Path, steps: int, ranks: int, opens: int = 0) -> subprocess.Popen[bytes]:
+    """With `opens`, the run dies inside its first save."""
+    script = str(Path(__file__).with_name("die_in_save.py"))
+    program = [sys.executable, *([script] if opens else ["-m", "trapezia"])]
     if ranks > 1:
-        with socket.socket() as listener:
-            listener.bind(("127.0.0.1", 0))
-            port = listener.getsockname()[1]
         launcher = str(Path(sys.executable).with_name("deepspeed"))
-        program = [launcher, f"--num_gpus={ranks}", f"--master_port={port}", "--module", "trapezia"]
+        program = [launcher, f"--num_gpus={ranks}", f"--master_port={free_port()}"]
+        program += [script] if opens else ["--module", "trapezia"]
     settings = {"config": "tiny", "data.path": data, "run_dir": run.path, "steps": steps}
     settings |= {"checkpoint.every": INTERVAL, "checkpoint.keep": 1, "validation.every": 3 * INTERVAL}
-    with run.path.with_suffix(".log").open("ab") as log:
-        command = [*program, "train", *(f"--{key}={value}" for key, value in settings.items())]
-        return subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+    command = [*program, "train", *(f"--{key}={value}" for key, value in settings.items())]
+    variables = os.environ | {"OPENS_BEFORE_KILL": str(opens)}
+    with log_of(run).open("ab") as log:
+        return subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
 
 
-def finish(process: subprocess.Popen[bytes], run: RunFolder) -> None:
+def log_of(run: RunFolder) -> Path:
+    return run.path.with_suffix(".log")
+
+
+def finish(process: subprocess.Popen[bytes], run: RunFolder, status: int = 0) -> None:
     try:
-        check(process.wait() == 0, f"the run failed; see {run.path.with_suffix('.log')}")
+        if process.wait() != status:
+            raise ended(process, run)
     finally:
         kill(process)
+
+
+def ended(process: subprocess.Popen[bytes], run: RunFolder) -> SystemExit:
+    last_lines = "\n".join(log_of(run).read_text(errors="replace").splitlines()[-60:])
+    return SystemExit(f"{last_lines}\nFAILED: the run ended with status {process.returncode}")
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
@@ -57,53 +68,19 @@ def kill(process: subprocess.Popen[bytes]) -> None:
             time.sleep(0.01)
 
 
-def wait_until(
-    condition: Callable[[], object], process: subprocess.Popen[bytes], pause: float = 0.001
-) -> None:
-    while not condition():
-        check(process.poll() is None, "the run ended before it could be killed; see its log")
-        time.sleep(pause)
-
-
 def check(holds: bool, fault: str) -> None:
     if not holds:
         raise SystemExit(f"FAILED: {fault}")
 
 
-def drafted_files(run: RunFolder) -> int:
-    """Files of a checkpoint that is being written, and is not yet in place."""
-    if len(run.read_metrics()) in run.checkpoint_steps():
-        return 0
-    with suppress(FileNotFoundError):
-        return sum(path.is_file() for path in run.path.glob("checkpoints/.*.tmp/**/*"))
-    return 0
-
-
-def freeze_in_save(process: subprocess.Popen[bytes], run: RunFolder) -> bool:
-    """Hold the run still, if it is still saving. A save can end before a kill has been aimed at it."""
-    os.killpg(process.pid, signal.SIGSTOP)
-    time.sleep(0.2)
-    if drafted_files(run):
-        return True
-    os.killpg(process.pid, signal.SIGCONT)
-    return False
-
-
-def kill_once(process: subprocess.Popen[bytes], run: RunFolder, chance: random.Random, in_save: bool) -> None:
-    began = time.time()
-
-    def new_records() -> list[dict[str, float]]:
-        return [record for record in run.read_metrics() if record["time"] > began]
-
+def kill_in_a_step(process: subprocess.Popen[bytes], run: RunFolder, chance: random.Random) -> None:
+    earlier, wanted = run.read_metrics(), chance.randint(1, 2 * INTERVAL)
     try:
-        wait_until(new_records, process, pause=0.02)
-        wanted = 1 if in_save else chance.randint(1, 2 * INTERVAL)
-        wait_until(lambda: len(new_records()) >= wanted, process)
-        if in_save:
-            files = chance.randint(1, 3)
-            wait_until(lambda: drafted_files(run) >= files and freeze_in_save(process, run), process)
-        else:
-            time.sleep(chance.random() * min(record["seconds"] for record in new_records()))
+        while len(new := [record for record in run.read_metrics() if record not in earlier]) < wanted:
+            if process.poll() is not None:
+                raise ended(process, run)
+            time.sleep(0.001 if new else 0.02)
+        time.sleep(chance.random() * min(record["seconds"] for record in new))
     finally:
         kill(process)
 
@@ -115,9 +92,13 @@ def soak(data: Path, out: Path, kills: int, ranks: int, seed: int) -> dict[str, 
     finish(start(calm, data, steps, ranks), calm)
     most_lost = cut_saves = 0
     for number in range(kills):
-        kill_once(start(killed, data, steps, ranks), killed, chance, in_save=number % 3 == 1)
+        if number % 3 == 1:
+            opens = chance.randint(1, OPENS_IN_A_SAVE)
+            finish(start(killed, data, steps, ranks, opens), killed, -signal.SIGKILL)
+        else:
+            kill_in_a_step(start(killed, data, steps, ranks), killed, chance)
         reached, saved = len(killed.read_metrics()), max(killed.checkpoint_steps(), default=0)
-        inside = reached - saved == INTERVAL and drafted_files(killed) > 0
+        inside = reached - saved == INTERVAL and any(killed.path.glob("checkpoints/.*.tmp"))
         most_lost, cut_saves = max(most_lost, reached - saved), cut_saves + inside
         print(
             f"kill {number + 1}: at step {reached}, saved {saved}{', inside a save' * inside}",
@@ -129,7 +110,7 @@ def soak(data: Path, out: Path, kills: int, ranks: int, seed: int) -> dict[str, 
     losses, weights = zip(*(outcome(run, steps) for run in (calm, killed)), strict=True)
     check(losses[0] == losses[1], "metrics.jsonl does not hold the calm run's steps and losses, each once")
     check(weights[0] == weights[1], "the weights differ")
-    check("damaged" not in killed.path.with_suffix(".log").read_text(), "a kill damaged a checkpoint")
+    check("damaged" not in log_of(killed).read_text(), "a kill damaged a checkpoint")
     return {"kills": kills, "inside_a_save": cut_saves, "steps": steps, "most_steps_lost": most_lost}
 
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from trapezia.console import warn
+from trapezia.ports import free_port
 from trapezia.slurm import client
 from trapezia.slurm.client import SlurmError
 from trapezia.stopping import DEADLINE_VARIABLE
 
-PORTS = range(20000, 30000)  # below those that the kernel hands out
 # What sbatch's command line may have changed, beside the script's own directives.
 REQUEST_VARIABLES = {
     "SLURM_JOB_NAME": "job-name",
@@ -47,7 +47,7 @@ def task_variables(save_minutes: float) -> dict[str, str]:
     """Where the ranks meet, and when they stop. What the job script has set stays."""
     variables = {
         "MASTER_ADDR": _address(),
-        "MASTER_PORT": str(_free_port(int(os.environ["SLURM_JOB_ID"]))),
+        "MASTER_PORT": str(free_port(int(os.environ["SLURM_JOB_ID"]))),  # The first rank runs here.
         "PYTHONUNBUFFERED": "1",
     }
     if cores := os.environ.get("SLURM_CPUS_PER_TASK"):
@@ -120,13 +120,3 @@ def _address() -> str:
         if found := re.search(r"NodeAddr=(\S+)", shown):
             return found[1]
     return socket.gethostname()
-
-
-def _free_port(job: int) -> int:
-    """The job's own, unless something on this node holds it. The first rank runs here."""
-    for offset in range(len(PORTS)):
-        port = PORTS[(job + offset * 101) % len(PORTS)]
-        with suppress(OSError), socket.socket() as probe:
-            probe.bind(("", port))
-            return port
-    raise SlurmError(f"No port from {PORTS[0]} to {PORTS[-1]} is free on this node. Set MASTER_PORT.")

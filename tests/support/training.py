@@ -1,11 +1,11 @@
 """Short training runs, in this process or on launched ranks, and what they leave behind."""
 
 import json
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from trapezia.ports import free_port
 from trapezia.runs import RunFolder
 
 SHORT = {
@@ -42,12 +42,6 @@ def final_weights(run):
     """The bytes of the last checkpoint's weights."""
     folder = RunFolder(run)
     return (folder.checkpoint(folder.checkpoint_steps()[-1]) / "model.safetensors").read_bytes()
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def launcher(*flags, port=None):

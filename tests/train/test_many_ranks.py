@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from support.training import column, free_port, train_words
+from support.training import column, train_words
+from trapezia.ports import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from trapezia.ports import free_port
 from trapezia.train.study.logs import begin_attempt
 from trapezia.train.study.steps import Step
 
@@ -68,7 +68,7 @@ def command_in(lane: Lane, step: Step) -> tuple[list[str], dict[str, str]]:
     script = shutil.which("deepspeed", path=sysconfig.get_path("scripts"))
     launcher = [sys.executable, script] if script else [sys.executable, "-m", "deepspeed.launcher.runner"]
     # Given a count, the launcher ignores CUDA_VISIBLE_DEVICES. Left alone, it reads /job/hostfile.
-    options = ["--hostfile", os.devnull, "--master_port", str(_free_port()), "--log_level", "error"]
+    options = ["--hostfile", os.devnull, "--master_port", str(free_port()), "--log_level", "error"]
     count = [] if by_index else ["--num_gpus", str(ranks)]
     program = ["--module", "trapezia", *step.command]
     if gpus and not by_index:  # It then writes indices into the variable, so each rank gets it back.
@@ -112,8 +112,3 @@ def kill(process: psutil.Popen) -> None:
 
 def _is_rank(process: psutil.Process) -> bool:
     return "LOCAL_RANK" in process.environ()
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
