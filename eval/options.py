@@ -100,6 +100,12 @@ def given_path(text: str | None) -> Path | None:
     return Path(text).expanduser() if text else None
 
 
+def intervention_file(text: str) -> str | None:
+    """The FILE.py of `FILE.py:function,option=value`."""
+    place = text.split(",")[0].strip().rpartition(":")[0]
+    return place if place.endswith(".py") else None
+
+
 def task_names(given: Sequence[str] | None) -> list[str]:
     """The named tasks, or else the seven, in an order that does not depend on how they were typed."""
     names = {name for text in given or () for name in text.split(",") if name} or set(SEVEN_TASKS)

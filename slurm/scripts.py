@@ -9,7 +9,6 @@ from pathlib import Path
 from trapezia.errors import UserError
 from trapezia.files import write_text
 from trapezia.slurm.site import Site, memory_of, option_words
-from trapezia.train.study.commands import SMOKE
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.steps import Step, read_record
 
@@ -109,7 +108,7 @@ def options_of(job: Job, site: Site, folder: StudyFolder) -> list[list[str]]:
         "partition": site.partition if ranks else site.cpu_partition or site.partition,
         "account": site.account,
         "qos": site.qos,
-        "time": SMOKE_MINUTES if job.name.startswith(SMOKE) and site.minutes > SMOKE_MINUTES else site.time,
+        "time": SMOKE_MINUTES if job.first.is_smoke(folder) and site.minutes > SMOKE_MINUTES else site.time,
         "nodes": nodes,
         "ntasks-per-node": per_node,
         "gpus-per-node": gpus if ranks and site.gpus_per_node else None,

@@ -4,6 +4,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, pairwise
 from pathlib import Path
 from types import ModuleType
@@ -141,7 +142,8 @@ def _submit_all(
 
 def _record(job: Job, ids: Mapping[str, str], folder: StudyFolder) -> None:
     for index, step in job.steps.items():
-        record = Record(key=step.key(folder), log=job.log_name(index), job=ids[step.name], job_name=job.name)
+        record = Record(key=step.key(folder), stamps=step.stamps, log=job.log_name(index))
+        record = replace(record, job=ids[step.name], job_name=job.name)
         write_record(folder.record(step.name), record)
         begin_attempt(folder.logs / job.log_name(index), f"submitted as job {record.job}")
 

@@ -1,9 +1,11 @@
 """lm-eval's tasks as a job: lm-eval makes the prompts and the scores, and the runner deals the examples."""
 
 import copy
+import inspect
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import is_dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -17,6 +19,7 @@ from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.subject import Subject
 
 Requests = Sequence[Any]  # lm-eval's instances for one example
+SCORING_KEYS = ("filter_list", "metric_list", "process_results", "repeats")
 
 
 def tasks_job(suite: Suite, max_length: int, batch_size: int, limit: int | None = None) -> Job[Requests]:
@@ -39,6 +42,7 @@ def tasks_job(suite: Suite, max_length: int, batch_size: int, limit: int | None 
             },
             "num_fewshot": suite.shots,
             "max_length": max_length,
+            **({"scoring": _scoring_fingerprint(suite)} if suite.is_editable else {}),
         },
         data={"source": suite.sources, "lm_eval": version("lm_eval"), "fingerprint": fingerprint(contents)},
         batches=[
@@ -52,6 +56,19 @@ def tasks_job(suite: Suite, max_length: int, batch_size: int, limit: int | None 
         summarise=lambda records, _folder: summarise_tasks(suite, records),
         limit=limit,
     )
+
+
+def _scoring_fingerprint(suite: Suite) -> str:
+    """Of what turns responses into figures, which the prompts and targets do not show."""
+
+    def stable(value: Any) -> Any:
+        with suppress(OSError, TypeError):
+            return inspect.getsource(value)
+        return vars(value) if is_dataclass(value) else getattr(value, "__name__", type(value).__name__)
+
+    tasks = {name: [task.get_config(key) for key in SCORING_KEYS] for name, task in suite.tasks.items()}
+    groups = {name: group.aggregate_metric_list for name, group in suite.groups.items()}
+    return fingerprint([json.dumps([tasks, groups], default=stable)])
 
 
 def _measure(

@@ -27,6 +27,7 @@ class Suite:
     groups: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, Any] = field(default_factory=dict)  # where each task's examples came from
     notes: list[str] = field(default_factory=list)
+    is_editable: bool = False  # The definitions may be the user's own.
 
     @property
     def shots(self) -> dict[str, int]:
@@ -48,7 +49,7 @@ def load_suite(
             raise UserError(
                 f"lm-eval has no task '{name}'." + (f" Is it {' or '.join(close)}?" if close else "")
             )
-    suite = Suite()
+    suite = Suite(is_editable=include_path is not None)
     for name in names:
         # Some tasks shuffle their choices with the global generators.
         random.seed(0)

@@ -127,6 +127,35 @@ def test_own_tasks_of_every_kind_match_lm_evals_evaluator(tasks, checkpoint, tmp
     assert ours == pytest.approx([each["resps"][0][0][0] for each in official["samples"]["choose"]], rel=1e-5)
 
 
+def test_an_edit_to_how_an_own_task_scores_is_measured_anew(tasks, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    rows = write_rows(tmp_path / "rows.jsonl", piqa_rows(2))
+
+    def score(answer, factor):
+        (tmp_path / "scoring.py").write_text(f"def total(items):\n    return {factor} * sum(items)\n")
+        (tmp_path / "write.yaml").write_text(f"""
+task: write
+dataset_path: json
+dataset_kwargs: {{data_files: {{test: {rows}}}}}
+test_split: test
+doc_to_text: goal
+doc_to_target: sol2
+generation_kwargs: {{until: [.], max_gen_toks: 2}}
+metric_list: [{{metric: exact_match, aggregation: !function scoring.total, higher_is_better: true}}]
+filter_list:
+  - name: fixed
+    filter: [{{function: regex, regex_pattern: "^(?!)", fallback: {answer}}}, {{function: take_first}}]
+""")
+        outcome = tasks("--tasks", "write", "--include_path", tmp_path)
+        return outcome.json["tasks"]["write"]["exact_match"], "already finished" in outcome.err
+
+    assert score("a brick", 1) == (0, False)
+    assert score("a stone", 1) == (2, False)
+    assert score("a stone", 1) == (2, True)
+    assert score("a stone", 10) == (20, False)
+
+
 def test_fewer_tasks_and_other_splits_are_labelled(tasks, shared, tmp_path):
     found = tasks("--tasks", "arc_challenge,piqa", "--data", shared / "data/lm_eval", "--limit", 8).json
     assert found["mean_label"] == "Mean of only 2 of the 7 tasks"

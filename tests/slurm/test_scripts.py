@@ -8,9 +8,11 @@ import pytest
 
 import trapezia.slurm
 from trapezia.errors import UserError
-from trapezia.slurm.scripts import jobs_of, layout
+from trapezia.slurm.scripts import jobs_of, layout, options_of
 from trapezia.slurm.site import Site, load_site
 from trapezia.slurm.submission import CODE_SUFFIXES
+from trapezia.train.study.commands import steps_of
+from trapezia.train.study.config import load_study
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.steps import Record, Step, write_record
 
@@ -65,6 +67,17 @@ def test_the_shell_hands_a_user_s_values_on_unchanged(cli, tmp_path):
     given = subprocess.run(["bash", script], cwd=tmp_path, capture_output=True, text=True).stdout.split("\0")
     assert f"{odd}\nsecond line" in given and str(tmp_path / odd / "runs/rotary/seed-42") in given
     assert not (tmp_path / "injected").exists()
+
+
+def test_only_the_smoke_test_has_a_short_time_limit(tmp_path):
+    folder, site = StudyFolder(tmp_path), site_in(tmp_path, "time: 600")
+    study = load_study("tiny", {"smoke": True, "evaluations": {"smoke-trial": {"command": "eval pg19"}}})
+    steps = steps_of(study, folder)
+    short = {
+        job.name for job in jobs_of(steps, steps, folder) if ["--time=60"] in options_of(job, site, folder)
+    }
+    assert "smoke-smoke-trial-rotary-seed-42" in short
+    assert "smoke-trial-rotary-seed-42" in {step.name for step in steps} - short
 
 
 def test_a_line_break_cannot_smuggle_a_command_into_the_directives(cli, tmp_path):

@@ -20,6 +20,7 @@ from trapezia.train.study.config import STREAM_FLAGS, Study, StudyData
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.runs import Run, runs_of
 from trapezia.train.study.sample import STANDARD_LIBRARY, is_sampled
+from trapezia.train.study.stamps import Stamps
 from trapezia.train.study.steps import Step
 
 SMOKE = "smoke-"
@@ -59,7 +60,11 @@ def steps_of(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> 
         steps += [*data, *_in_arrays(training), *_results(study, runs, folder, prepared)]
     if repeated := [name for name, count in Counter(_names(steps)).items() if count > 1]:
         raise UserError(f"Two steps would be called {repeated[0]}. Rename an arm, a cell or an evaluation.")
-    return steps
+    stamps = Stamps(folder)
+    return [
+        replace(step, stamps=stamps.of(step.command)) if step.command[0] in ("eval", "probe") else step
+        for step in steps
+    ]
 
 
 def _as_stored(data: StudyData, folder: StudyFolder) -> StudyData:

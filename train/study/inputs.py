@@ -11,6 +11,7 @@ from trapezia.data.media.parts import local_path
 from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer, stage_tokenizer
 from trapezia.errors import UserError
 from trapezia.eval import staging
+from trapezia.eval.options import intervention_file
 from trapezia.eval.staging import Download
 from trapezia.train.study.config import StudyData
 from trapezia.train.study.folder import StudyFolder
@@ -66,8 +67,7 @@ def _require_clips(flags: Mapping[str, Any]) -> None:
 
 def _require_intervention_files(command: str, flags: Mapping[str, Any]) -> None:
     for text in [flags.get("intervention") or "", *(flags.get("conditions") or ())]:
-        place = text.split(",")[0].strip().rpartition(":")[0]
-        if place.endswith(".py") and not Path(place).expanduser().is_file():
+        if (place := intervention_file(text)) and not Path(place).expanduser().is_file():
             raise UserError(f"`{command}` cannot use the intervention '{text}': there is no file {place}.")
 
 

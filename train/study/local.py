@@ -41,7 +41,8 @@ def run_here(steps: Sequence[Step], folder: StudyFolder, parallel: int = 1) -> l
     if len(due) < len(steps):
         console.log(f"{len(steps) - len(due)} of {len(steps)} steps are already finished.")
     for step in due:
-        write_record(folder.record(step.name), Record(key=step.key(folder), log=_log(step, folder).name))
+        record = Record(key=step.key(folder), stamps=step.stamps, log=_log(step, folder).name)
+        write_record(folder.record(step.name), record)
     with stop_requests() as stop, _stopping_on_interrupts(stop):
         states = _run(due, folder, launching.lanes(parallel, launching.visible_gpus()), stop)
     if failed := [step for step in due if states[step.name] == "failed"]:

@@ -17,7 +17,6 @@ from trapezia.train.config import TrainConfig
 from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media
 from trapezia.train.initial import with_source_model
 from trapezia.train.media import recipe_for, with_media
-from trapezia.train.study.commands import SMOKE
 from trapezia.train.study.config import Study
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.sample import is_sampled, sample_text
@@ -35,8 +34,8 @@ def open_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> None
     data |= {key: list(data[key]) for key in ("clips", "held_out_clips")}  # as JSON gives them back
     if folder.description.is_file():
         _check_same_data(folder, data)
-        if steps[-1].name.startswith(SMOKE):
-            rest = [step for step in read_steps(folder) if not step.name.startswith(SMOKE)]
+        if steps[-1].is_smoke(folder):
+            rest = [step for step in read_steps(folder) if not step.is_smoke(folder)]
             steps = list({step.name: step for step in [*steps, *rest]}.values())
     else:
         _check_unused(folder)

@@ -2,8 +2,8 @@
 
 import json
 import shlex
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -32,6 +32,7 @@ class Step:
         summary: It is done again whenever a step that it needs is.
         steps: Optimiser steps, if it trains.
         projected_steps: In a smoke test, the optimiser steps of the runs that it stands for.
+        stamps: If it evaluates, a digest of each of the user's files and folders that it reads.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Step:
     summary: bool = False
     steps: int | None = None
     projected_steps: int | None = None
+    stamps: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def trains(self) -> bool:
@@ -52,6 +54,9 @@ class Step:
     @property
     def command_line(self) -> str:
         return shlex.join(["trapezia", *self.command])
+
+    def is_smoke(self, folder: StudyFolder) -> bool:
+        return Path(self.output).is_relative_to(folder.smoke.path)
 
     def key(self, folder: StudyFolder) -> str:
         """Changes with the command and the ranks, but not when the study's folder moves."""
@@ -68,11 +73,12 @@ class Record:
     job_name: str | None = None  # tells the job from a later one with its id
     process: dict[str, Any] | None = None  # host, pid and start, when it runs here
     fruitless: int = 0  # attempts in a row that saved nothing
+    stamps: Mapping[str, str] = field(default_factory=dict)  # the step's, beside `key`
 
 
 def read_record(path: Path) -> Record:
     stored = RECORD.read(path) if path.is_file() else {}
-    return Record(**{field.name: stored[field.name] for field in fields(Record) if field.name in stored})
+    return Record(**{each.name: stored[each.name] for each in fields(Record) if each.name in stored})
 
 
 def write_record(path: Path, record: Record) -> None:
@@ -96,7 +102,8 @@ def is_finished(step: Step, folder: StudyFolder) -> bool:
     if step.trains:
         return True
     record = read_record(folder.record(step.name))
-    return record.state == "finished" and record.key == step.key(folder)
+    edited = any(record.stamps.get(place, stamp) != stamp for place, stamp in step.stamps.items())
+    return record.state == "finished" and record.key == step.key(folder) and not edited
 
 
 def due_steps(steps: Sequence[Step], folder: StudyFolder) -> list[Step]:

@@ -2,7 +2,9 @@
 
 import json
 import math
+import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +21,7 @@ from trapezia.train.study.config import StudyData, load_study
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.runs import runs_of
 from trapezia.train.study.sample import LONG_CHARACTERS, sample_text
-from trapezia.train.study.steps import Record, write_record
+from trapezia.train.study.steps import Record, due_steps, write_record
 from trapezia.train.study.unigram import unigram_perplexity
 
 
@@ -138,6 +140,42 @@ def test_a_missing_intervention_file_shows_before_training(folder, dataset, tmp_
         open_study(folder, settings)
     edits.touch()
     open_study(folder, settings)
+
+
+def test_an_evaluation_is_due_again_once_a_file_that_it_reads_is_edited(dataset, tmp_path):
+    books, own = tmp_path / "books", tmp_path / "own.py"
+    folder = StudyFolder(books / "out")  # What the study itself writes is no edit.
+    write_text(books / "a.txt", "A book.")
+    write_text(own, "def still(phase): ...")
+    evaluations = {
+        "plain": {"command": "eval pg19", "data": [str(books)]},
+        "glob": {"command": "eval corpus", "data": [f"{books}/a.*"]},
+        "own": {"command": "eval pg19", "intervention": f"{own}:still,layers=0"},
+    }
+    settings = {"data.hold_out": 0, "data.sources": [], "train.data.path": dataset, "arms": {"one": {}}}
+    study = load_study("tiny", settings | {"evaluations": evaluations})
+
+    def run():
+        due = due_steps(steps_of(study, folder), folder)
+        for step in due:
+            write_text(Path(step.output), "")
+            write_record(folder.record(step.name), Record("finished", step.key(folder), stamps=step.stamps))
+        return [step.name.partition("-")[0] for step in due]
+
+    assert run() == ["train", "plain", "glob", "own", "report"]
+    write_text(books / ".DS_Store", "")
+    (books / "loop").symlink_to(books)
+    assert run() == []
+    write_text(books / "more" / "b.txt", "Another.")
+    assert run() == ["plain", "report"]
+    write_text(books / "a.txt", "A longer book.")
+    assert run() == ["plain", "glob", "report"]
+    write_text(own, "def still(phase): return phase")
+    assert run() == ["own", "report"]
+    own.unlink()
+    shutil.rmtree(books / "more")
+    (books / "a.txt").unlink()
+    assert run() == []
 
 
 def test_status_shows_progress_loss_and_time_left(cli, folder, dataset):
