@@ -87,17 +87,17 @@ def _wait_for_ending_jobs(steps: Sequence[Step], folder: StudyFolder) -> None:
 def _to_submit(
     due: Sequence[Step], waiting: Mapping[str, Mapping[str, str]], folder: StudyFolder
 ) -> list[Step]:
-    """A pending job is replaced if its command has changed, or if it waits for one that is."""
+    """A pending job is replaced if its command or its files have changed, or if it waits for one that is."""
     new: dict[str, Step] = {}
     for step in due:
         job = waiting.get(step.name)
-        changed = read_record(folder.record(step.name)).key != step.key(folder)
+        changed = not read_record(folder.record(step.name)).is_for(step, folder)
         renewed = [name for name in step.needs if name in new]
         if job is None or (job["State"] == "PENDING" and (changed or renewed)):
             new[step.name] = step
         elif changed:
             raise UserError(
-                f"{step.name} is running as job {job['id']} with other settings. "
+                f"{step.name} is running as job {job['id']} with other settings or files. "
                 "Wait for it, or `scancel` it and submit again: it continues from its last save."
             )
         elif step.summary and renewed:

@@ -62,6 +62,8 @@ def _scoring_fingerprint(suite: Suite) -> str:
     """Of what turns responses into figures, which the prompts and targets do not show."""
 
     def stable(value: Any) -> Any:
+        if isinstance(value, partial):
+            return [value.func, value.args, value.keywords]
         with suppress(OSError, TypeError):
             return inspect.getsource(value)
         return vars(value) if is_dataclass(value) else getattr(value, "__name__", type(value).__name__)

@@ -14,6 +14,7 @@ import pytest
 
 from support.mock_hub import running_hub
 from support.prepared import plain_ids, snapshot, stored_ids
+from support.processes import assert_ended
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -61,15 +62,6 @@ def wait_for_bytes(process, folder, size):
                 return True
         time.sleep(0.002)
     return False
-
-
-def assert_ended(processes):
-    deadline = time.monotonic() + 60
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline, f"{process} was left running"
-                time.sleep(0.01)
 
 
 @pytest.mark.parametrize("flags", [(), ("--max_tokens", 900_000)])

@@ -132,8 +132,13 @@ def test_an_edit_to_how_an_own_task_scores_is_measured_anew(tasks, tmp_path, mon
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     rows = write_rows(tmp_path / "rows.jsonl", piqa_rows(2))
 
-    def score(answer, factor):
-        (tmp_path / "scoring.py").write_text(f"def total(items):\n    return {factor} * sum(items)\n")
+    def score(answer, factor, offset=0):
+        (tmp_path / "scoring.py").write_text(f"""
+from functools import partial
+def scaled(items, offset):
+    return {factor} * sum(items) + offset
+total = partial(scaled, offset={offset})
+""")
         (tmp_path / "write.yaml").write_text(f"""
 task: write
 dataset_path: json
@@ -154,6 +159,7 @@ filter_list:
     assert score("a stone", 1) == (2, False)
     assert score("a stone", 1) == (2, True)
     assert score("a stone", 10) == (20, False)
+    assert score("a stone", 10, offset=100) == (120, False)
 
 
 def test_fewer_tasks_and_other_splits_are_labelled(tasks, shared, tmp_path):

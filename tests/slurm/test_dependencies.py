@@ -58,3 +58,19 @@ def test_a_running_report_is_not_taken_to_cover_an_evaluation_that_has_changed(
     with pytest.raises(UserError, match="report is running as job 2"):
         submit([replace(books, command=[*books.command, "0"]), report], Site(), folder)
     assert len(submitted) == 2
+
+
+def test_an_edited_file_replaces_a_pending_job_and_is_refused_for_a_running_one(
+    folder, submitted, monkeypatch
+):
+    books = scripted(folder, "books", stamps={"books": "first"})
+    job = {"id": submit([books], Site(), folder)["books"], "Name": "books", "Reason": "None"}
+    monkeypatch.setattr(client, "queue", lambda *_: [job])
+    edited = replace(books, stamps={"books": "second"})
+
+    job["State"] = "RUNNING"
+    assert submit([books], Site(), folder) == {}
+    with pytest.raises(UserError, match="books is running as job 1 with other settings or files"):
+        submit([edited], Site(), folder)
+    job["State"] = "PENDING"
+    assert submit([edited], Site(), folder) == {"books": "2"}

@@ -18,7 +18,7 @@ from trapezia.data.dataset import open_dataset
 pytestmark = pytest.mark.slow
 
 SCRIPTS = Path(trapezia.slurm.__file__).parent
-STEPS = 100
+STEPS = 300  # enough for a signal to pass through Slurm's daemons before the run ends
 STUDY = f"""
 extends: tiny
 train: {{steps: {STEPS}, checkpoint.every: 0, validation.every: 0, batch.size: 2, data.context: 32}}

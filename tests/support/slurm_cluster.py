@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.stand_in import wait_for
+from trapezia.ports import free_port
 
 CONFIGURATION = """\
 ClusterName=test
@@ -133,10 +134,8 @@ def slurm_cluster(unavailable):
 
 
 def _configure(folder):
-    with ExitStack() as stack:
-        ports = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)
-        ]
+    first = free_port()  # at random, since each of pytest's workers may start a cluster
+    ports = [first, free_port(first + 1), free_port(first + 2)]
     host = socket.gethostname().split(".")[0]
     settings = CONFIGURATION.format(folder=folder, ports=ports, host=host, user=getpass.getuser())
     (folder / "slurm.conf").write_text(settings)

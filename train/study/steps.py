@@ -75,6 +75,11 @@ class Record:
     fruitless: int = 0  # attempts in a row that saved nothing
     stamps: Mapping[str, str] = field(default_factory=dict)  # the step's, beside `key`
 
+    def is_for(self, step: Step, folder: StudyFolder) -> bool:
+        """Neither the step's command nor what it reads has changed since."""
+        edited = any(self.stamps.get(place, stamp) != stamp for place, stamp in step.stamps.items())
+        return self.key == step.key(folder) and not edited
+
 
 def read_record(path: Path) -> Record:
     stored = RECORD.read(path) if path.is_file() else {}
@@ -102,8 +107,7 @@ def is_finished(step: Step, folder: StudyFolder) -> bool:
     if step.trains:
         return True
     record = read_record(folder.record(step.name))
-    edited = any(record.stamps.get(place, stamp) != stamp for place, stamp in step.stamps.items())
-    return record.state == "finished" and record.key == step.key(folder) and not edited
+    return record.state == "finished" and record.is_for(step, folder)
 
 
 def due_steps(steps: Sequence[Step], folder: StudyFolder) -> list[Step]:

@@ -12,6 +12,7 @@ import pytest
 
 from support.media_lists import FLAGS, media_list
 from support.prepared import snapshot
+from support.processes import assert_ended
 from trapezia.cli.main import main
 from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.preparation import compression, media, workers
@@ -74,8 +75,7 @@ def test_ctrl_c_and_a_kill_in_a_long_clip_leave_no_worker_and_change_no_byte(wor
         children = psutil.Process(process.pid).children()
         send(process.pid, number)
         assert process.wait() == status and len(children) >= count
-        _, alive = psutil.wait_procs(children, timeout=10)
-        assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+        assert_ended(children, seconds=10)
         (work / "waiting").unlink()
     assert "Traceback" not in capfd.readouterr().err
     assert main(words("out", "--workers", 2)) == 0
