@@ -17,8 +17,10 @@ SHORT = {
     "peak_tflops": 1,
     "device": "cpu",
 }
-# At tiny's own rate, on masked batches, Adam carries plain fp32 torch 1e-5 away from float64.
 PAPERS_RATE = {"optimizer.lr": 3e-3}
+# Masked batches leave some gradients near zero, whose rounding Adam magnifies by up to rate / eps. At the
+# usual eps that moves fp32 losses some 1e-5 from float64's, by the processor; at this one, under 1e-6.
+FOR_MASKS = PAPERS_RATE | {"optimizer.eps": 1e-5}
 SCRIPTED = Path(__file__).with_name("scripted_ranks.py")
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
 
 from support.scripted_ranks import before_steps, masked, poisoned
-from support.training import PAPERS_RATE, column, final_weights, train_words
+from support.training import FOR_MASKS, PAPERS_RATE, column, final_weights, train_words
 from trapezia.data.dataset import open_dataset
 from trapezia.data.sampler import Sampler
 from trapezia.models.initialise import build_model
@@ -23,7 +23,7 @@ from trapezia.train.config import load_config
 NOT_DECAYED = ("embedding", "norm", "dt_bias", ".D", "B_bias", "C_bias")
 
 
-def plain_training(run, data):
+def plain_training(run, data, eps):
     """The recipe in plain torch, on whole batches and whole logits: losses, norms and the model."""
     config = load_config(RunFolder(run).config)
     model, sampler = build_model(config.model, 42), Sampler([open_dataset(data)], context=32, seed=42)
@@ -31,7 +31,7 @@ def plain_training(run, data):
         {"params": [weight], "weight_decay": 0 if any(part in name for part in NOT_DECAYED) else 0.1}
         for name, weight in model.named_parameters()
     ]
-    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-8)
+    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=eps)
     # One step warms up, and the cosine runs over the other seven.
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 7, eta_min=1e-5)
     losses, norms = [], []
@@ -48,11 +48,11 @@ def plain_training(run, data):
     return losses, norms, model
 
 
-@pytest.mark.parametrize("masks", [nullcontext, masked])
-def test_accumulation_follows_plain_torch(cli, data, tmp_path, masks):
+@pytest.mark.parametrize(("masks", "settings"), [(nullcontext, PAPERS_RATE), (masked, FOR_MASKS)])
+def test_accumulation_follows_plain_torch(cli, data, tmp_path, masks, settings):
     with masks():
-        assert cli(*train_words(data, tmp_path, {"batch.micro": 3, **PAPERS_RATE})).status == 0
-        losses, norms, model = plain_training(tmp_path, data)
+        assert cli(*train_words(data, tmp_path, {"batch.micro": 3, **settings})).status == 0
+        losses, norms, model = plain_training(tmp_path, data, settings.get("optimizer.eps", 1e-8))
     assert column(tmp_path, "loss") == pytest.approx(losses, abs=1e-5)
     assert column(tmp_path, "grad_norm") == pytest.approx(norms, rel=1e-4)
     assert max(norms) > 1, "clipping was never tried"
