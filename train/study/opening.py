@@ -20,7 +20,7 @@ from trapezia.train.media import recipe_for, with_media
 from trapezia.train.study.config import Study
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.sample import is_sampled, sample_text
-from trapezia.train.study.steps import Step, is_finished, read_record, update_record
+from trapezia.train.study.steps import Step
 
 DESCRIPTION = Format("trapezia.study", 1)
 NOT_DEFINING = ("parts", "books")  # These leave the tokens as they are.
@@ -34,7 +34,6 @@ def open_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> None
     data |= {key: list(data[key]) for key in ("clips", "held_out_clips")}  # as JSON gives them back
     if folder.description.is_file():
         _check_same_data(folder, data)
-        _stamp_unstamped(steps, folder)
         if steps[-1].is_smoke(folder):
             rest = [step for step in read_steps(folder) if not step.is_smoke(folder)]
             steps = list({step.name: step for step in [*steps, *rest]}.values())
@@ -46,14 +45,6 @@ def open_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> None
         if text and not (path.is_file() and path.read_text(encoding="utf-8") == text):
             write_text(path, text)
     folder.logs.mkdir(exist_ok=True)
-
-
-def _stamp_unstamped(steps: Sequence[Step], folder: StudyFolder) -> None:
-    """A record of 0.1.0 has no stamps, and without them no later edit would show."""
-    for step in steps:
-        path = folder.record(step.name)
-        if step.stamps and is_finished(step, folder) and not read_record(path).stamps:
-            update_record(path, stamps=step.stamps)
 
 
 def read_steps(folder: StudyFolder) -> list[Step]:

@@ -21,7 +21,7 @@ from trapezia.train.study.config import StudyData, load_study
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.runs import runs_of
 from trapezia.train.study.sample import LONG_CHARACTERS, sample_text
-from trapezia.train.study.steps import Record, due_steps, update_record, write_record
+from trapezia.train.study.steps import Record, due_steps, write_record
 from trapezia.train.study.unigram import unigram_perplexity
 
 
@@ -153,7 +153,7 @@ def test_an_evaluation_is_due_again_once_a_file_that_it_reads_is_edited(dataset,
         "own": {"command": "eval pg19", "intervention": f"{own}:still,layers=0"},
     }
     settings = {"data.hold_out": 0, "data.sources": [], "train.data.path": dataset, "arms": {"one": {}}}
-    study = open_study(folder, settings | {"evaluations": evaluations})
+    study = load_study("tiny", settings | {"evaluations": evaluations})
 
     def run():
         due = due_steps(steps_of(study, folder), folder)
@@ -172,15 +172,6 @@ def test_an_evaluation_is_due_again_once_a_file_that_it_reads_is_edited(dataset,
     assert run() == ["plain", "glob", "report"]
     write_text(own, "def still(phase): return phase")
     assert run() == ["own", "report"]
-
-    # Records as 0.1.0 wrote them are stamped when the study is next opened.
-    for step in steps_of(study, folder):
-        update_record(folder.record(step.name), stamps={})
-    open_study(folder, settings | {"evaluations": evaluations})
-    assert run() == []
-    write_text(own, "def still(phase): return 0 * phase")
-    assert run() == ["own", "report"]
-
     own.unlink()
     shutil.rmtree(books / "more")
     (books / "a.txt").unlink()
