@@ -117,7 +117,8 @@ def test_sound_keeps_its_time_and_level(tmp_path, suffix, codec, rate):
     assert onset(pieces(path, Excerpt)) == pytest.approx(3, abs=0.001)
     [excerpt] = pieces(path, Excerpt, 2.5, 3.5)
     assert (excerpt.start, excerpt.end, onset([excerpt])) == pytest.approx((0, 1, 0.5), abs=0.001)
-    assert excerpt.samples[-4000:].std() == pytest.approx(0.5 / 2**0.5, rel=0.05)
+    gain = 0.95 if codec == "libmp3lame" else 1  # That encoder turns its input down.
+    assert excerpt.samples[-4000:].std() == pytest.approx(gain * 0.5 / 2**0.5, rel=0.025)
 
 
 @pytest.mark.parametrize("layout", ["5.1", "7.1", "hexadecagonal"])
