@@ -18,9 +18,9 @@ SHORT = {
     "device": "cpu",
 }
 PAPERS_RATE = {"optimizer.lr": 3e-3}
-# Masked batches leave some gradients near zero, whose rounding Adam magnifies by up to rate / eps. At the
-# usual eps that moves fp32 losses some 1e-5 from float64's, by the processor; at this one, under 1e-6.
-FOR_MASKS = PAPERS_RATE | {"optimizer.eps": 1e-5}
+# Adam magnifies the rounding of a gradient near zero by up to rate / eps. On masked batches, the usual eps
+# can move fp32 losses 1e-5 from float64's, depending on the processor. This one keeps them within 1e-6.
+STEADY = PAPERS_RATE | {"optimizer.eps": 1e-5}
 SCRIPTED = Path(__file__).with_name("scripted_ranks.py")
 
 

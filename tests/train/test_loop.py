@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.overrides import TorchFunctionMode
 
 from support.scripted_ranks import before_steps, masked, poisoned
-from support.training import FOR_MASKS, PAPERS_RATE, column, final_weights, train_words
+from support.training import PAPERS_RATE, STEADY, column, final_weights, train_words
 from trapezia.data.dataset import open_dataset
 from trapezia.data.sampler import Sampler
 from trapezia.models.initialise import build_model
@@ -48,7 +48,7 @@ def plain_training(run, data, eps):
     return losses, norms, model
 
 
-@pytest.mark.parametrize(("masks", "settings"), [(nullcontext, PAPERS_RATE), (masked, FOR_MASKS)])
+@pytest.mark.parametrize(("masks", "settings"), [(nullcontext, PAPERS_RATE), (masked, STEADY)])
 def test_accumulation_follows_plain_torch(cli, data, tmp_path, masks, settings):
     with masks():
         assert cli(*train_words(data, tmp_path, {"batch.micro": 3, **settings})).status == 0
@@ -122,11 +122,12 @@ def test_the_arms_see_the_same_batches(cli, data, tmp_path, monkeypatch):
     ],
     ids=lambda settings: next(iter(settings)),
 )
-def test_switches_of_speed_and_memory_leave_the_losses(cli, data, finished, tmp_path, settings):
-    engines = []
+def test_switches_of_speed_and_memory_leave_the_losses(cli, data, tmp_path, settings):
+    plain, switched, engines = tmp_path / "plain", tmp_path / "switched", []
+    assert cli(*train_words(data, plain, STEADY)).status == 0
     with before_steps(lambda _, engine: engines.append(engine)):
-        assert cli(*train_words(data, tmp_path, settings)).status == 0
-    assert column(tmp_path, "loss") == pytest.approx(column(finished, "loss"), abs=1e-5)
+        assert cli(*train_words(data, switched, STEADY | settings)).status == 0
+    assert column(switched, "loss") == pytest.approx(column(plain, "loss"), abs=1e-5)
     model, zero = engines[0].model, engines[0].inner.optimizer
     assert model.activation_checkpointing == ("activation_checkpointing" in settings)
     assert ("forward" in vars(model.backbone.layers[0])) == ("compile" in settings)

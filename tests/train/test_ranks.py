@@ -8,7 +8,7 @@ from safetensors.torch import load
 from support.own_mixers import working_among_mixers
 from support.scripted_ranks import masked
 from support.tiny_data import tiny_dataset
-from support.training import FOR_MASKS, column, final_weights, run_script, train_words
+from support.training import STEADY, column, final_weights, run_script, train_words
 from trapezia.cli.main import main
 from trapezia.runs import RunFolder
 
@@ -38,7 +38,7 @@ def outcomes(data, runs):
     scenes = {
         "own runs": (train_words(data, "run"), apart),
         "own data": (train_words("dataset", runs / "own data"), apart),
-        "masked": (words("masked", **FOR_MASKS), [[None, "masked"]]),
+        "masked": (words("masked", **STEADY), [[None, "masked"]]),
         "indivisible": (words("indivisible", **{"batch.size": 7}), []),
         "one slow rank": (words("slow", steps=1), [[1, "without_fused_scan"]]),
         "full disk": (words("full"), [[1, "disk_full", 5]]),
@@ -80,7 +80,7 @@ def test_two_ranks_give_the_losses_of_one(outcomes, runs, finished, stage):
 
 def test_so_do_ranks_with_unequal_numbers_of_targets(outcomes, runs, cli, data, tmp_path):
     with masked():
-        assert cli(*train_words(data, tmp_path, FOR_MASKS)).status == 0
+        assert cli(*train_words(data, tmp_path, STEADY)).status == 0
     assert column(runs / "masked", "loss") == pytest.approx(column(tmp_path, "loss"), abs=1e-5)
     assert column(runs / "masked", "grad_norm") == pytest.approx(column(tmp_path, "grad_norm"), rel=1e-4)
 
