@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.processes import assert_ended
 from support.training import column, launcher, train_words
 from trapezia.runs import RunFolder
 
@@ -47,19 +48,13 @@ def endless_run(data, folder, settings):
                 member.kill()
 
 
-def wait_for_end(process):
-    with suppress(psutil.NoSuchProcess):
-        while process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.1)
-
-
 def test_a_frozen_rank_becomes_an_error(data, tmp_path):
     with endless_run(data, tmp_path, {"deepspeed.timeout_minutes": 0.1, "checkpoint.every": 0}) as (
         process,
         ranks,
     ):
         ranks[1].send_signal(signal.SIGSTOP)
-        wait_for_end(ranks[0])
+        assert_ended(ranks[:1], seconds=300)
         ranks[1].kill()
         assert process.wait(timeout=300) != 0
     assert "error: Rank 0 has spent over 0:00:06 on step" in (tmp_path / "log").read_text()
@@ -68,8 +63,7 @@ def test_a_frozen_rank_becomes_an_error(data, tmp_path):
 def test_ranks_save_and_leave_when_their_launcher_is_killed(data, tmp_path):
     with endless_run(data, tmp_path, {}) as (process, ranks):
         process.terminate()
-        for rank in ranks:
-            wait_for_end(rank)
+        assert_ended(ranks, seconds=300)
     assert "Stopped by the end of the launcher" in (tmp_path / "log").read_text()
     assert RunFolder(tmp_path / "run").checkpoint_steps()[-1] == column(tmp_path / "run", "step")[-1]
     assert not (tmp_path / "run" / ".lock").exists()

@@ -5,9 +5,9 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 
+from support.processes import is_gone
 from support.stand_in import SITE, attempts_of, release, scripted, study_folder, wait_for
 from trapezia.errors import UserError
 from trapezia.stopping import Stopped
@@ -36,13 +36,6 @@ def once(condition, action):
     thread = threading.Thread(target=lambda: (wait_for(condition, 60, pause=0.02), action()), daemon=True)
     thread.start()
     return thread
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_only_what_is_missing_or_changed_runs_again(folder, tmp_path):
