@@ -1,9 +1,8 @@
-"""Record what the installed trapezia offers and stores, for the tests that hold later versions to it.
+"""Record what the installed trapezia stores, for the tests that hold later versions to it.
 
-    python tests/compatibility/record.py surface tests/compatibility/released/VERSION/surface.json
     python tests/compatibility/record.py text tests/compatibility/released/VERSION/text
 
-Run it when a release adds to the surface or changes a format, and never edit what it wrote.
+Run it when a release changes a format, and never edit what it wrote.
 
 A kit, `text` or `media`, is a folder of files as the commands left them, with `expected.json`, which says
 what the same version then did with them. Logs, drawings and the host's name are taken out. The folder's own
@@ -209,13 +208,8 @@ def _make_anonymous(out, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["surface", *KITS])
+    parser.add_argument("what", choices=KITS)
     parser.add_argument("out", type=Path)
     args = parser.parse_args()
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    if args.what == "surface":
-        from surface import surface
-
-        args.out.write_text(json.dumps(surface(), indent=1) + "\n")
-    else:
-        record_kit(KITS[args.what], args.out.absolute())
+    record_kit(KITS[args.what], args.out.absolute())

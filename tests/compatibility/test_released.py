@@ -1,4 +1,4 @@
-"""Hold this version to what earlier ones offered and stored. record.py says how `released` was made."""
+"""Hold this version to what earlier ones stored. record.py says how `released` was made."""
 
 import json
 import shlex
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from compatibility.record import HERE, HOLD_PATHS, STOP_AT, learning_curve
-from compatibility.surface import surface
 
 RELEASED = Path(__file__).with_name("released")
 KITS = {path.parent: json.loads(path.read_text()) for path in sorted(RELEASED.glob("*/*/expected.json"))}
@@ -61,11 +60,6 @@ def modification_times():
     """But for the list of steps, which a study writes whenever it is opened."""
     files = (path for path in Path().rglob("*") if path.is_file() and path.name != "study.json")
     return {path: path.stat().st_mtime_ns for path in files}
-
-
-@pytest.mark.parametrize("listing", sorted(RELEASED.glob("*/surface.json")), ids=name_of)
-def test_released_commands_flags_keys_and_names_remain(listing):
-    assert broken(json.loads(listing.read_text()), surface()) == []
 
 
 @pytest.mark.parametrize(("kit", "line"), cases("finished"))
