@@ -17,7 +17,7 @@ from trapezia.errors import MachineFault, UserError, is_transient
 from trapezia.files import Format, publish, read_json
 from trapezia.lock import Lock
 from trapezia.models.checkpoint import save_model
-from trapezia.runs import RunFolder
+from trapezia.runs import DIVERGED, RunFolder
 from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import STATE, sub_group_size
 from trapezia.train.schedule import is_due, tokens_through
@@ -135,12 +135,17 @@ class Checkpoints:
         steps = self.run.checkpoint_steps()
         return f"The checkpoint of step {steps[-1]:,} is intact." if steps else "There is no checkpoint yet."
 
+    def give_up(self, step: int, reason: str) -> UserError:
+        """Record that the run has diverged, and return the error that ends it."""
+        DIVERGED.write(self.run.diverged, {"step": step, "reason": reason})
+        return UserError(
+            f"{reason} The run has diverged. {self.standing()} Start a new run with a lower optimizer.lr, "
+            "if you like from a checkpoint with --init_from."
+        )
+
     def _complete(self, draft: Path, step: int, weights: dict[str, Any], files: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in weights.values()):
-            raise UserError(
-                f"The weights of step {step:,} are not finite, so they were not saved. {self.standing()} "
-                "Start a new run with a lower optimizer.lr."
-            )
+            raise self.give_up(step, f"The weights of step {step:,} are not finite, so they were not saved.")
         save_model(draft, self.config.model, weights, step=step, tokens=tokens_through(self.config, step))
         if self.tokenizer is not None:
             self.tokenizer.save(draft)

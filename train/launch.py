@@ -79,7 +79,7 @@ def train(
         if done == config.steps and team.first(run.finished.is_file):
             log(f"{run.path} is already finished.")
         else:
-            team.first(lambda: run.finished.unlink(missing_ok=True))
+            team.first(lambda: [mark.unlink(missing_ok=True) for mark in (run.finished, run.diverged)])
             config = replace(config, backend=_backend(config, feed, earlier, team))
             _train_from(done, config, feed, checkpoints, earlier, watchdog, stop)
             team.first(lambda: FINISHED.write(run.finished, _summary(run, config)))

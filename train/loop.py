@@ -13,7 +13,6 @@ import torch
 from trapezia.console import log, progress, warn
 from trapezia.data.batch import Batch, rank_indices, step_indices
 from trapezia.data.read_ahead import read_ahead
-from trapezia.errors import UserError
 from trapezia.models.costs import training_flops_per_token
 from trapezia.stopping import Stopped, StopRequest
 from trapezia.train.gradient_order import digest, mixed_up
@@ -143,11 +142,9 @@ class Loop:
     def _check_divergence(self, step: int, skipped: int) -> None:
         warn(f"Step {step:,} has a non-finite loss or gradient, and was not applied.")
         if skipped >= self.config.optimizer.max_skipped:
-            raise UserError(
-                f"The {skipped} steps up to {step:,} were all non-finite, so the run has diverged. "
-                f"{self.checkpoints.standing()} Start a new run with a lower optimizer.lr, if you like "
-                "from a checkpoint with --init_from."
-            )
+            # The record is on disk before any rank exits, which makes the launcher end the others.
+            reason = f"The {skipped} steps up to {step:,} were all non-finite."
+            raise self.team.first(lambda: self.checkpoints.give_up(step, reason))
 
 
 def _note(record: Record) -> str:

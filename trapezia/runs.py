@@ -2,11 +2,18 @@
 
 import json
 import re
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trapezia.errors import UserError
+from trapezia.files import Format
+
+DIVERGED = Format("trapezia.diverged", 1)
+# A run blew up if its loss ends this many nats above its first, or above the lowest that it held.
+RISE_FROM_FIRST, RISE_FROM_LOWEST = 1.0, 2.0
+STRETCHES = 20  # Losses are judged by their median over each twentieth of a run, so a spike does not count.
 
 
 def step_name(step: int) -> str:
@@ -46,6 +53,11 @@ class RunFolder:
         """Exists once the last step's checkpoint is on disk."""
         return self.path / "finished.json"
 
+    @property
+    def diverged(self) -> Path:
+        """Exists if the latest start of the run gave up on non-finite numbers."""
+        return self.path / "diverged.json"
+
     def exists(self) -> bool:
         return self.config.is_file()
 
@@ -73,6 +85,29 @@ class RunFolder:
             except ValueError as error:
                 raise UserError(f"{self.metrics}, line {number}, is damaged: {error}.") from error
         return records
+
+    def divergence(self) -> str | None:
+        """Why the run counts as diverged, in a sentence, or None. A run that is under way may yet recover."""
+        if self.diverged.is_file():
+            return DIVERGED.read(self.diverged)["reason"]
+        return _blow_up(self.read_metrics()) if self.finished.is_file() else None
+
+
+def _blow_up(records: list[dict[str, Any]]) -> str | None:
+    if records and records[-1].get("validation_loss", 0) is None:
+        return "Its last validation loss is not finite."
+    losses = [record["loss"] for record in records if record.get("loss") is not None]
+    if not losses:
+        return None
+    span = max(len(losses) // STRETCHES, 1)
+    last, *earlier = (
+        statistics.median(losses[end - span : end]) for end in range(len(losses), span - 1, -span)
+    )
+    if last > losses[0] + RISE_FROM_FIRST:
+        return f"Its loss began at {losses[0]:.3g} and ended at {last:.3g}."
+    if earlier and last > min(earlier) + RISE_FROM_LOWEST:
+        return f"Its loss fell to {min(earlier):.3g} and ended at {last:.3g}."
+    return None
 
 
 def run_of(checkpoint: Path) -> RunFolder | None:

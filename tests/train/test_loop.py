@@ -188,8 +188,34 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(cli, data, 
     run = RunFolder(tmp_path)
     assert column(tmp_path, "skipped") == [None] * 4 + [True] * 3
     assert not run.finished.exists()
+    assert run.divergence() == "The 3 steps up to 7 were all non-finite."
     # The weights of step 4 gave the first NaN, so those of step 3 are the last known to be good.
     assert run.checkpoint_steps()[0] == 3
+    assert cli(*words, "--optimizer.max_skipped=4").status == 0
+    assert run.divergence() is None
+
+
+def test_a_run_whose_loss_blows_up_has_diverged_though_it_is_finite(cli, data, finished, tmp_path):
+    assert cli(*train_words(data, tmp_path, {"optimizer.lr": 3.0})).status == 0
+    assert None not in column(tmp_path, "loss")
+    assert "Its loss began at" in RunFolder(tmp_path).divergence()
+    assert RunFolder(finished).divergence() is None
+
+
+@pytest.mark.parametrize(
+    ("losses", "diverged"),
+    [
+        ([11] + [3] * 60 + [7.5] * 39, True),  # it fell back to the unigram's loss
+        ([11] + [3] * 60 + [40] * 10 + [3] * 29, False),  # it recovered
+        ([11] + [3] * 98 + [9], False),  # one hard batch
+        ([0.7] * 50 + [0.01] * 25 + [0.7] * 25, False),  # a curriculum outgrew it
+    ],
+)
+def test_divergence_is_judged_by_where_the_loss_ends(tmp_path, losses, diverged):
+    run = RunFolder(tmp_path)
+    run.metrics.write_text("".join(json.dumps({"loss": loss}) + "\n" for loss in losses))
+    run.finished.touch()
+    assert (run.divergence() is not None) == diverged
 
 
 def test_weights_that_overflow_are_not_saved(cli, data, tmp_path):
