@@ -14,7 +14,7 @@ PLAIN_INTERVAL_SECONDS = 10.0
 
 def log(message: str) -> None:
     if current_ranks().is_first:
-        with suppress(BrokenPipeError):  # a launcher that has gone must not cost the save that follows
+        with suppress(OSError):  # a launcher that has gone, or a failing disk, must not cost the next save
             print(message, file=sys.stderr, flush=True)
 
 

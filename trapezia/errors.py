@@ -1,20 +1,71 @@
-"""The errors that the command line reports without a traceback."""
+"""The errors that the command line reports without a traceback, and which of them may pass."""
 
 import errno
 import importlib
+import os
+import re
+import socket
+from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
+
+FULL_DISK_ERRNOS = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
+# Only a person can mend these. Any other may pass: an evicted Lustre client gives ESHUTDOWN or ENODEV.
+USER_ERRNOS = FULL_DISK_ERRNOS | {
+    *(errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY, errno.ENAMETOOLONG),
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ELOOP, errno.EXDEV, errno.EINVAL, errno.EILSEQ),
+    *(errno.ESPIPE, errno.ENOEXEC, errno.E2BIG),
+}
+LARGEST_ERRNO = 4095  # FFmpeg numbers its own errors far above it.
+
+# safetensors, SentencePiece, Arrow and torch keep nothing of an OSError but its text.
+_ERRNO_OF_TEXT = {os.strerror(number): number for number in errno.errorcode}
+_ERRNO_TEXT = re.compile("|".join(map(re.escape, sorted(_ERRNO_OF_TEXT, key=len, reverse=True))))
 
 
 class UserError(ValueError):
-    """A mistake that the user can fix. The message names the file or key, the cause and the fix."""
+    """A mistake that the user can fix. The message names the file or key, the cause and the fix.
+
+    Raise it `from` the error that led to it. If that one `is_transient`, so is this.
+    """
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Pickling, for another rank or a worker's parent, drops the cause.
+        return (MachineFault, (str(self),)) if is_transient(self) else super().__reduce__()
 
 
 class MachineFault(UserError):
-    """A fault of this node or its disk, which another attempt may not meet. Slurm jobs try again."""
+    """A fault of this node, its disk or the network, which another attempt may not meet."""
 
 
-def is_transient(error: OSError) -> bool:
-    return error.errno in (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+def is_transient(error: BaseException) -> bool:
+    """Whether the error, or one that led to it, may pass by itself. Slurm jobs then try again."""
+    return any(
+        isinstance(cause, MachineFault | ConnectionError | TimeoutError | socket.gaierror)
+        or _errno_of(cause) not in (None, *USER_ERRNOS)
+        for cause in causes(error)
+    )
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return any(_errno_of(cause) in FULL_DISK_ERRNOS for cause in causes(error))
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and all that it was raised from or during."""
+    chain = [error]
+    for cause in chain:
+        yield cause
+        for earlier in (cause.__cause__, cause.__context__):
+            if earlier is not None and earlier not in chain:
+                chain.append(earlier)
+
+
+def _errno_of(error: BaseException) -> int | None:
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return error.errno if 0 < error.errno <= LARGEST_ERRNO else None
+    quoted = _ERRNO_TEXT.search(str(error))
+    return _ERRNO_OF_TEXT[quoted[0]] if quoted else None
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -16,7 +16,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from trapezia.errors import UserError
+from trapezia.errors import MachineFault, UserError
 from trapezia.stopping import Stopped, StopRequest, stop_requests
 
 SECONDS_TO_SAVE = 20.0
@@ -149,7 +149,7 @@ def _receive(pipe: Connection, process: BaseProcess, decoding: Decoding) -> int 
             advice = "Re-encode it, or add --skip_bad."
             raise Crash(f"{decoding.where}: {cause}. {advice}", decoding.path) from None
         during = f" while it read {decoding.path} ({decoding.where})" if decoding.path else ""
-        raise UserError(
+        raise MachineFault(
             f"A worker ended with status {process.exitcode}{during}. If memory ran out, lower --workers. "
             "The same command continues the work."
         ) from None
@@ -172,12 +172,12 @@ def _end(processes: dict[Connection, BaseProcess]) -> None:
 def _serve(pipe: Connection, threads: ctypes.c_int, cores: int) -> None:
     threading.Thread(target=_follow_parent, daemon=True).start()
     with stop_requests() as stop, _thread_pool(cores) as pool, suppress(EOFError, ConnectionError):
-        writer = pipe.recv()(Worker(pool, lambda: threads.value, pipe.send, stop.check))
         try:
+            writer = pipe.recv()(Worker(pool, lambda: threads.value, pipe.send, stop.check))
             while True:
                 pipe.send(_attempt(writer, pipe.recv()))
-        except Stopped as stopped:
-            pipe.send(stopped)
+        except (Stopped, UserError) as error:
+            pipe.send(error)
 
 
 def _follow_parent() -> None:
@@ -192,12 +192,11 @@ def _attempt(writer: Writer, task: Any) -> Outcome:
         writer.write(task)
     except UserError as error:
         return error
-    except ConnectionError:
-        raise
-    except OSError as error:
-        return UserError(
-            f"{error.filename or task.shard.path}: {error.strerror}. The same command continues the work."
-        )
+    except OSError as error:  # If it is the pipe that broke, sending this ends the worker.
+        place = error.filename or task.shard.path
+        failure = UserError(f"{place}: {error.strerror or error}. The same command continues the work.")
+        failure.__cause__ = error
+        return failure
     return None
 
 

@@ -12,13 +12,13 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from types import ModuleType
 from typing import Any
 
 from trapezia import __version__
 from trapezia.cli.result import Result
-from trapezia.errors import MachineFault, UserError, is_transient
+from trapezia.errors import UserError, causes, is_full_disk, is_transient
 from trapezia.ranks import current_ranks
 from trapezia.stopping import STOPPED_STATUS, Stopped
 
@@ -64,16 +64,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be plain ASCII
     try:
         return _dispatch(_without_local_rank(sys.argv[1:] if argv is None else argv))
-    except (UserError, argparse.ArgumentError) as error:
-        return _fail(f"error: {error}", _refusal_status(isinstance(error, MachineFault)))
-    except OSError as error:
-        if error.filename is None:
-            raise
-        return _fail(f"error: {error.filename}: {error.strerror}.", _refusal_status(is_transient(error)))
     except Stopped as stop:
         return _fail(f"{stop} Run the same command to continue.", STOPPED_STATUS)
     except KeyboardInterrupt:
         return _fail("Interrupted. Run the same command to continue.", 130)
+    except Exception as error:
+        if (message := _describe(error)) is None:
+            raise
+        # A Slurm job that exits with 2 is not tried again.
+        is_retried = "SLURM_JOB_ID" in os.environ and is_transient(error)
+        return _fail(f"error: {message}", os.EX_UNAVAILABLE if is_retried else 2)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -88,7 +88,8 @@ def _dispatch(words: list[str]) -> int:
     with _output_to_stderr():
         result: Result = command.run(args)
     if current_ranks().is_first:
-        print(json.dumps(result.data, default=str) if as_json else "\n\n".join(map(str, result.shown)))
+        shown = json.dumps(result.data, default=str) if as_json else "\n\n".join(map(str, result.shown))
+        print(shown, flush=True)
     return result.status
 
 
@@ -156,12 +157,19 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def _refusal_status(is_machines: bool) -> int:
-    """A Slurm job that exits with 2 is not tried again."""
-    return os.EX_UNAVAILABLE if is_machines and "SLURM_JOB_ID" in os.environ else 2
+def _describe(error: Exception) -> str | None:
+    """What to tell the user. None for a bug, which needs its traceback."""
+    if isinstance(error, UserError | argparse.ArgumentError):
+        return str(error)
+    failed = next((each for each in causes(error) if isinstance(each, OSError) and each.strerror), None)
+    what = ": ".join(str(part) for part in (failed.filename, failed.strerror) if part) if failed else error
+    if is_full_disk(error):  # in whatever class a library has wrapped it
+        return f"{what}. Make room, then run the same command."
+    return f"{what}." if failed is error else None
 
 
 def _fail(message: str, status: int) -> int:
     # Every rank speaks: a fault may show on one alone, and the launcher then ends the others.
-    print(message, file=sys.stderr, flush=True)
+    with suppress(OSError):  # The log may be on the disk that failed.
+        print(message, file=sys.stderr, flush=True)
     return status
