@@ -46,6 +46,17 @@ def unsupported(shape: ScanShape, dtype: torch.dtype, device: torch.device) -> s
     return None
 
 
+def inaccuracy(shape: ScanShape) -> str | None:
+    """Why `auto` must not train this shape on these kernels, although they can run it.
+
+    They sum rounded terms that should cancel over the whole sequence, so the error grows with the length,
+    and a short trial understates it. Only the sum comes back, so the adapter cannot correct it.
+    """
+    if shape.pairs:
+        return "its gradient of the rotary frequencies is noisy (3 to 14% off at 2,048 tokens, for SISO)"
+    return None
+
+
 def scan(inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState]:
     """The state that comes back is NaN: asking upstream for it adds work to every backward pass.
 
