@@ -22,10 +22,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from trapezia.kernels.triton.interpreter import REPLACEMENTS
+
 _BUILDER = SimpleNamespace(**vars(InterpreterBuilder))  # its methods before any patch
-_patch_language = interpreter._patch_lang
-_patch_tensor = interpreter._patch_lang_tensor
-_scalar_dtype = cache(interpreter._get_np_dtype)
 _allocations = []  # the address ranges of the running launch's tensors
 
 
@@ -40,9 +39,7 @@ def interpreted():
         patch.object(JITFunction, "__call__", lambda self, *args, **kw: _python(self.fn)(*args, **kw)),
         patch.object(JITFunction, "__get__", _as_method, create=True),
         patch.object(Autotuner, "run", _launch_first_configuration),
-        patch.object(interpreter, "_patch_lang", _patch_whole_language),
-        patch.object(interpreter, "_patch_lang_tensor", _patch_tensor_for_new_numpy),
-        patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
+        patch.multiple(interpreter, **REPLACEMENTS),
         patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
         patch.multiple(InterpreterBuilder, create=True, **_CORRECTIONS),
     ]
@@ -66,11 +63,6 @@ def _poisoned_allocations():
 @cache
 def _python(function):
     return interpreter.FunctionRewriter(function).rewrite_ast()
-
-
-def _numpy_dtype(dtype):
-    """Triton builds its table of types anew for every operation."""
-    return _scalar_dtype(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
 
 def _as_method(kernel, instance, owner=None):
@@ -97,16 +89,6 @@ def _launch_first_configuration(tuner, *args, **kwargs):
     if config.pre_hook is not None:
         config.pre_hook({**dict(zip(tuner.arg_names, args, strict=False)), **kwargs, **config.all_kwargs()})
     return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-
-
-def _patch_whole_language(_):
-    """Once a launch. Triton does it at every call of a helper, which is slow, and never undoes those."""
-    return _patch_language(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-
-
-def _patch_tensor_for_new_numpy(tensor, scope):
-    _patch_tensor(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
 def _widen(handle):
