@@ -34,6 +34,11 @@ class StudyFolder:
         return self.path / "runs"
 
     @property
+    def variables(self) -> dict[str, str]:
+        """For every step's environment. The first run to choose a scan back end chooses it for all."""
+        return {"TRAPEZIA_BACKEND_FILE": str(self.path / "backend.json")}
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
 

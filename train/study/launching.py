@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,10 @@ import psutil
 from trapezia.ports import free_port
 from trapezia.train.study.logs import begin_attempt
 from trapezia.train.study.steps import Step
+
+# The shell becomes the step, and leaves a guard in its process group. The guard waits for the end of a pipe
+# that only the executor holds, which comes however the executor dies, and then kills the group.
+GUARDED = ["/bin/sh", "-c", 'exec 3<&0 </dev/null; (read -r _ <&3; kill -s KILL 0) & exec "$@" 3<&-', "step"]
 
 
 @dataclass(frozen=True)
@@ -76,15 +80,18 @@ def command_in(lane: Lane, step: Step) -> tuple[list[str], dict[str, str]]:
     return [*launcher, *options, *count, *program], variables
 
 
-def start(step: Step, lane: Lane, log: Path) -> psutil.Popen:
-    """In a session of its own: Ctrl-C reaches the executor alone, and the group can be ended whole."""
+def start(step: Step, lane: Lane, log: Path, shared: Mapping[str, str] | None = None) -> psutil.Popen:
+    """In a session of its own: Ctrl-C reaches the executor alone, and the group can be ended whole.
+
+    `shared` holds the study's environment variables.
+    """
     words, variables = command_in(lane, step)
     begin_attempt(log, step.command_line)
     with log.open("ab") as file:
         return psutil.Popen(
-            words,
-            env=os.environ | variables,
-            stdin=subprocess.DEVNULL,
+            [*GUARDED, *words],
+            env={**os.environ, **(shared or {}), **variables},
+            stdin=subprocess.PIPE,
             stdout=file,
             stderr=file,
             start_new_session=True,
@@ -108,6 +115,7 @@ def kill(process: psutil.Popen) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+    process.stdin.close()
 
 
 def _is_rank(process: psutil.Process) -> bool:

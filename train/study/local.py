@@ -17,10 +17,19 @@ from trapezia.stopping import STOPPED_STATUS, Stopped, StopRequest, stop_request
 from trapezia.train.study import launching, logs
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.launching import Lane
-from trapezia.train.study.steps import Record, State, Step, due_steps, update_record, write_record
+from trapezia.train.study.steps import (
+    Record,
+    State,
+    Step,
+    divergence_of,
+    due_steps,
+    update_record,
+    write_record,
+)
 
 POLL_SECONDS = 0.1
 CTRL_C = "Ctrl-C"
+SETTLED = ("finished", "diverged")  # The steps that need such a one may start.
 
 
 @dataclass
@@ -48,7 +57,7 @@ def run_here(steps: Sequence[Step], folder: StudyFolder, parallel: int = 1) -> l
     if failed := [step for step in due if states[step.name] == "failed"]:
         log, others = _log(failed[0], folder), "".join(f", {step.name}" for step in failed[1:])
         raise UserError(f"{failed[0].name}{others} failed: {logs.complaint(log)}\nThe log is {log}.")
-    if any(state != "finished" for state in states.values()):
+    if any(state not in SETTLED for state in states.values()):
         raise KeyboardInterrupt if stop.received == CTRL_C else Stopped("The study was stopped.")
     return due
 
@@ -59,7 +68,7 @@ def _run(due: list[Step], folder: StudyFolder, free: list[Lane], stop: StopReque
 
     def is_ready(step: Step) -> bool:
         return states[step.name] == "waiting" and all(
-            states.get(name, "finished") == "finished" for name in step.needs
+            states.get(name, "finished") in SETTLED for name in step.needs
         )
 
     try:
@@ -68,7 +77,12 @@ def _run(due: list[Step], folder: StudyFolder, free: list[Lane], stop: StopReque
                 states[step.name] = "running"
                 number = sum(state != "waiting" for state in states.values())
                 console.log(f"[{number}/{len(due)}] {step.name}")
-                running.append(_start(step, free.pop(0), folder))
+                if divergence_of(step.command):
+                    states[step.name] = "diverged"
+                    update_record(folder.record(step.name), state="diverged")
+                    console.log(f"    {step.name}: skipped, since its run has diverged")
+                else:
+                    running.append(_start(step, free.pop(0), folder))
             if not running:
                 return states
             time.sleep(POLL_SECONDS)
@@ -98,7 +112,7 @@ def _start(step: Step, lane: Lane, folder: StudyFolder) -> Attempt:
     owner = {"host": socket.gethostname(), "pid": me.pid, "start": me.create_time()}
     update_record(folder.record(step.name), state="running", process=owner)
     log = _log(step, folder)
-    return Attempt(step, lane, log, launching.start(step, lane, log))
+    return Attempt(step, lane, log, launching.start(step, lane, log, folder.variables))
 
 
 def _attend(attempt: Attempt, stop: StopRequest) -> None:
@@ -124,6 +138,9 @@ def _conclude(attempt: Attempt, folder: StudyFolder) -> State:
     # The launcher can exit with 0 when it was killed, so the status alone proves nothing.
     if Path(step.output).exists() and (status == 0 or (step.stops and status == STOPPED_STATUS)):
         state = "finished"
+    if step.trains and (reason := divergence_of(step.command)):
+        state = "diverged"
+        console.warn(f"{step.name} has diverged, and the study goes on without it. {reason}")
     update_record(folder.record(step.name), state=state, process=None)
     if not step.summary:  # The report is shown whole, with its warnings.
         for line in dict.fromkeys(logs.last_attempt(attempt.log)):

@@ -17,14 +17,17 @@ from trapezia.tables import Table
 from trapezia.train import provenance
 from trapezia.train.study import logs
 from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import Record, Step, due_steps, is_finished, read_record
+from trapezia.train.study.steps import Record, Step, divergences, due_steps, is_finished, read_record
+
+ENDED = ("finished", "not needed", "diverged", "skipped")
+EXPLAINED = ("failed", "diverged")  # Their details are sentences, which stand below the table.
 
 
 @dataclass(frozen=True)
 class Standing:
     name: str
     state: str
-    detail: str = ""  # why it waits, or why it failed
+    detail: str = ""  # why it waits, failed or diverged
     job: str | None = None
     log: str | None = None
     done: int | None = None
@@ -48,7 +51,7 @@ def standings(
 ) -> list[Standing]:
     """`jobs` has the state and the reason of each step that Slurm holds; None if it cannot be asked."""
     due = {step.name for step in due_steps(steps, folder)}
-    found = []
+    diverged, found = divergences(steps), []
     for step in steps:
         record = read_record(folder.record(step.name))
         log = folder.logs / record.log if record.log else None
@@ -57,6 +60,10 @@ def standings(
                 _recorded_state(record, log, jobs is not None),
                 "",
             )
+        elif step.name in diverged and step.trains:
+            state, detail = "diverged", diverged[step.name]
+        elif step.name in diverged and not is_finished(step, folder):
+            state, detail = "skipped", "its run has diverged"
         else:
             state, detail = "finished" if is_finished(step, folder) else "not needed", ""
         if state == "failed" and log:
@@ -72,7 +79,7 @@ def status_table(found: Sequence[Standing], folder: StudyFolder) -> Table:
     rows = [
         [
             each.name,
-            each.state + (f" ({each.detail})" if each.detail and each.state != "failed" else ""),
+            each.state + (f" ({each.detail})" if each.detail and each.state not in EXPLAINED else ""),
             f"{each.done:,}/{each.total:,}" if each.total else "",
             "" if each.loss is None else f"{each.loss:.4f}",
             "" if each.seconds_left is None else duration(each.seconds_left),
@@ -81,9 +88,11 @@ def status_table(found: Sequence[Standing], folder: StudyFolder) -> Table:
         ]
         for each in found
     ]
-    failures = "\n".join(f"{each.name} failed: {each.detail}" for each in found if each.state == "failed")
+    causes = "\n".join(
+        f"{each.name} {each.state}: {each.detail}" for each in found if each.state in EXPLAINED
+    )
     columns = "step", "state", "progress", "loss", "time left", "job", "log"
-    return Table(str(folder.path), columns, rows, failures)
+    return Table(str(folder.path), columns, rows, causes)
 
 
 def projections(steps: Sequence[Step]) -> list[Projection]:
@@ -121,7 +130,7 @@ def projection_table(found: Sequence[Projection]) -> Table:
 
 
 def _recorded_state(record: Record, log: Path | None, job_is_gone: bool) -> str:
-    if record.state == "finished":
+    if record.state in ("finished", "diverged"):
         return "waiting"  # Its output or its command has changed since.
     if record.job and job_is_gone:
         # A job that wrote something, yet never reached its command, failed in the site's set-up lines.

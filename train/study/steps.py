@@ -4,17 +4,19 @@ import json
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
 from trapezia.eval.results import fingerprint
 from trapezia.files import Format
+from trapezia.runs import RunFolder
 from trapezia.train.study.folder import StudyFolder
 
 RECORD = Format("trapezia.step", 1)
 
-State = Literal["waiting", "running", "stopped", "failed", "finished"]
+State = Literal["waiting", "running", "stopped", "failed", "diverged", "finished"]
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,25 @@ def flag_value(command: Sequence[str], flag: str) -> str | None:
     return dict(pairwise(words)).get(flag)
 
 
+def run_of_command(command: Sequence[str]) -> RunFolder | None:
+    """The run that a step's command trains or evaluates."""
+    path = command[2] if command[0] in ("eval", "probe") else flag_value(command, "--run_dir")
+    return RunFolder(Path(path)) if path else None
+
+
+def divergence_of(command: Sequence[str]) -> str | None:
+    """How the command's run has diverged, if it has. The command then has nothing left to do."""
+    run = run_of_command(command)
+    return run.divergence() if run else None
+
+
+def divergences(steps: Sequence[Step]) -> dict[str, str]:
+    """`divergence_of` the steps that have one, by name. Each run's metrics are read once."""
+    judge = cache(RunFolder.divergence)
+    runs = {step.name: run_of_command(step.command) for step in steps}
+    return {name: reason for name, run in runs.items() if run and (reason := judge(run))}
+
+
 def is_finished(step: Step, folder: StudyFolder) -> bool:
     if not Path(step.output).exists():
         return False
@@ -112,9 +133,10 @@ def is_finished(step: Step, folder: StudyFolder) -> bool:
 
 def due_steps(steps: Sequence[Step], folder: StudyFolder) -> list[Step]:
     """What is left to do, in order. Data that was deleted is made again only if a step still needs it."""
-    unfinished: set[str] = set()
+    left = [step for step in steps if not is_finished(step, folder)]
+    unfinished = {step.name for step in left} - divergences(left).keys()
     for step in steps:
-        if not is_finished(step, folder) or (step.summary and unfinished.intersection(step.needs)):
+        if step.summary and unfinished.intersection(step.needs):
             unfinished.add(step.name)
     wanted = {step.name for step in steps} - {name for step in steps for name in step.needs}
     for step in reversed(steps):

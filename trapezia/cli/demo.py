@@ -47,7 +47,8 @@ def run(args: Namespace) -> Result:
 
     runs = runs_of(study)
     unigram = unigram_perplexity(open_dataset(folder.data), runs[0].config().validation.tokens)
-    finished = {each.name: FINISHED.read(RunFolder(folder.runs / each.place).finished) for each in runs}
+    folders = {each.name: RunFolder(folder.runs / each.place) for each in runs}
+    finished = {name: FINISHED.read(each.finished) for name, each in folders.items() if not each.divergence()}
     perplexity = {name: summary["validation_perplexity"] for name, summary in finished.items()}
     if not all(value and value < unigram for value in perplexity.values()):
         warn("A model did no better than counting tokens. Give it more text or more steps.")
@@ -56,6 +57,7 @@ def run(args: Namespace) -> Result:
         [name, f"{perplexity[name] or float('nan'):,.2f}", f"{summary['tokens']:,}", summary["backend"]]
         for name, summary in finished.items()
     ]
+    rows += [[name, "diverged", "", ""] for name in folders if name not in finished]
     table = Table("Validation", ("model", "perplexity", "tokens trained on", "scan back end"), rows)
     data = {**outcome.data, "unigram_perplexity": unigram, "validation_perplexity": perplexity}
     return Result(data, [table, *outcome.shown])

@@ -11,7 +11,7 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.result import Result
 from trapezia.cli.studies import folder_of, smoke_result
 from trapezia.console import warn
-from trapezia.train.study.status import standings, status_table
+from trapezia.train.study.status import ENDED, standings, status_table
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(args: Namespace) -> Result:
         warn(f"Slurm cannot be asked, so these are the states that the jobs last wrote. {error}")
         jobs = None
     found, smoke = standings(steps, folder, jobs), smoke_result(steps)
-    finished = all(each.state in ("finished", "not needed") for each in found)
+    finished = all(each.state in ENDED for each in found)
     data = {"finished": finished, "steps": [asdict(each) for each in found], **smoke.data}
     report = [f"Report: {steps[-1].output}"] if finished else []
     return Result(data, [status_table(found, folder), *smoke.shown, *report])

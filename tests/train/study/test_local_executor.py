@@ -1,6 +1,9 @@
 import os
+import pickle
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +13,7 @@ import pytest
 from support.processes import is_gone
 from support.stand_in import SITE, attempts_of, release, scripted, study_folder, wait_for
 from trapezia.errors import UserError
+from trapezia.runs import DIVERGED, RunFolder
 from trapezia.stopping import Stopped
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.launching import Lane, ask_to_stop, command_in, kill, lanes, start
@@ -153,3 +157,45 @@ def test_gpus_named_by_uuid_reach_the_ranks_which_can_be_asked_to_stop(folder):
         assert process.wait(120) == 75 and any(Path(step.output).iterdir())
     finally:
         kill(process)
+
+
+def test_a_diverged_run_is_neither_evaluated_nor_trained_again_and_holds_up_nothing(folder):
+    run = RunFolder(folder.runs / "hot")
+    train = scripted(folder, "train", "hold,2")
+    train = replace(train, command=["train", "--run_dir", str(run.path), *train.command])
+    score = scripted(folder, "score", needs=["train"])
+    score = replace(score, command=["eval", "pg19", str(run.path), *score.command])
+    steps = [train, score, scripted(folder, "report", needs=["train", "score"], summary=True)]
+    reason = {"step": 7, "reason": "It blew up."}
+    once(lambda: attempts_of(train), lambda: (DIVERGED.write(run.diverged, reason), release(train)))
+
+    run_here(steps, folder)
+    assert [len(attempts_of(step)) for step in steps] == [1, 0, 1]
+    assert states(steps, folder) == ["diverged", "skipped", "finished"]
+    assert run_here(steps, folder) == []
+    shutil.rmtree(run.path)
+    assert states(steps, folder) == ["waiting"] * 3
+
+
+def test_every_step_is_told_of_one_file_for_the_choice_of_back_end(folder):
+    steps = [scripted(folder, name) for name in "ab"]
+    run_here(steps, folder)
+    told = {attempts_of(step)[0]["TRAPEZIA_BACKEND_FILE"] for step in steps}
+    assert told == {str(folder.path / "backend.json")}
+
+
+def test_steps_end_with_a_study_that_is_killed_outright_and_it_continues(folder):
+    step = scripted(folder, "long", "spawn,hang", "save,0")
+    program = (
+        "import pickle, sys, trapezia.train.study.local as m; m.run_here(*pickle.load(sys.stdin.buffer))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as study:
+        study.stdin.write(pickle.dumps(([step], folder)))
+        study.stdin.close()
+        try:
+            (attempt,) = wait_for(lambda: attempts_of(step), 60)
+        finally:
+            study.kill()
+    wait_for(lambda: is_gone(attempt["pid"]) and is_gone(attempt["child"]), 10)
+    assert states([step], folder) == ["stopped"]
+    assert names(run_here([step], folder)) == ["long"]
