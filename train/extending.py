@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trapezia.config import read_yaml
 from trapezia.errors import UserError
-from trapezia.train import schema
 
 Layer = tuple[Path, dict[str, Any]]
 
@@ -35,7 +35,7 @@ class Presets:
     def _layers(self, path: Path, extended_by: Sequence[Path]) -> list[Layer]:
         if path.resolve() in extended_by:
             raise UserError(f"{path} extends itself, directly or through other files.")
-        tree = schema.read_yaml(path)
+        tree = read_yaml(path)
         if (base := tree.pop("extends", None)) is None:
             return [(path, tree)]
         with blaming(path):

@@ -1,4 +1,4 @@
-"""Nested dataclasses as flat, typed, dotted keys, and the YAML that people write for them."""
+"""Nested dataclasses as flat, typed, dotted keys."""
 
 import difflib
 import inspect
@@ -12,9 +12,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-import yaml
-
-from trapezia.data.decoding import read_text
+from trapezia.config import parse_yaml, read_yaml
 from trapezia.errors import UserError
 
 WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -80,10 +78,11 @@ def coerce(key: str, kind: Any, value: Any) -> Any:
         [required] = (option for option in inner if option is not NoneType)
         return None if value in (None, "null") else coerce(key, required, value)
     if origin is Literal:
+        word = str(value).lower()
         for choice in inner:
-            if str(choice) == str(value).lower():
+            if word == str(choice) or WORDS.get(word) is choice:
                 return choice
-        raise UserError(f"{key} is {value}, and must be one of: {', '.join(map(str, inner))}.")
+        raise UserError(f"{key} is {value}, and must be one of: {', '.join(map(str, inner)).lower()}.")
     if origin is tuple:
         return _as_tuple(key, inner, value)
     if origin is dict:
@@ -145,45 +144,3 @@ def _suggestion(key: str, known: list[str]) -> str:
     same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1].lower()]
     close = same_name or difflib.get_close_matches(key.lower(), known, n=1)
     return f"Did you mean {' or '.join(close)}?" if close else "`trapezia train --help` lists them."
-
-
-class _Loader(yaml.SafeLoader):
-    """Leaves numbers as text, and refuses a repeated key where PyYAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [name.value for name, _ in node.value]
-        for index, (name, _) in enumerate(node.value):
-            if name.value in names[:index]:
-                raise yaml.MarkedYAMLError(problem=f"{name.value} is set twice", problem_mark=name.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 would read 010 as 8, 1.10 as 1.1 and 3e-3 as text. Each key's own type decides instead.
-for _tag in ("int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
-
-
-def parse_yaml(text: str, origin: str) -> dict[str, Any]:
-    # Text copied from a web page has no-break spaces where YAML needs plain ones.
-    text = re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda spaces: " " * len(spaces[0]), text)
-    if text.lstrip().startswith("{"):
-        text = text.expandtabs()  # JSON may be indented with tabs, and YAML may not.
-    try:
-        tree = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        problem = "indent with spaces, not tabs" if r"'\t'" in str(error.problem) else error.problem
-        raise UserError(f"{origin}{line} is not valid YAML: {problem}.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from error
-    if not isinstance(tree, dict | None):
-        raise UserError(f"{origin} should hold `key: value` lines, not a {type(tree).__name__}.")
-    return tree or {}
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML or JSON file, in any ordinary encoding."""
-    text = read_text(path)
-    if not text.strip():
-        raise UserError(f"{path} is empty.")
-    return parse_yaml(text, str(path))
