@@ -45,6 +45,7 @@ class SubjectOptions:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     intervention: str | None = None
     trust_code: bool = False
+    allow_edited_mixer: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.loading import assemble, resolve_device
-from trapezia.models.own_mixers import source_of
+from trapezia.models.own_mixers import mixer_class, mixer_code, mixer_files
 
 # Embeddings are often given some spare rows, but a much smaller tokenizer is another model's.
 LEAST_COVERAGE = 0.95
@@ -59,10 +59,22 @@ class Subject:
 
 def open_subject(checkpoint: Path, options: SubjectOptions, source: str | None = None) -> Subject:
     """Load the checkpoint in a folder onto this rank's device. `source` is what the user calls it."""
+    return place_subject(read_subject(checkpoint, options, source), options)
+
+
+def read_subject(checkpoint: Path, options: SubjectOptions, source: str | None = None) -> Subject:
+    """Read, check and fingerprint a checkpoint, on the CPU. `place_subject` makes it ready to run."""
     source = source or str(checkpoint)
-    stored = read_model(checkpoint, options.trust_code)
+    stored = read_model(checkpoint, options.trust_code, options.allow_edited_mixer)
     tokenizer = tokenizer_for(checkpoint, stored.config, options.tokenizer, source)
     intervention = parse_intervention(options.intervention, stored.config) if options.intervention else None
+    model, recipe = assemble(stored).eval(), stored_recipe(checkpoint, stored.config)
+    provenance = describe_model(model, source, stored.step, stored.tokens, recipe)
+    return Subject(model, tokenizer, "fp32", provenance, intervention, options.intervention or None, recipe)
+
+
+def place_subject(subject: Subject, options: SubjectOptions) -> Subject:
+    """Move the model to this rank's device, and choose its precision and backend."""
     device = resolve_device(options.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the current device.
@@ -71,14 +83,9 @@ def open_subject(checkpoint: Path, options: SubjectOptions, source: str | None =
     precision = options.precision
     if precision == "auto":
         precision = "bf16" if device.type == "cuda" else "fp32"
-    backend = backend_for(stored.config, options.backend, device, DTYPES[precision], training=False)
-    model = assemble(stored).to(device).eval()
-    model.backend = backend
-    recipe = stored_recipe(checkpoint, stored.config)
-    provenance = describe_model(model, source, stored.step, stored.tokens, recipe)
-    return Subject(
-        model, tokenizer, precision, provenance, intervention, options.intervention or None, recipe
-    )
+    model = subject.model
+    model.backend = backend_for(model.config, options.backend, device, DTYPES[precision], training=False)
+    return replace(subject, model=model.to(device), precision=precision)
 
 
 def describe_model(
@@ -95,11 +102,19 @@ def describe_model(
         if recipe is not None:
             yield json.dumps(dict(asdict(recipe).items() - asdict(MediaRecipe()).items()), sort_keys=True)
         if model.config.has_own_mixer:  # so that an edit to it is measured anew
-            yield source_of(model.config.mixer)
+            yield from _mixer_sources(model.config.mixer)
         for weight in model.parameters():
             yield weight.detach().float().cpu().flatten().numpy().data
 
-    return {"source": source, "step": step, "tokens": tokens, "fingerprint": fingerprint(contents())}
+    code = {"mixer_code": mixer_code(model.config.mixer)} if model.config.has_own_mixer else {}
+    return {"source": source, "step": step, "tokens": tokens, "fingerprint": fingerprint(contents()), **code}
+
+
+def _mixer_sources(mixer: str) -> list[str]:
+    """The text of the module that defines a user's mixer, and a digest of each other one that it needs."""
+    files = mixer_files(mixer)
+    defining = files.pop(mixer_class(mixer).__module__, None)
+    return [defining.text if defining else "", *(file.digest for file in files.values() if file.content)]
 
 
 def tokenizer_for(checkpoint: Path, config: ModelConfig, requested: str | None, source: str) -> Tokenizer:

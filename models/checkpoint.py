@@ -1,21 +1,36 @@
-"""A model on disk: `config.json` and `model.safetensors`, or the official mamba-ssm layout."""
+"""A model on disk: `config.json` and `model.safetensors`, or the official mamba-ssm layout.
 
-from collections.abc import Mapping
+A run's checkpoint also has a manifest of its files' checksums, against which every reader checks it.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from trapezia.errors import UserError
-from trapezia.files import Format, atomic_file, read_json
+from trapezia.files import Format, read_json
 from trapezia.models import official
 from trapezia.models.config import ModelConfig, check_trusted
-from trapezia.models.weights import HEAD, SAFETENSORS, checked_weights, read_weights
+from trapezia.models.own_mixers import edited_modules, mixer_code
+from trapezia.models.weights import (
+    HEAD,
+    SAFETENSORS,
+    checked_weights,
+    fails_own_checksum,
+    read_weights,
+    save_tensors,
+    weights_file,
+)
+from trapezia.runs import run_of
 
 MODEL = Format("trapezia.model", 1)
 CONFIG = "config.json"
+CHECKPOINT = Format("trapezia.checkpoint", 1)
+MANIFEST = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -33,20 +48,18 @@ def save_model(
     *,
     step: int | None = None,
     tokens: int | None = None,
+    with_checksum: bool = False,
 ) -> None:
+    """`with_checksum` makes the weights check themselves, for a folder that gets no manifest."""
     # Copies, because under ZeRO the weights are views of one flat buffer. A tied head is stored once.
     tensors = {
         name: tensor.detach().to("cpu", copy=True).contiguous()
         for name, tensor in weights.items()
         if name != HEAD or not config.tie_embeddings
     }
-    with atomic_file(folder / SAFETENSORS) as draft:
-        try:
-            save_file(tensors, draft, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(None, str(error), str(folder / SAFETENSORS)) from error
-        draft.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner
-    MODEL.write(folder / CONFIG, {"model": asdict(config), "step": step, "tokens": tokens})
+    save_tensors(tensors, folder / SAFETENSORS, with_checksum=with_checksum)
+    code = {"mixer_code": mixer_code(config.mixer)} if config.has_own_mixer else {}
+    MODEL.write(folder / CONFIG, {"model": asdict(config), "step": step, "tokens": tokens, **code})
 
 
 def read_config(folder: Path, trust_code: bool = False) -> ModelConfig:
@@ -54,6 +67,7 @@ def read_config(folder: Path, trust_code: bool = False) -> ModelConfig:
 
     Building a model imports the mixer that they name, so any but ours is refused without `trust_code`.
     """
+    _refuse(folder, find_damage(folder, _listed_files(folder, only=CONFIG)))
     config = _read_config(folder)
     check_trusted(config, folder, trust_code)
     return config
@@ -72,9 +86,84 @@ def _read_config(folder: Path) -> ModelConfig:
         raise UserError(f"{path} does not describe a model that trapezia knows: {error}.") from error
 
 
-def read_model(folder: Path, trust_code: bool = False) -> StoredModel:
+def read_model(folder: Path, trust_code: bool = False, allow_edited_mixer: bool = False) -> StoredModel:
+    """The model in a folder, once its files and the code of a user's mixer have proved unchanged."""
     config, fields = read_config(folder, trust_code), read_json(folder / CONFIG)
+    check_checkpoint(folder)
+    if not allow_edited_mixer:
+        check_mixer_code(folder, config)
     weights = checked_weights(config, read_weights(folder), folder)
     if "format" not in fields:
         return StoredModel(config, official.import_weights(config, weights))
     return StoredModel(config, weights, fields.get("step"), fields.get("tokens"))
+
+
+def check_mixer_code(folder: Path, config: ModelConfig) -> None:
+    """Refuse other code for a user's mixer than the checkpoint was trained with, if it recorded that."""
+    trained_with = read_json(folder / CONFIG).get("mixer_code") if config.has_own_mixer else None
+    if trained_with is not None and (edited := edited_modules(config.mixer, trained_with)):
+        raise UserError(
+            f"{folder} was trained with other code for the mixer {config.mixer}: {', '.join(edited)} "
+            "changed since. Restore that code, or train a new run. If the edit changes nothing that the "
+            "mixer computes, pass --allow_edited_mixer; in a study, set train.allow_edited_mixer, and "
+            "give trapezia.load allow_edited_mixer=True."
+        )
+
+
+def check_checkpoint(folder: Path) -> None:
+    """Refuse a folder whose weights, config, tokenizer or media recipe are not as they were written."""
+    listed = _listed_files(folder)
+    _refuse(folder, find_damage(folder, listed))
+    if (weights := weights_file(folder)) and weights.name not in listed and fails_own_checksum(weights):
+        raise UserError(f"{weights} is damaged: it fails its own checksum. Copy or download it again.")
+
+
+def write_manifest(folder: Path, state: Mapping[str, Any] | None = None, **fields: Any) -> None:
+    """List every file at the top of a finished checkpoint, and the `state` entries of its subfolder."""
+    paths = sorted(path for path in folder.iterdir() if path.is_file() and path.name != MANIFEST)
+    CHECKPOINT.write(
+        folder / MANIFEST, {**fields, "files": {**(state or {}), **describe_files(paths, folder)}}
+    )
+
+
+def describe_files(paths: Iterable[Path], folder: Path) -> dict[str, dict[str, int]]:
+    """The manifest's entries for some files of a checkpoint."""
+    described = {}
+    for path in paths:
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                checksum = zlib.crc32(block, checksum)
+            described[path.relative_to(folder).as_posix()] = {"bytes": file.tell(), "crc32": checksum}
+    return described
+
+
+def find_damage(folder: Path, entries: Mapping[str, Any]) -> str | None:
+    """What is wrong with the first file that differs from its entry. An error of the disk is raised."""
+    for name, entry in sorted(entries.items()):
+        if not (folder / name).is_file():
+            return f"{name} is missing"
+        if describe_files([folder / name], folder) != {name: entry}:
+            return f"{name} is not as it was written"
+    return None
+
+
+def _listed_files(folder: Path, only: str | None = None) -> dict[str, Any]:
+    """The manifest's entries, less the optimiser's state, which has a subfolder and may be deleted."""
+    if not (folder / MANIFEST).exists():  # exports and official folders have none
+        _refuse(folder, f"{MANIFEST} is missing" if run_of(folder) else None)
+        return {}
+    files = CHECKPOINT.read(folder / MANIFEST).get("files")
+    if not isinstance(files, dict) or not {CONFIG, SAFETENSORS} <= files.keys():
+        raise UserError(
+            f"{folder / MANIFEST} is damaged: it does not list the model. Restore it from a copy."
+        )
+    return {name: entry for name, entry in files.items() if "/" not in name and only in (None, name)}
+
+
+def _refuse(folder: Path, damage: str | None) -> None:
+    if damage:
+        raise UserError(
+            f"{folder} is damaged: {damage}. Restore it from a copy, or name another checkpoint. To change "
+            f"a checkpoint on purpose, copy it out of its run without {MANIFEST}."
+        )

@@ -4,8 +4,10 @@ Whoever holds a `ModelConfig` that names one has agreed to run it: one that is r
 a run's folder must first pass `config.check_trusted`.
 """
 
+import hashlib
 import importlib
 import inspect
+import json
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +17,7 @@ from torch import nn
 
 from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
+from trapezia.models.imported_code import SourceFile, imported_code
 
 
 def own_mixer(config: ModelConfig) -> nn.Module:
@@ -52,12 +55,24 @@ def mixer_class(name: str) -> type[nn.Module]:
     return found
 
 
-def source_of(name: str) -> str:
-    """The text of the file that defines a mixer; empty if there is none."""
-    try:
-        return inspect.getsource(sys.modules[mixer_class(name).__module__])
-    except (OSError, TypeError):
-        return ""
+def mixer_files(name: str) -> dict[str, SourceFile]:
+    """A mixer's module and the user's own modules that it imports, as this process imported them."""
+    return imported_code(mixer_module(name))
+
+
+def mixer_code(name: str) -> dict[str, str]:
+    """A digest of each of `mixer_files`, by module. Checkpoints store this."""
+    return {module: file.digest for module, file in mixer_files(name).items()}
+
+
+def mixer_digest(name: str) -> str:
+    """One digest of all of a mixer's code. It does not depend on where the files lie."""
+    return hashlib.sha256(json.dumps(mixer_code(name), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def edited_modules(name: str, earlier: dict[str, str]) -> list[str]:
+    """The modules that were edited, added or dropped since `mixer_code` gave `earlier`."""
+    return sorted({module for module, _ in mixer_code(name).items() ^ earlier.items()})
 
 
 def mixer_module(name: str) -> ModuleType:
@@ -67,7 +82,7 @@ def mixer_module(name: str) -> ModuleType:
         sys.path.append(str(Path.cwd()))  # last, so that nothing there shadows a library
     try:
         with torch.device("cpu"):
-            return importlib.import_module(module)
+            imported = importlib.import_module(module)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             raise UserError(
@@ -77,3 +92,5 @@ def mixer_module(name: str) -> ModuleType:
         raise UserError(
             f"model.mixer is {name}, and importing {module} raises {type(error).__name__}: {error}"
         ) from error
+    imported_code(imported)  # read now, before anyone edits the files
+    return imported

@@ -1,24 +1,34 @@
 """Read a file of weights safely, and hold it against the config."""
 
 import pickle
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trapezia.errors import UserError
+from trapezia.files import atomic_file
 from trapezia.models.config import ModelConfig
 from trapezia.models.language_model import LanguageModel
 
 SAFETENSORS, PICKLED = "model.safetensors", "pytorch_model.bin"
 EMBEDDING, HEAD = "backbone.embedding.weight", "lm_head.weight"
+CHECKSUM = "trapezia_crc32"  # a key of a safetensors header
+
+
+def weights_file(folder: Path) -> Path | None:
+    return next((folder / name for name in (SAFETENSORS, PICKLED) if (folder / name).is_file()), None)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    path = next((folder / name for name in (SAFETENSORS, PICKLED) if (folder / name).is_file()), None)
-    if path is None:
+    if (path := weights_file(folder)) is None:
         raise UserError(f"{folder} holds neither {SAFETENSORS} nor {PICKLED}.")
     try:
         weights = load_file(path) if path.name == SAFETENSORS else torch.load(path, "cpu", weights_only=True)
@@ -30,6 +40,40 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
         raise UserError(f"{path} is not a state dict of tensors.")
     return weights
+
+
+def fails_own_checksum(path: Path) -> bool:
+    """Whether a file of weights holds a checksum of itself, which its contents no longer match."""
+    try:
+        if path.name == PICKLED:  # a zip archive, whose checksums torch writes and never reads
+            with zipfile.ZipFile(path) as archive:
+                return any(member.CRC for member in archive.infolist()) and archive.testzip() is not None
+        with safe_open(path, "pt") as file:
+            stored = (file.metadata() or {}).get(CHECKSUM)
+            return stored is not None and stored != _checksum(map(file.get_tensor, sorted(file.keys())))
+    except (SafetensorError, zipfile.BadZipFile):
+        return False  # `read_weights` reads torch's older format, and says what is wrong with the rest
+
+
+def _checksum(tensors: Iterable[Tensor]) -> str:
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, *, with_checksum: bool) -> None:
+    """Write contiguous CPU tensors. The checksum lies in the header, so whatever rewrites them drops it."""
+    metadata = {"format": "pt"}
+    if with_checksum:
+        metadata[CHECKSUM] = _checksum(tensors[name] for name in sorted(tensors))
+    with atomic_file(path) as draft:
+        try:
+            save_file(dict(tensors), draft, metadata=metadata)
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)", str(error))  # all that safetensors keeps of the cause
+            raise OSError(code and int(code[1]), str(error), str(path)) from error
+        draft.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private to its owner
 
 
 def save_pickled(value: Any, path: Path) -> None:

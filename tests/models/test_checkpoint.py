@@ -1,11 +1,13 @@
 import json
 import os
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import trapezia
+from support.tiny_checkpoints import tiny_run, write_books
 from support.tiny_models import random_tokens, tiny_model
 from trapezia.errors import UserError
 from trapezia.models.checkpoint import read_model, save_model
@@ -71,6 +73,69 @@ def test_damage_is_named(tmp_path, message):
     with pytest.raises(UserError, match=message) as error:
         trapezia.load(tmp_path)
     assert str(tmp_path) in str(error.value)
+
+
+def flip_bit(path):
+    """In the middle of a file of weights lies a weight."""
+    content = bytearray(path.read_bytes())
+    content[len(content) // 8 * 4] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "tokenizer.model", "special_tokens.json"]
+)
+def test_a_flipped_bit_in_any_file_of_a_checkpoint_is_found_wherever_it_is_copied(tmp_path, name):
+    checkpoint = tiny_run(tmp_path / "run", [4]).checkpoint(4)
+    flip_bit(checkpoint / name)
+    for source in (tmp_path / "run", shutil.copytree(checkpoint, tmp_path / "copy")):
+        with pytest.raises(UserError, match=f"is damaged: {name} is not as it was written"):
+            trapezia.load(source)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "eval pg19 run --data=books.jsonl --lengths=128",
+        "probe state run --data=books.jsonl",
+        "generate run --prompt=the",
+        "export run --out=exported",
+    ],
+)
+def test_no_command_uses_a_flipped_weight(cli, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    write_books(tmp_path / "books.jsonl", 300)
+    flip_bit(tiny_run(tmp_path / "run", [4]).checkpoint(4) / "model.safetensors")
+    outcome = cli(*words.split())
+    assert outcome.status == 2 and "model.safetensors is not as it was written" in outcome.err
+
+
+def test_a_checkpoint_needs_its_manifest_only_within_its_run(tmp_path):
+    checkpoint = tiny_run(tmp_path / "run", [4]).checkpoint(4)
+    (checkpoint / "checkpoint.json").unlink()
+    with pytest.raises(UserError, match=r"checkpoint\.json is missing"):
+        read_model(checkpoint)
+    assert read_model(shutil.copytree(checkpoint, tmp_path / "copy")).step == 4
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_weights_with_no_manifest_are_held_to_their_own_checksum(tmp_path, name):
+    model = tiny_model()
+    save_model(tmp_path, model.config, model.state_dict(), with_checksum=True)
+    if name == "pytorch_model.bin":
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / name)
+    read_model(tmp_path)
+    flip_bit(tmp_path / name)
+    with pytest.raises(UserError, match=f"{name} is damaged: it fails its own checksum"):
+        read_model(tmp_path)
+
+
+def test_weights_that_another_tool_rewrites_lose_their_checksum(tmp_path):
+    model = tiny_model()
+    save_model(tmp_path, model.config, model.state_dict(), with_checksum=True)
+    edit_weights(tmp_path, lambda weights: weights[NORM].fill_(2))
+    assert (read_model(tmp_path).weights[NORM] == 2).all()
 
 
 def test_a_pickle_with_more_than_tensors_is_not_loaded(tmp_path):

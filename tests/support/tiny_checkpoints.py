@@ -12,7 +12,7 @@ import torch
 from support.tiny_data import tiny_tokenizer
 from support.tiny_models import tiny_model
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
-from trapezia.models.checkpoint import save_model
+from trapezia.models.checkpoint import save_model, write_manifest
 from trapezia.models.language_model import LanguageModel
 from trapezia.runs import RunFolder
 
@@ -49,6 +49,8 @@ def tiny_checkpoint(folder, seed=0, step=None, **overrides):
     folder.mkdir(parents=True, exist_ok=True)
     save_model(folder, model.config, model.state_dict(), step=step)
     tokenizer.save(folder)
+    if step is not None:  # as a run's checkpoint has
+        write_manifest(folder, step=step)
     return Checkpoint(folder, model, tokenizer)
 
 

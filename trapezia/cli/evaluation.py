@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +64,11 @@ def add_trust_flag(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--trust_code", action="store_true", help="Import the mixer that a checkpoint names as module:Class."
     )
+    parser.add_argument(
+        "--allow_edited_mixer",
+        action="store_true",
+        help="That mixer's code was edited since training, and computes the same.",
+    )
 
 
 def add_compute_flags(parser: ArgumentParser) -> None:
@@ -98,6 +104,13 @@ def books_of(args: Namespace, default_split: str = "test") -> Source:
     return options.books_of(args.as_dict(), default_split)
 
 
+def subject_options(args: Namespace) -> SubjectOptions:
+    """From those of the shared flags that the command has."""
+    return SubjectOptions(
+        **{each.name: args[each.name] for each in fields(SubjectOptions) if each.name in args}
+    )
+
+
 def evaluate(args: Namespace, plan: Callable[[Subject], Job[Any]]) -> Result:
     """Run a job on each checkpoint that the flags name. `plan` is called once, with the first."""
     _check(args)
@@ -109,14 +122,7 @@ def evaluate(args: Namespace, plan: Callable[[Subject], Job[Any]]) -> Result:
         from trapezia.models.loading import locate
 
         _share_node()
-        chosen = SubjectOptions(
-            args.tokenizer,
-            args.backend,
-            args.device,
-            args.precision,
-            args.get("intervention"),
-            args.trust_code,
-        )
+        chosen = subject_options(args)
         jobs: dict[str, Job[Any]] = {}
 
         def finish(subject: Subject, checkpoint: Path, out: Path | None) -> Result:
