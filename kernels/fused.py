@@ -45,7 +45,9 @@ class Gradients(NamedTuple):
     phase: Tensor
 
 
-def scan(backend: str, inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState]:
+def scan(
+    backend: str, inputs: ScanInputs, state: ScanState | None, final_state: bool = True
+) -> tuple[Tensor, ScanState | None]:
     shape = shape_of(inputs)
     as_given = ("mimo_x", "mimo_z", "mimo_o") if backend == "triton" and shape.rank == 1 else ()
     inputs = with_defaults(inputs)._replace(**{name: getattr(inputs, name) for name in as_given})
@@ -58,7 +60,7 @@ def scan(backend: str, inputs: ScanInputs, state: ScanState | None) -> tuple[Ten
     else:
         ssm, phase = entering_state(inputs, state), state.phase
     y, ssm, phase, _ = torch.ops.trapezia.scan(*inputs, ssm, phase, backend, keep)
-    return y, leaving_state(inputs, ssm, phase)
+    return y, leaving_state(inputs, ssm, phase) if final_state else None
 
 
 def with_defaults(inputs: ScanInputs) -> ScanInputs:
@@ -137,12 +139,16 @@ def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]
 
 # `torch.library.custom_op` would import the whole compiler on the first call, which takes seconds.
 _LIBRARY = torch.library.Library("trapezia", "DEF")
+# Triton compiles strides into its kernels, so a compiled step must hand over those that the trial checked.
+_TAGS = (torch.Tag.needs_exact_strides,)
 _LIBRARY.define(
-    f"scan({_INPUTS}, Tensor ssm, Tensor phase, str backend, bool keep) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"scan({_INPUTS}, Tensor ssm, Tensor phase, str backend, bool keep) -> (Tensor, Tensor, Tensor, Tensor)",
+    tags=_TAGS,
 )
 _LIBRARY.define(
     f"scan_backward({_INPUTS}, Tensor snapshots, Tensor grad_y, Tensor grad_ssm, Tensor grad_phase, "
-    "str backend) -> Tensor[]"
+    "str backend) -> Tensor[]",
+    tags=_TAGS,
 )
 _LIBRARY.impl("scan", _forward, "CompositeExplicitAutograd")
 _LIBRARY.impl("scan_backward", _backward, "CompositeExplicitAutograd")

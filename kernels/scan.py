@@ -1,5 +1,7 @@
 """The scan's one entry point. `contract` has the equations and shapes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,14 @@ from trapezia.kernels.backends import check_name, unsupported
 from trapezia.kernels.contract import ScanInputs, ScanState, check_shapes, shape_of, with_uniform_dtypes
 
 
-def scan(inputs: ScanInputs, state: ScanState | None = None, *, backend: str) -> tuple[Tensor, ScanState]:
-    """Run the recurrence from `state`, or from zero. `selection.choose_backend` resolves "auto"."""
+def scan(
+    inputs: ScanInputs, state: ScanState | None = None, *, backend: str, final_state: bool = True
+) -> tuple[Tensor, Any]:
+    """Run the recurrence from `state`, or from zero, and return y and the final `ScanState`.
+
+    Without `final_state`, a fused back end does not make that state, and returns None for it.
+    `selection.choose_backend` resolves "auto".
+    """
     check_name(backend)
     check_shapes(inputs, state)
     inputs = with_uniform_dtypes(inputs)
@@ -26,4 +34,4 @@ def scan(inputs: ScanInputs, state: ScanState | None = None, *, backend: str) ->
             return chunked.scan(inputs, state)
         if backend == "mamba_ssm":
             return upstream.scan(inputs, state)
-        return fused.scan(backend, inputs, state)
+        return fused.scan(backend, inputs, state, final_state)

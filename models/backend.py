@@ -15,10 +15,10 @@ from trapezia.models.intervention import Scan
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}  # by the name of a precision
 
 
-def scan_for(config: ModelConfig, backend: str) -> Scan:
+def scan_for(config: ModelConfig, backend: str, *, final_state: bool = True) -> Scan:
     if config.is_damped:
         return partial(damped.scan, backend=backend, regime=config.dynamics, overdamping=config.overdamping)
-    return partial(scan, backend=backend)
+    return partial(scan, backend=backend, final_state=final_state)
 
 
 def scan_shape(config: ModelConfig, batch: int = 1, length: int = 1) -> ScanShape:

@@ -29,7 +29,7 @@ SCANNING = (Mamba3, Mamba2)
 
 class Output(NamedTuple):
     logits: Tensor | None  # (b, l, padded vocabulary); None when targets were given
-    state: ModelState
+    state: ModelState  # of no use after `final_state=False`
     loss: Tensor | None = None  # summed over the targets
 
 
@@ -38,14 +38,30 @@ class Embedding(nn.Embedding):
         if not self.weight.is_meta:  # drawing normals on meta imports the compiler
             nn.init.normal_(self.weight, std=EMBEDDING_STD)
 
+    def look_up_with_grad_in_place(self, input_ids: Tensor) -> Tensor:
+        """The backward pass adds to these rows of `weight.grad`. Autograd would make a whole matrix."""
+        grad, ids = self.weight.grad, input_ids.flatten()
+        assert grad is not None, "weight.grad must exist to be added to"
+
+        def add_rows(grad_rows: Tensor) -> None:
+            # On each device, the form that adds in a fixed order.
+            if grad.is_cuda:
+                grad.index_put_((ids,), grad_rows.flatten(0, -2), accumulate=True)
+            else:
+                grad.index_add_(0, ids, grad_rows.flatten(0, -2))
+
+        rows = nn.functional.embedding(input_ids, self.weight.detach()).requires_grad_()
+        rows.register_hook(add_rows)
+        return rows
+
 
 class Head(nn.Linear):
     """The loss is computed in here, because ZeRO 3 holds a weight whole only inside its module."""
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, *, fused: bool = True) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, **options: bool) -> Tensor:
         if targets is None:
             return linear(hidden, self.weight)
-        return linear_cross_entropy(hidden, self.weight, targets, fused=fused)
+        return linear_cross_entropy(hidden, self.weight, targets, **options)
 
 
 class Block(nn.Module):
@@ -112,6 +128,9 @@ class LanguageModel(nn.Module):
 
     def compile_blocks(self, **options: Any) -> None:
         """Compile each block in place. Those of a kind share one graph, and parameters keep their names."""
+        if options.get("backend", "inductor") == "inductor":
+            # Left to itself, Inductor picks kernels by timing, and a resumed run would round otherwise.
+            options = {"options": {"deterministic": True}} | options
         for block in self.backbone.layers:
             block.forward = torch.compile(block.forward, **options)
 
@@ -124,18 +143,24 @@ class LanguageModel(nn.Module):
         targets: Tensor | None = None,
         intervention: Intervention | None = None,
         media: Media | None = None,
+        final_state: bool = True,
+        grads_in_place: bool = False,
     ) -> Output:
         """Continue from `state` over (b, l) tokens.
 
         `resets` is true at the tokens that must see nothing before them. With `targets`, the token
         to predict at each position or −100, the result has the summed loss in place of the logits.
+
+        The last two options are for training. Without `final_state`, no work goes into the state that is
+        returned. With `grads_in_place`, the gradients of the embedding and the head go straight into
+        their `.grad`, which must exist, and `backward` must be called on the loss as it is, unscaled.
         """
-        hidden, state = self.features(input_ids, state, resets=resets, intervention=intervention, media=media)
+        hidden = self.embed(input_ids, media, grad_in_place=grads_in_place)
+        hidden, state = self._run_blocks(hidden, state, resets, intervention, media, final_state)
         if targets is None:
             return Output(self.logits(hidden), state)
-        return Output(
-            None, state, self.lm_head(self._normalised(hidden), targets, fused=self.backend in FUSED)
-        )
+        options = {"fused": self.backend in FUSED, "grad_in_place": grads_in_place}
+        return Output(None, state, self.lm_head(self._normalised(hidden), targets, **options))
 
     def features(
         self,
@@ -147,26 +172,15 @@ class LanguageModel(nn.Module):
         media: Media | None = None,
     ) -> tuple[Tensor, ModelState]:
         """The residual stream after the last block, (b, l, d_model), and the new state."""
-        hidden = self.embed(input_ids, media)
-        placement = placement_of(self.config, media, hidden)
-        batch, length = input_ids.shape
-        carried, positions = state or ((None,) * self.config.n_layers, (0,) * batch)
-        if len(positions) != batch:
-            raise UserError(f"The state has {len(positions)} rows, and input_ids has {batch}.")
-        layers = []
-        for layer, previous in zip(range(self.config.n_layers), carried, strict=True):
-            hidden, following = self._run_block(
-                hidden, previous, resets, intervention, Site(layer, positions), placement
-            )
-            layers.append(following)
-        return hidden, ModelState(tuple(layers), tuple(position + length for position in positions))
+        return self._run_blocks(self.embed(input_ids, media), state, resets, intervention, media)
 
-    def embed(self, input_ids: Tensor, media: Media | None = None) -> Tensor:
+    def embed(self, input_ids: Tensor, media: Media | None = None, *, grad_in_place: bool = False) -> Tensor:
         if input_ids.ndim != 2 or input_ids.numel() == 0:
             raise UserError(
                 f"input_ids is {tuple(input_ids.shape)}; give (batch, length), with a token or more."
             )
-        hidden = widened(self.backbone.embedding(input_ids))
+        table = self.backbone.embedding
+        hidden = widened(table.look_up_with_grad_in_place(input_ids) if grad_in_place else table(input_ids))
         if media is not None:
             check_media(self.config, media, input_ids.shape)
         return hidden if self.backbone.media is None else self.backbone.media(hidden, media)
@@ -186,6 +200,28 @@ class LanguageModel(nn.Module):
     def _normalised(self, hidden: Tensor) -> Tensor:
         return self.backbone.norm_f(hidden).to(self.backbone.norm_f.weight.dtype)
 
+    def _run_blocks(
+        self,
+        hidden: Tensor,
+        state: ModelState | None,
+        resets: Tensor | None,
+        intervention: Intervention | None,
+        media: Media | None,
+        final_state: bool = True,
+    ) -> tuple[Tensor, ModelState]:
+        placement = placement_of(self.config, media, hidden)
+        batch, length = hidden.shape[:2]
+        carried, positions = state or ((None,) * self.config.n_layers, (0,) * batch)
+        if len(positions) != batch:
+            raise UserError(f"The state has {len(positions)} rows, and input_ids has {batch}.")
+        layers = []
+        for layer, previous in zip(range(self.config.n_layers), carried, strict=True):
+            hidden, following = self._run_block(
+                hidden, previous, resets, intervention, Site(layer, positions), placement, final_state
+            )
+            layers.append(following)
+        return hidden, ModelState(tuple(layers), tuple(position + length for position in positions))
+
     def _run_block(
         self,
         hidden: Tensor,
@@ -194,8 +230,11 @@ class LanguageModel(nn.Module):
         intervention: Intervention | None,
         site: Site,
         placement: Placement | None = None,
+        final_state: bool = True,
     ) -> tuple[Tensor, Any]:
-        plain, scanned = scan_for(self.config, self.backend), False
+        # An intervention or a user's mixer may carry the state from one of its scans to the next.
+        final_state = final_state or intervention is not None or self.config.has_own_mixer
+        plain, scanned = scan_for(self.config, self.backend, final_state=final_state), False
 
         def intervened(inputs: ScanInputs, carried: ScanState | None) -> tuple[Tensor, ScanState]:
             nonlocal scanned

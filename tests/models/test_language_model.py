@@ -120,3 +120,17 @@ def test_wrong_inputs_are_named():
         model(torch.zeros(1, 0, dtype=torch.long))
     with pytest.raises(UserError, match="The state has 2 rows, and input_ids has 1"):
         model(random_tokens(1, 3), model(random_tokens(2, 3)).state)
+
+
+@pytest.mark.parametrize("settings", [{}, {"tie_embeddings": False}, {"mixer": "mamba2"}], ids=str)
+def test_the_training_options_give_autograds_gradients(settings):
+    plain, lean = tiny_model("cpu", **settings), tiny_model("cpu", **settings)
+    for weight in lean.parameters():
+        weight.grad = torch.zeros_like(weight)
+    for tokens in random_tokens(4, 30).split(2):  # two micro-batches, with repeated and ignored tokens
+        inputs, targets = tokens[:, :-1], tokens[:, 1:].masked_fill(tokens[:, 1:] % 7 == 0, -100)
+        logits = plain(inputs).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum").backward()
+        lean(inputs, targets=targets, final_state=False, grads_in_place=True).loss.backward()
+    for (name, weight), twin in zip(plain.named_parameters(), lean.parameters(), strict=True):
+        assert (twin.grad - weight.grad).abs().max() < 1e-5 * weight.grad.abs().max(), name
