@@ -56,7 +56,7 @@ def list_files(source: Source) -> list[SourceFile]:
         )
     files: dict[str, SourceFile] = {}
     for location in source.locations:
-        split = _hub_split(source, location)
+        split = hub_split(source, location)
         for file in list_split(split).files if split else local_files(location):
             files.setdefault(file.name if split else str(Path(file.name).resolve()), file)
     return list(files.values())
@@ -86,7 +86,7 @@ def read_records(source: Source) -> Iterator[dict[str, Any]]:
 
 def describe(source: Source) -> dict[str, Any]:
     """The source as JSON, the same from any working directory. Touches no network."""
-    splits = [_hub_split(source, location) for location in source.locations]
+    splits = [hub_split(source, location) for location in source.locations]
     chosen = next(filter(None, splits), source)
     return {
         "locations": [
@@ -107,7 +107,7 @@ def stage(source: Source, max_tokens: int | None = None, tokenizer: Tokenizer | 
     With the tokenizer, the estimate is closer and fewer files are fetched.
     """
     for location in source.locations:
-        if split := _hub_split(source, location):
+        if split := hub_split(source, location):
             stage_split(split, max_tokens, partial(_least_tokens_per_byte, source, tokenizer))
         else:
             local_files(location)
@@ -122,7 +122,7 @@ def is_local(source: Source) -> bool:
     return not _hub_splits(source)
 
 
-def _hub_split(source: Source, location: str) -> HubSplit | None:
+def hub_split(source: Source, location: str) -> HubSplit | None:
     if (preset := PRESETS.get(location)) and not Path(location).exists():
         subset, split = source.subset or preset.subset, source.split or preset.split
         return HubSplit(preset.repository, subset, split, source.revision or preset.revision)
@@ -135,7 +135,7 @@ def _hub_split(source: Source, location: str) -> HubSplit | None:
 
 
 def _hub_splits(source: Source) -> list[HubSplit]:
-    return [split for location in source.locations if (split := _hub_split(source, location))]
+    return [split for location in source.locations if (split := hub_split(source, location))]
 
 
 def _whole(file: SourceFile, rows: Iterable[Any]) -> Iterator[Any]:
