@@ -4,14 +4,14 @@ import io
 import random
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trapezia import console
 from trapezia.data.containers import COMPRESSED_SUFFIXES, FORMATS
-from trapezia.errors import UserError
+from trapezia.errors import UserError, causes, http_status, network_fault
 
 DATASET_PREFIX = "hf://datasets/"
 ATTEMPTS = 12
@@ -21,9 +21,7 @@ LONGEST_WAIT_SECONDS = 300.0
 TIMEOUT_SECONDS = 60.0
 REQUEST_BYTES = 1 << 24  # The hub limits requests, not bytes.
 FETCH_FIRST = "Stage it on a machine with a network: `trapezia fetch`, or `trapezia prepare --stage`."
-PASSING_KINDS = {"TransportError", "ConnectionError", "TimeoutError"}
-# A cut download, and a fault of the hub's Xet storage, come as errors of no special class.
-PASSING_WORDS = re.compile("Consistency check|CAS (service|client) error", re.IGNORECASE)
+UNREACHABLE = {"ConnectError", "ConnectTimeout", "ConnectionRefusedError", "gaierror"}
 
 T = TypeVar("T")
 
@@ -57,7 +55,7 @@ def with_retries(
             if (
                 first_contact
                 and attempt >= ATTEMPTS_TO_CONNECT
-                and fault in ("ConnectError", "ConnectTimeout")
+                and {type(cause).__name__ for cause in causes(error)} & UNREACHABLE
             ):
                 message = f"{name} is not a local path, and the hub cannot be reached. {FETCH_FIRST}"
                 raise UserError(message) from error
@@ -77,12 +75,12 @@ def with_retries(
 
 
 def status_of(error: BaseException) -> int | None:
-    return next((response.status_code for response in _responses(error)), None)
+    return next(filter(None, map(http_status, causes(error))), None)
 
 
 def refusal(error: Exception, what: str, page: str) -> UserError:
     """Why the hub will not give `what`, and how to get access."""
-    names = {type(cause).__name__ for cause in _causes(error)}
+    names = {type(cause).__name__ for cause in causes(error)}
     log_in = "run `hf auth login` or set HF_TOKEN"
     if "GatedRepoError" in names:
         return UserError(f"{what} is gated. Ask for access at https://huggingface.co/{page}, then {log_in}.")
@@ -213,31 +211,16 @@ class _RemoteFile(io.RawIOBase):
             raise ConnectionResetError("the answer was empty")
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _responses(error: BaseException) -> Iterator[Any]:
-    responses = (getattr(cause, "response", None) for cause in _causes(error))
-    return (response for response in responses if response is not None)
-
-
 def _passing_fault(error: Exception) -> str | None:
-    """The fault's name, if it may pass. Classes go by name, as the hub's HTTP library varies."""
-    if status := status_of(error):
-        return f"HTTP {status}" if status in (408, 429) or status >= 500 else None
-    for cause in _causes(error):
-        kinds = {kind.__name__ for kind in type(cause).__mro__}
-        if kinds & PASSING_KINDS or PASSING_WORDS.search(str(cause)):
-            return type(cause).__name__
-    return None
+    """The name of the network's fault that led to this error. Retries that have run out are not repeated."""
+    return (
+        None if isinstance(error, UserError) else next(filter(None, map(network_fault, causes(error))), None)
+    )
 
 
 def _seconds_asked(error: Exception) -> float:
-    for response in _responses(error):
-        asked = f"t={response.headers.get('Retry-After')};{response.headers.get('RateLimit')}"
-        if seconds := re.search(r"\bt=(\d+)", asked):
+    for cause in causes(error):
+        headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
+        if seconds := re.search(r"\bt=(\d+)", f"t={headers.get('Retry-After')};{headers.get('RateLimit')}"):
             return float(seconds[1])
     return 0.0

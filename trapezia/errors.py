@@ -4,7 +4,6 @@ import errno
 import importlib
 import os
 import re
-import socket
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -17,6 +16,10 @@ USER_ERRNOS = FULL_DISK_ERRNOS | {
     *(errno.ESPIPE, errno.ENOEXEC, errno.E2BIG),
 }
 LARGEST_ERRNO = 4095  # FFmpeg numbers its own errors far above it.
+# By name, as the hub's HTTP library varies.
+NETWORK_CLASSES = {"TransportError", "ConnectionError", "TimeoutError", "gaierror", "IncompleteRead"}
+# A cut download, and a fault of the hub's Xet storage, come as errors of no special class.
+NETWORK_WORDS = re.compile("Consistency check|CAS (service|client) error", re.IGNORECASE)
 
 # safetensors, SentencePiece, Arrow and torch keep nothing of an OSError but its text.
 _ERRNO_OF_TEXT = {os.strerror(number): number for number in errno.errorcode}
@@ -41,10 +44,29 @@ class MachineFault(UserError):
 def is_transient(error: BaseException) -> bool:
     """Whether the error, or one that led to it, may pass by itself. Slurm jobs then try again."""
     return any(
-        isinstance(cause, MachineFault | ConnectionError | TimeoutError | socket.gaierror)
+        isinstance(cause, MachineFault)
         or _errno_of(cause) not in (None, *USER_ERRNOS)
+        or network_fault(cause)
         for cause in causes(error)
     )
+
+
+def network_fault(error: BaseException) -> str | None:
+    """The name of this error, if it is a rate limit, a server's fault or a lost connection."""
+    if status := http_status(error):
+        return f"HTTP {status}" if status in (408, 429) or status >= 500 else None
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    is_offline = (
+        "OfflineModeIsEnabled" in f"{kinds} {error}"
+    )  # which the hub's clients call a lost connection
+    is_passing = kinds & NETWORK_CLASSES or NETWORK_WORDS.search(str(error))
+    return type(error).__name__ if is_passing and not is_offline else None
+
+
+def http_status(error: BaseException) -> int | None:
+    """As httpx, requests or urllib reports it."""
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
+    return status if isinstance(status, int) and 400 <= status < 600 else None
 
 
 def is_full_disk(error: BaseException) -> bool:

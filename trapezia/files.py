@@ -46,8 +46,11 @@ def atomic_file(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, *, private: bool = False) -> None:
+    """Only its owner can read a `private` file, also while it is being written."""
     with atomic_file(path) as draft:
+        if private:
+            draft.touch(mode=0o600)
         draft.write_text(text, encoding="utf-8")
 
 

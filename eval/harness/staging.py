@@ -3,7 +3,7 @@
 from pathlib import Path
 from urllib.parse import quote
 
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
 from trapezia.eval.cache import cache_folder
 from trapezia.files import Format
 
@@ -23,7 +23,9 @@ def stage_task(name: str, include_path: Path | None) -> None:
 def task_is_staged(name: str) -> bool:
     try:
         return all(Path(file).is_file() for file in STAGED.read(_note(name))["files"])
-    except UserError:
+    except UserError as error:
+        if is_transient(error):
+            raise
         return False
 
 

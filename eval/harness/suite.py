@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from trapezia import console
+from trapezia.data import hub
 from trapezia.errors import UserError, require
 from trapezia.eval.harness.local_data import check_answers, stand_in
 from trapezia.eval.options import SEVEN_TASKS
@@ -51,9 +52,6 @@ def load_suite(
             )
     suite = Suite(is_editable=include_path is not None)
     for name in names:
-        # Some tasks shuffle their choices with the global generators.
-        random.seed(0)
-        np.random.seed(SEED)
         if data is None:
             _add_from_hub(suite, manager, name)
         else:
@@ -67,9 +65,8 @@ def load_suite(
 
 
 def requests_by_example(name: str, task: Any, limit: int | None) -> dict[int, list[Any]]:
-    with _as_user_error(
-        f"lm-eval could not make prompts for {name}", "Check its records, and --num_fewshot."
-    ):
+    advice = "Check its records, and --num_fewshot."
+    with _as_user_error(f"lm-eval could not make prompts for {name}", advice), redirect_stderr(io.StringIO()):
         task.build_all_requests(limit=limit)
     examples: dict[int, list[Any]] = {}
     for request in task.instances:
@@ -99,8 +96,14 @@ def _is_whole(manager: Any, name: Any) -> bool:
 
 def _add_from_hub(suite: Suite, manager: Any, name: str) -> None:
     advice = "Run trapezia fetch where there is a network, or give --data."
+
+    def load() -> Any:
+        _seed()
+        with redirect_stderr(io.StringIO()):  # progress bars
+            return manager.load([name])
+
     with _as_user_error(f"lm-eval could not load {name}", advice):
-        loaded = manager.load([name])
+        loaded = hub.with_retries(load, f"the data of {name}", first_contact=True)
     suite.tasks |= loaded["tasks"]
     suite.groups |= loaded["groups"]
     for leaf, task in loaded["tasks"].items():
@@ -114,7 +117,9 @@ def _add_from_files(suite: Suite, manager: Any, name: str, folder: Path, shots: 
 
     if name not in manager.all_subtasks:
         raise UserError(f"{name} is a group of tasks. With --data, name each of them.")
-    with _as_user_error(f"lm-eval could not load {name}", f"Its file in {folder} needs the hub's fields."):
+    _seed()
+    advice = f"Its file in {folder} needs the hub's fields."
+    with _as_user_error(f"lm-eval could not load {name}", advice), redirect_stderr(io.StringIO()):
         config = load_yaml(manager.task_index[name].yaml_path)
         local = stand_in(name, config, folder, few_shot=_shots(config.get("num_fewshot"), shots) > 0)
         config["custom_dataset"] = lambda **_: DatasetDict(local.splits)
@@ -124,6 +129,12 @@ def _add_from_files(suite: Suite, manager: Any, name: str, folder: Path, shots: 
     suite.notes += [local.note] if local.note else []
 
 
+def _seed() -> None:
+    """Some tasks shuffle their choices with the global generators."""
+    random.seed(0)
+    np.random.seed(SEED)
+
+
 def _shots(own: int | None, requested: int | None) -> int:
     """As in lm-eval, a task that says 0 stays zero-shot."""
     return (own or 0) if requested is None or own == 0 else requested
@@ -131,13 +142,12 @@ def _shots(own: int | None, requested: int | None) -> int:
 
 @contextmanager
 def _as_user_error(what: str, advice: str) -> Iterator[None]:
-    """A task's templates and functions fail in any way on bad data. Their progress bars are hidden too."""
+    """A task's templates and functions fail in any way on bad data."""
     logger = logging.getLogger("lm_eval")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        with redirect_stderr(io.StringIO()):
-            yield
+        yield
     except UserError:
         raise
     except Exception as error:

@@ -6,11 +6,13 @@ import shutil
 import zipfile
 
 import pytest
+from huggingface_hub import HfFileSystem
 
 from support.mock_hub import connected, running_hub
 from support.tiny_checkpoints import prose, tiny_checkpoint
 from trapezia.cli.main import parse
 from trapezia.errors import UserError
+from trapezia.eval.harness.suite import load_suite
 from trapezia.eval.longbench import prompts
 from trapezia.eval.staging import downloads
 
@@ -120,3 +122,28 @@ def test_a_model_on_the_hub(cli, hub, tmp_path):
     )
     assert remote["perplexity"] == local["perplexity"]
     assert remote["folder"] == "evaluations/lab-tiny/pg19"
+
+
+@pytest.mark.parametrize("trouble", ["429", "503"])
+def test_a_task_outlasts_a_refusal_of_any_one_request(hub, tmp_path, monkeypatch, trouble):
+    monkeypatch.setattr("trapezia.data.hub.FIRST_WAIT_SECONDS", 0.001)
+
+    def load():
+        hub.log.clear()
+        shutil.rmtree(tmp_path / "home", ignore_errors=True)
+        HfFileSystem.clear_instance_cache()
+        return list(load_suite(["piqa"]).tasks["piqa"].eval_docs)
+
+    undisturbed = load()
+    for number in range(len(hub.log)):
+        hub.trouble = lambda method, path, number=number: trouble if len(hub.log) == number else None
+        assert load() == undisturbed
+        assert hub.log[number][2] == trouble
+
+
+def test_a_hub_that_stays_down_has_a_slurm_job_tried_again(cli, hub, monkeypatch):
+    monkeypatch.setattr("trapezia.data.hub.ATTEMPTS", 1)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    assert cli("eval", "tasks", "model", "--tasks", "hellaswag").status == 2  # This hub does not have it.
+    hub.trouble = lambda method, path: "503"
+    assert cli("eval", "tasks", "model", "--tasks", "piqa").status == 69

@@ -29,7 +29,7 @@ def run(args: Namespace) -> Result:
 
     study = study_of(args)
     needed = downloads(study.data, parsed(steps_of(study, folder_of("study"))))
-    states, faults = {}, []
+    states, faults, cause = {}, [], None
     for number, download in enumerate(needed, start=1):
         states[download.name] = "staged" if download.is_staged() else "missing"
         if states[download.name] == "missing" and not args.check:
@@ -44,7 +44,8 @@ def run(args: Namespace) -> Result:
                 # One gated data set should not hold up the rest.
                 log(f"    {error}")
                 faults.append(f"{download.name}: {error}")
+                cause = error
     if faults:
-        raise UserError(f"{len(faults)} of {len(needed)} could not be staged. {faults[0]}")
+        raise UserError(f"{len(faults)} of {len(needed)} could not be staged. {faults[0]}") from cause
     shown = Table("", ("what", "state"), list(states.items())) if states else "The study downloads nothing."
     return Result({"downloads": states}, [shown], status=int("missing" in states.values()))
