@@ -5,6 +5,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+if triton.knobs.runtime.interpret:
+    from trapezia.kernels.triton.interpreter import prepare_interpreter
+
+    prepare_interpreter()
+
 
 @triton.constexpr_function
 def _compiling():
