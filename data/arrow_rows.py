@@ -12,13 +12,16 @@ import pyarrow.ipc
 import pyarrow.parquet
 
 from trapezia.data.columns import find_column
+from trapezia.data.containers import ExpansionLimit
 from trapezia.data.decoding import Bad, Unreadable
 
 BATCH_BYTES = 1 << 21
 MAX_BATCH_ROWS = 256
 
 
-def arrow_rows(stream: io.BufferedReader, kind: str, wanted: str | None) -> Iterator[tuple[int, Any]]:
+def arrow_rows(
+    stream: io.BufferedReader, kind: str, wanted: str | None, limit: ExpansionLimit
+) -> Iterator[tuple[int, Any]]:
     with ExitStack() as stack:
         file: Any = stream
         if not stream.seekable():
@@ -26,15 +29,22 @@ def arrow_rows(stream: io.BufferedReader, kind: str, wanted: str | None) -> Iter
             shutil.copyfileobj(stream, file)
             file.seek(0)
         try:
-            batches = _parquet_batches(file, wanted) if kind == "parquet" else _arrow_batches(file, wanted)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            if kind == "parquet":
+                batches = _parquet_batches(file, wanted, limit)
+            else:
+                batches = _arrow_batches(file, wanted)
+            number = 0
+            for batch in batches:
+                limit.add(batch.nbytes)
+                yield from enumerate(batch.to_pylist(), number + 1)
+                number += len(batch)
         except MemoryError:
             raise
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             raise Unreadable(f"it is truncated, damaged or not {kind} ({error})") from error
 
 
-def _parquet_batches(file: Any, wanted: str | None) -> Iterator[pyarrow.RecordBatch]:
+def _parquet_batches(file: Any, wanted: str | None, limit: ExpansionLimit) -> Iterator[pyarrow.RecordBatch]:
     # A buffer keeps a large row group from being read whole.
     parquet = pyarrow.parquet.ParquetFile(
         file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
@@ -42,6 +52,7 @@ def _parquet_batches(file: Any, wanted: str | None) -> Iterator[pyarrow.RecordBa
     columns = _columns(parquet.schema_arrow, wanted)
     for index in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(index)
+        limit.check(group.total_byte_size)
         rows = min(MAX_BATCH_ROWS, 1 + BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
         yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
 

@@ -36,6 +36,31 @@ COMPANIONS_OF_TABLES = (
 )
 # `datasets` leaves the result of each `map` beside the rows that it came from.
 MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
+# Text packs to a third or so, and logs to a fiftieth. An archive made to explode reaches a thousandth.
+MOST_EXPANSION = 250
+FREE_EXPANSION_BYTES = 1 << 23
+NESTED = (
+    "it is an archive inside an archive, and the limit is one zip and one compression within it (unpack it)"
+)
+
+
+class ExpansionLimit:
+    """Counts all that is unpacked from one source file, against how much of the file has been read."""
+
+    def __init__(self, stored: io.BufferedReader) -> None:
+        self._stored, self._read, self._unpacked = stored, 0, 0
+
+    def add(self, size: int) -> None:
+        self._unpacked += size
+        self.check(self._unpacked)
+
+    def check(self, size: int) -> None:
+        self._read = max(self._read, self._stored.tell())
+        if size > FREE_EXPANSION_BYTES + MOST_EXPANSION * self._read:
+            raise Unreadable(
+                f"it unpacks to over the limit of {MOST_EXPANSION} times its size (if it is real text, "
+                "unpack it first)"
+            )
 
 
 def suffix_of(name: str) -> str:
@@ -80,24 +105,19 @@ def format_of(name: str, stream: io.BufferedReader) -> str:
     return next(by_content, FORMATS.get(suffix_of(name), "text"))
 
 
-def decompressed(stream: io.BufferedReader) -> io.BufferedReader:
+def decompressed(stream: io.BufferedReader, limit: ExpansionLimit) -> io.BufferedReader:
     """By content alone, since browsers unpack a download and keep its name."""
-    start = stream.peek(10)
-    unpacked: Any
-    if start.startswith(b"\x1f\x8b"):
-        unpacked = gzip.GzipFile(fileobj=stream)
-    elif start.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        return io.BufferedReader(_Chunks(_zstandard_chunks(stream)))
-    elif start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
-        unpacked = bz2.BZ2File(stream)
-    elif start.startswith(b"\xfd7zXZ"):
-        unpacked = lzma.LZMAFile(stream)  # noqa: SIM115 (closing `stream` is enough)
-    else:
+    if (chunks := _unpacked_chunks(stream)) is None:
         return stream
-    return _forward_only(unpacked)
+    unpacked = _forward_only(chunks, limit)
+    if _unpacked_chunks(unpacked) is not None:
+        raise Unreadable(NESTED)
+    return unpacked
 
 
-def zip_members(archive_name: str, stream: io.BufferedReader) -> Iterator[tuple[str, io.BufferedReader]]:
+def zip_members(
+    archive_name: str, stream: io.BufferedReader, limit: ExpansionLimit
+) -> Iterator[tuple[str, io.BufferedReader]]:
     with zipfile.ZipFile(stream) as archive:
         # A file that was added again replaces the earlier one of its name.
         files = dict.fromkeys(name for name in archive.namelist() if not name.endswith("/"))
@@ -105,18 +125,41 @@ def zip_members(archive_name: str, stream: io.BufferedReader) -> Iterator[tuple[
             raise Unreadable("it holds no text, JSON, CSV, parquet or Arrow file")
         if others := other_kinds(files)[0]:
             console.warn(f"Files of other kinds in {archive_name} are left out ({others}).")
+        limit.check(sum(archive.getinfo(name).file_size for name in names))
         for name in names:
             try:
                 member = archive.open(name)
             except RuntimeError as error:  # a password, or a method that zipfile lacks
                 raise Unreadable(f"{name} cannot be unpacked ({error})") from error
             with member:
-                yield name, _forward_only(member)
+                yield name, _forward_only(_chunks_of(member), limit)
 
 
-def _forward_only(unpacked: Any) -> io.BufferedReader:
+def _unpacked_chunks(stream: io.BufferedReader) -> Iterator[bytes] | None:
+    """None if the stream is not compressed. Closing it is enough to close what reads it."""
+    start = stream.peek(10)
+    if start.startswith(b"\x1f\x8b"):
+        return _chunks_of(gzip.GzipFile(fileobj=stream))
+    if start.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
+        return _zstandard_chunks(stream)
+    if start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
+        return _chunks_of(bz2.BZ2File(stream))
+    return _chunks_of(lzma.LZMAFile(stream)) if start.startswith(b"\xfd7zXZ") else None
+
+
+def _chunks_of(unpacked: Any) -> Iterator[bytes]:
+    return iter(lambda: unpacked.read1(1 << 16), b"")
+
+
+def _forward_only(chunks: Iterator[bytes], limit: ExpansionLimit) -> io.BufferedReader:
     """Seeking in compressed data is slow, so readers are not offered it."""
-    return io.BufferedReader(_Chunks(iter(lambda: unpacked.read1(1 << 16), b"")))
+
+    def counted() -> Iterator[bytes]:
+        for chunk in chunks:
+            limit.add(len(chunk))
+            yield chunk
+
+    return io.BufferedReader(_Chunks(counted()))
 
 
 def _zstandard_chunks(stream: io.BufferedReader) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""Bytes to text, in whatever encoding and with whatever line ends a file was saved."""
+"""Bytes to text. A file is UTF-8 unless its encoding is named, and nothing is guessed."""
 
 import codecs
 import io
@@ -6,11 +6,10 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from trapezia import console
 from trapezia.errors import UserError
 
 BLOCK_BYTES = 1 << 18
@@ -18,15 +17,8 @@ MAX_RECORD_CHARACTERS = 64_000_000
 # Stands for bytes that cannot be decoded, so that only the record that holds them is refused.
 INVALID = "\udcff"
 MARK_INVALID = "trapezia.mark"
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)  # as decompressors report it
-CONTROL_BYTES = bytes([*range(8), *range(14, 26), *range(28, 32)])
+CONTROL_CHARACTERS = re.compile("[\0-\7\x0e-\x19\x1c-\x1f]")
 
 codecs.register_error(MARK_INVALID, lambda error: (INVALID, error.end))
 
@@ -56,41 +48,33 @@ def check_encoding(name: str) -> None:
         ) from error
 
 
-def decode(stream: io.BufferedIOBase, encoding: str | None, on_guess: Callable[[str], None]) -> Iterator[str]:
+def decode(stream: io.BufferedIOBase, encoding: str | None) -> Iterator[str]:
     """A stream's text in blocks, with no byte-order mark and with every line end as a newline."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    decoder = None
-    for number, block in enumerate(_blocks(stream)):
-        if number == 0:
-            encoding = _by_mark(block) or (
-                _ordered(encoding, block) if encoding else _by_zeros(block, on_guess)
-            )
-        # ASCII reads the same either way, so the choice waits for the first byte that is not.
-        if encoding is None and not block.isascii():
-            encoding = _by_high_bytes(block, on_guess)
-        if encoding and decoder is None:
-            decoder = codecs.getincrementaldecoder(encoding)(MARK_INVALID)
-        yield newlines.decode(decoder.decode(block) if decoder else block.decode("ascii"))
-    yield newlines.decode(decoder.decode(b"", final=True) if decoder else "", final=True)
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder(encoding or "utf-8")(MARK_INVALID), translate=True
+    )
+    is_legacy = not codecs.lookup(encoding or "utf-8").name.startswith("utf")
+    try:
+        for number, block in enumerate(_blocks(stream)):
+            if is_legacy and not block.isascii():
+                _check_not_utf8(block, encoding)
+                is_legacy = False
+            text = decoder.decode(block)
+            yield text if number else _checked_start(text)
+        yield decoder.decode(b"", final=True)
+    except UnicodeError as error:  # Plain utf-16 and utf-32 need a mark.
+        raise Unreadable(f"{error} (name the byte order, as in --encoding {encoding}-le)") from error
 
 
 def read_text(path: Path) -> str:
-    """A whole text file, decoded as a source's would be."""
-
-    def warn(encoding: str) -> None:
-        console.warn(f"{path} is not UTF-8, and was read as {encoding}.")
-
+    """A whole UTF-8 file, such as a prompt or a configuration."""
     try:
-        with path.open("rb") as stream:
-            text = "".join(decode(stream, None, warn))
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error
-    except Unreadable as error:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.") from error
-    if (invalid := first_invalid(text)) is not None:
-        line = 1 + text.count("\n", 0, invalid)
-        raise UserError(f"{path}, line {line}: it is not valid Unicode. Save it as UTF-8.")
-    return text
+    except UnicodeDecodeError as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise UserError(f"{path}, line {line}: it is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def split_lines(blocks: Iterable[str]) -> Iterator[str | Bad]:
@@ -136,44 +120,19 @@ def _blocks(stream: io.BufferedIOBase) -> Iterator[bytes]:
         yield block
 
 
-def _by_mark(start: bytes) -> str | None:
-    return next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+def _checked_start(text: str) -> str:
+    """Token ids and UTF-16 can be valid UTF-8, but they are full of control characters."""
+    sample = text[:4096]
+    if len(CONTROL_CHARACTERS.findall(sample)) > len(sample) / 20 + 4 or sample[1:4:2] == "\0\0":
+        raise Unreadable(
+            "it is binary, or in another encoding (name that with --encoding, such as utf-16; for a file of "
+            "token ids, add --adopt)"
+        )
+    return text.removeprefix("\ufeff")
 
 
-def _ordered(encoding: str, start: bytes) -> str:
-    """Python's plain utf-16 and utf-32 insist on a mark. Without one, spaces and newlines tell the order."""
-    name = codecs.lookup(encoding).name
-    if name not in ("utf-16", "utf-32"):
-        return encoding
-
-    def white_space(ordered: str) -> int:
-        return sum(map(start.decode(ordered, errors="ignore").count, " \n"))
-
-    return max(f"{name}-le", f"{name}-be", key=white_space)
-
-
-def _by_zeros(start: bytes, on_guess: Callable[[str], None]) -> str | None:
-    """UTF-16 with no mark shows as zeros in every other byte. Other control bytes mean no text at all."""
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 20 and min(even, odd) < max(even, odd) / 20:
-        encoding = "utf-16-be" if even > odd else "utf-16-le"
-        if not re.search("[\0-\7]", start.decode(encoding, errors="ignore")):
-            on_guess(encoding)
-            return encoding
-    if len(start) - len(start.translate(None, CONTROL_BYTES)) > 4 + len(start) / 20:
-        raise Unreadable("it is binary, not text (for a file of token ids, add --adopt)")
-    return None
-
-
-def _by_high_bytes(block: bytes, on_guess: Callable[[str], None]) -> str:
+def _check_not_utf8(block: bytes, encoding: str | None) -> None:
+    """One flag serves every file, and would turn the UTF-8 files of a mixed folder into other letters."""
     text = codecs.getincrementaldecoder("utf-8")(MARK_INVALID).decode(block)
-    invalid = text.count(INVALID)
-    valid = len(text) - len(text.encode("ascii", errors="ignore")) - invalid
-    if valid >= invalid and (valid or len(block) == BLOCK_BYTES):
-        return "utf-8"
-    # Western text has its accented letters one or two at a time, and other scripts have whole words.
-    in_words = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", block)))
-    if in_words > max(invalid / 2, len(block) / 20):
-        raise Unreadable("it is neither UTF-8 nor Western text (name its encoding with --encoding)")
-    on_guess("windows-1252")
-    return "windows-1252"
+    if INVALID not in text and not text.isascii():
+        raise Unreadable(f"it is UTF-8, and --encoding is {encoding} (convert the other files to UTF-8)")

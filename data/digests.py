@@ -76,7 +76,7 @@ def read_in_threads(
     total_bytes: int,
     check: Callable[[], None] = lambda: None,
 ) -> list[R]:
-    """Call `read` on each item, with a progress bar. An error or Ctrl-C ends the others at their next read."""
+    """Call `read` on each item, with a progress bar. An error or Ctrl-C ends them all."""
     lock, ended, readers = threading.Lock(), threading.Event(), ThreadPoolExecutor(READING_THREADS)
     with console.progress(title, total_bytes) as progress:
 

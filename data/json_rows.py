@@ -12,6 +12,8 @@ from trapezia.data.decoding import MAX_RECORD_CHARACTERS, TOO_LONG, Bad, split_l
 DECODER = json.JSONDecoder(strict=False)  # allows a raw tab in a string
 PADDING = " \t\n\ufeff\x1a"  # Joined files keep their byte-order marks, and DOS ends one with Ctrl-Z.
 BETWEEN_VALUES = re.compile(f"[{PADDING},]*")
+MOST_DEPTH = 100
+TOO_DEEP = Bad(f"it is nested beyond the limit of {MOST_DEPTH} levels")
 
 
 def json_rows(blocks: Iterator[str], named_as_lines: bool, wanted: str | None) -> Iterator[tuple[int, Any]]:
@@ -35,14 +37,31 @@ def _lines(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
 
 def _parse_line(line: str) -> Any:
     try:
-        return DECODER.decode(line.removesuffix(","))
+        return _within_depth(DECODER.decode(line.removesuffix(",")))
     except (ValueError, RecursionError) as error:
         return _not_json(error)
 
 
+def _within_depth(value: Any) -> Any:
+    """Python's own limit depends on its version and its stack, and later steps recurse too."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(MOST_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return value
+    return TOO_DEEP
+
+
 def _not_json(error: Exception) -> Bad:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
     cause = (
-        error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "it is too deep or long"
+        error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "a number is too long"
     )
     return Bad(f"it is not valid JSON ({cause.removesuffix(' starting')})")
 
@@ -107,7 +126,7 @@ class _Window:
                 return line, _not_json(error)
             else:
                 self.advance(end)
-                return line, value
+                return line, _within_depth(value)
 
     def _grow(self) -> bool:
         """Double what is unread, so that a long value is parsed only a few times."""

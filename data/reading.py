@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trapezia import console
 from trapezia.data import containers, hub
 from trapezia.data.columns import find_column
 from trapezia.data.csv_rows import csv_rows
@@ -25,7 +24,7 @@ from trapezia.data.pieces import Piece, cut_into_pieces
 from trapezia.errors import UserError
 
 DEFAULT_TEXT_FIELD = "text"
-NOT_UNICODE = Bad("it is not valid Unicode (if the file has another encoding, name it with --encoding)")
+NOT_UNICODE = Bad("it is not valid Unicode (save the file as UTF-8, or name its encoding with --encoding)")
 
 
 @dataclass(frozen=True)
@@ -51,14 +50,9 @@ class SourceFile:
         )
 
 
-def warn_of_guess(name: str, encoding: str) -> None:
-    console.warn(f"{name} is not UTF-8, and was read as {encoding}. If that is wrong, give --encoding.")
-
-
 @dataclass(frozen=True)
 class Reader:
     encoding: str | None = None
-    on_guess: Callable[[str, str], None] = warn_of_guess
 
     def pieces(self, name: str, stream: io.BufferedReader, text_field: str | None) -> Iterator[Piece | Bad]:
         """A file's documents, blank ones included. A long document that breaks off ends where it does."""
@@ -82,16 +76,23 @@ class Reader:
 
         Given the `wanted` column, a row may lack the others.
         """
+        return self._rows(name, stream, wanted, containers.ExpansionLimit(stream))
+
+    def _rows(
+        self, name: str, stream: io.BufferedReader, wanted: str | None, limit: containers.ExpansionLimit
+    ) -> Iterator[tuple[str, Any]]:
         line = 0
         try:
-            stream = containers.decompressed(stream)
+            stream = containers.decompressed(stream, limit)
             kind = containers.format_of(name, stream)
             if kind == "zip":
-                for member, content in containers.zip_members(name, stream):
-                    yield from self.rows(f"{name}/{member}", content, wanted)
+                if not stream.seekable():
+                    raise Unreadable(containers.NESTED)
+                for member, content in containers.zip_members(name, stream, limit):
+                    yield from self._rows(f"{name}/{member}", content, wanted, limit)
                 return
             unit = "row" if kind in ("parquet", "arrow") else "line"
-            for line, row in self._numbered_rows(name, stream, kind, wanted):
+            for line, row in self._numbered_rows(stream, kind, wanted, limit):
                 yield f"{name}, {unit} {line}", row
         except Unreadable as fault:
             yield f"{name}, after {unit} {line}" if line else name, Bad(str(fault))
@@ -105,13 +106,13 @@ class Reader:
             )
 
     def _numbered_rows(
-        self, name: str, stream: io.BufferedReader, kind: str, wanted: str | None
+        self, stream: io.BufferedReader, kind: str, wanted: str | None, limit: containers.ExpansionLimit
     ) -> Iterator[tuple[int, Any]]:
         if kind in ("parquet", "arrow"):
             from trapezia.data.arrow_rows import arrow_rows
 
-            return arrow_rows(stream, kind, wanted)
-        blocks = decode(stream, self.encoding, lambda encoding: self.on_guess(name, encoding))
+            return arrow_rows(stream, kind, wanted, limit)
+        blocks = decode(stream, self.encoding)
         if kind == "csv":
             return csv_rows(blocks, wanted)
         return _text_rows(blocks) if kind == "text" else json_rows(blocks, kind == "jsonl", wanted)

@@ -101,6 +101,10 @@ class Sampler:
         list(self._readers.map(read, range(len(rows))))
         return self._shifted(rows)
 
+    def epochs(self, total_samples: int) -> float:
+        """The most passes that a run of so many samples makes over any one set."""
+        return float((self._mixture.counts(total_samples) / self._sizes).max())
+
     def repeat_warnings(self, total_samples: int) -> list[str]:
         """A line for each set that a run of so many samples would go through more than once."""
         counts = self._mixture.counts(total_samples).tolist()

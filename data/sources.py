@@ -32,7 +32,7 @@ class Source:
     subset: str | None = None
     split: str | None = None
     revision: str | None = None
-    encoding: str | None = None  # of files that have no byte-order mark; guessed if unset
+    encoding: str | None = None  # UTF-8 if unset
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "locations", tuple(map(str, self.locations)))

@@ -22,9 +22,7 @@ def tokens_per_byte(
     """For each byte as stored; 0 if no text is found. Reading runs ahead of the text, so it errs low."""
     excerpts, characters, stored = [], 0, file.size
     with file.open(check) as stream:
-        for number, piece in enumerate(
-            Reader(encoding, lambda *_: None).pieces(file.name, stream, text_field)
-        ):
+        for number, piece in enumerate(Reader(encoding).pieces(file.name, stream, text_field)):
             if isinstance(piece, Piece) and not piece.is_blank:
                 middle = max(0, len(piece.text) - EXCERPT_CHARACTERS) // 2
                 excerpts.append(piece.text[middle : middle + EXCERPT_CHARACTERS])

@@ -36,6 +36,22 @@ def shared(skip_outside_ci):
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="session")
+def utf8_books(shared, tmp_path_factory):
+    """The sample books' `train` and `test` folders, with Project Gutenberg's 8-bit editions converted."""
+    folder = tmp_path_factory.mktemp("utf8-books")
+    for book in (shared / "data/books").glob("*/*.txt"):
+        copy = folder / book.parent.name / book.name
+        copy.parent.mkdir(exist_ok=True)
+        content = book.read_bytes()
+        try:
+            content.decode()
+        except UnicodeDecodeError:
+            content = content.decode("cp1252").encode()
+        copy.write_bytes(content)
+    return folder
+
+
 @dataclass
 class Outcome:
     status: int

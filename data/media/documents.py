@@ -110,7 +110,7 @@ def _rows(file: SourceFile, text_field: str | None, reader: Reader) -> Iterator[
 
 def _has_column(file: SourceFile, column: str, encoding: str | None) -> bool:
     with file.open() as stream:
-        rows = Reader(encoding, lambda *_: None).rows(file.name, stream, column)
+        rows = Reader(encoding).rows(file.name, stream, column)
         return any(isinstance(row, dict) for _, row in islice(rows, PROBED_ROWS))
 
 

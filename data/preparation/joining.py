@@ -54,7 +54,6 @@ def join(stream: Stream, dtype: str, validation_tokens: int, tokens: int, limit:
     So the result does not depend on how far past the budget the work happened to go.
     """
     shards, start = [], 0
-    guesses: dict[str, str] = {}
     kinds, last_kind = np.zeros(len(Kind), dtype=np.int64), Kind.END
     for shard, progress in stream.parts:
         if start >= limit:
@@ -66,9 +65,6 @@ def join(stream: Stream, dtype: str, validation_tokens: int, tokens: int, limit:
             kinds += np.bincount(kept, minlength=len(Kind))
             position, records = int(ends[-1]), records + len(kept)
             last_kind = kept[-1] if len(kept) else last_kind
-        guesses |= {
-            name: encoding for name, (record, encoding) in progress.guesses.items() if record < records
-        }
         if count := min(progress.tokens, tokens - start):
             shards.append(
                 Shard(shard.path.name, count, _cut(shard, progress, count * TOKEN_TYPES[dtype].itemsize))
@@ -82,7 +78,7 @@ def join(stream: Stream, dtype: str, validation_tokens: int, tokens: int, limit:
         validation_tokens=validation_tokens,
         skipped_blank=int(kinds[Kind.BLANK]),
         skipped_bad=int(kinds[Kind.BAD]),
-        guessed_encodings=guesses,
+        guessed_encodings={},
     )
 
 

@@ -80,7 +80,6 @@ class MediaPreparation:
                 "bos_id": tokenizer.bos_id if request.bos else None,
                 "skipped_blank": int((kinds == Kind.BLANK).sum()),
                 "skipped_bad": int((kinds == Kind.BAD).sum()),
-                "guessed_encodings": self.found.guesses,
             }
             finish_dataset(out, shards, index, self.codec, tokenizer, validation, origin)
 

@@ -18,7 +18,7 @@ from trapezia.data.media.parts import MediaPart
 from trapezia.data.media.records import INDEX_ROW, shard_name
 from trapezia.data.preparation.plan import GROUPS_WANTED, ShardPlan
 from trapezia.data.preparation.progress import saved_key
-from trapezia.data.reading import Reader, SourceFile, warn_of_guess
+from trapezia.data.reading import Reader, SourceFile
 from trapezia.data.sources import Source
 from trapezia.errors import MachineFault, UserError
 from trapezia.stopping import StopRequest
@@ -54,7 +54,6 @@ class Survey:
     clips: array = field(default_factory=lambda: array("Q"))  # and of its media parts; 0 for none
     sizes: Any = field(default_factory=hashlib.sha256)  # of all the media's names and sizes
     parts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(WORK_OF, 0))
-    guesses: dict[str, str] = field(default_factory=dict)
     faults: list[str] = field(default_factory=list)  # the first few
     fault_count: int = 0
 
@@ -96,13 +95,8 @@ class Survey:
 
 def survey(source: Source, files: Sequence[SourceFile], stop: StopRequest) -> Survey:
     found = Survey()
-
-    def on_guess(name: str, encoding: str) -> None:
-        found.guesses[name] = encoding
-        warn_of_guess(name, encoding)
-
     with console.progress("records checked", None) as progress:
-        for entry in read_media_documents(files, source.text_field, Reader(source.encoding, on_guess)):
+        for entry in read_media_documents(files, source.text_field, Reader(source.encoding)):
             found.add(entry)
             progress.advance()
             stop.check()
@@ -129,7 +123,7 @@ def entries_of(
     shards: Sequence[MediaShardPlan], source: Source, files: Sequence[SourceFile], found: Survey
 ) -> Iterator[list[Entry | Bad]]:
     """Read the lists again, a shard at a time."""
-    entries = read_media_documents(files, source.text_field, Reader(source.encoding, lambda *_: None))
+    entries = read_media_documents(files, source.text_field, Reader(source.encoding))
     position = 0
     for shard in shards:
         own = list(islice(entries, shard.records.start - position, shard.records.stop - position))

@@ -1,7 +1,7 @@
 """How far a shard has come. Beside its tokens it keeps a ledger, with a row for each record read."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
 
@@ -28,7 +28,6 @@ class ShardProgress:
     size: int = 0  # of the tokens, in bytes
     sha256: str = ""
     is_complete: bool = False
-    guesses: dict[str, tuple[int, str]] = field(default_factory=dict)  # file: at which record, encoding
 
 
 def ledger_path(shard: ShardPlan) -> Path:
@@ -38,7 +37,10 @@ def ledger_path(shard: ShardPlan) -> Path:
 def read_progress(shard: ShardPlan) -> ShardProgress:
     """None at all, unless it was made for this plan and its files are still there."""
     if (path := shard.work / "progress.json").is_file():
-        progress = ShardProgress(**PROGRESS_FORMAT.read(path))
+        stored = PROGRESS_FORMAT.read(path)
+        if stored.pop("guesses", None):  # Trapezia 0.2 guessed an encoding, so the tokens may be wrong.
+            return ShardProgress(shard.key)
+        progress = ShardProgress(**stored)
         sizes = {shard.path: progress.size, ledger_path(shard): progress.records * shard.ledger_row.itemsize}
         if progress.key == shard.key and all(_holds(file, size) for file, size in sizes.items()):
             return progress

@@ -16,7 +16,7 @@ from trapezia.data.preparation.progress import Kind, ShardProgress
 from trapezia.data.preparation.request import Request
 from trapezia.data.preparation.shard_files import open_shard
 from trapezia.data.preparation.workers import Worker
-from trapezia.data.reading import Reader, warn_of_guess
+from trapezia.data.reading import Reader
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 
@@ -52,12 +52,7 @@ class ShardWriter:
     def _records(self, shard: ShardPlan, progress: ShardProgress) -> Iterator[Piece | Bad]:
         """The records that `progress` lacks."""
         done, number, bad = progress.records, 0, 0
-
-        def on_guess(name: str, encoding: str) -> None:
-            progress.guesses[name] = number, encoding
-            warn_of_guess(name, encoding)
-
-        reader = Reader(self.request.source.encoding, on_guess)
+        reader = Reader(self.request.source.encoding)
         for file in shard.files:
             with file.open(self.worker.check) as stream:
                 for record in reader.pieces(file.name, stream, self.request.source.text_field):

@@ -15,7 +15,7 @@ import zstandard
 
 from support.prepared import plain_ids, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer
-from trapezia.data import decoding, json_rows
+from trapezia.data import containers, decoding, json_rows
 from trapezia.data.decoding import Bad
 from trapezia.data.sources import Source, describe, list_files, read_documents, read_pieces, read_records
 from trapezia.errors import UserError
@@ -112,11 +112,9 @@ def test_every_layout_gives_the_same_documents(tmp_path, name):
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be", "cp1252"]
-)
-def test_every_encoding_and_line_end_gives_the_same_text_and_guesses_are_reported(
-    tmp_path, capsys, encoding, line_end
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-be", "cp1252"])
+def test_every_encoding_and_line_end_gives_the_same_text_and_only_utf8_needs_no_name(
+    tmp_path, encoding, line_end
 ):
     contents = {
         "a.txt": TEXTS[1],
@@ -126,8 +124,11 @@ def test_every_encoding_and_line_end_gives_the_same_text_and_guesses_are_reporte
     }
     for name, content in contents.items():
         saved(tmp_path, name, content.replace("\n", line_end).encode(encoding))
-    assert texts_of(tmp_path) == [TEXTS[1], *TEXTS * 3]
-    assert capsys.readouterr().err.count("was read as") == (4 if encoding[-2:] in ("le", "be", "52") else 0)
+        if not encoding.startswith("utf-8"):
+            with pytest.raises(UserError, match=f"{name}.*--encoding"):
+                texts_of(tmp_path / name)
+    named = None if encoding.startswith("utf-8") else encoding
+    assert texts_of(tmp_path, encoding=named) == [TEXTS[1], *TEXTS * 3]
 
 
 @pytest.mark.parametrize("block", [53, 64, 101])
@@ -137,22 +138,39 @@ def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, block, encoding
     contents = {"a.jsonl": lines(ROWS * 20), "b.json": json.dumps(ROWS * 20, indent=1), "c.csv": table()}
     for name, content in contents.items():
         saved(tmp_path, name, content.replace("\n", "\r\n").encode(encoding))
-    assert texts_of(tmp_path) == TEXTS * 41
+    assert texts_of(tmp_path, encoding=encoding) == TEXTS * 41
 
 
-def test_another_script_is_refused_until_its_encoding_is_named(tmp_path):
-    path = saved(tmp_path, "a.txt", "Все счастливые семьи похожи".encode("cp1251"))
-    with pytest.raises(UserError, match="--encoding"):
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("iso-8859-2", "Wczoraj w Łodzi padał śnieg"),
+        ("cp1250", "Příliš mnoho lidí"),
+        ("cp1254", "İstanbul'da yağmur yağdı"),
+        ("mac_roman", "Le garçon a préféré"),
+        ("cp1251", "def total(rows):\n    return sum(rows)\n" * 9 + "# Сумма заказа"),
+        ("shift_jis", "昨日の夜"),
+        ("utf-16-le", "Hi"),
+    ],
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, text):
+    path = saved(tmp_path, "a.txt", text.encode(encoding))
+    with pytest.raises(UserError, match=f"^{path}.*--encoding"):
         texts_of(path)
-    assert texts_of(path, encoding="cp1251") == ["Все счастливые семьи похожи"]
-    with pytest.raises(UserError, match="not a text encoding"):
-        texts_of(path, encoding="base64")
+    assert texts_of(path, encoding=encoding) == [text]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_a_named_encoding_needs_no_byte_order_mark(tmp_path, encoding):
-    path = saved(tmp_path, "a.txt", "幸福的家庭\n都是相似的".encode(encoding))
-    assert texts_of(path, encoding=encoding[:-3]) == ["幸福的家庭\n都是相似的"]
+@pytest.mark.parametrize(
+    ("content", "encoding", "message"),
+    [
+        ("café".encode(), "cp1252", "it is UTF-8, and --encoding is cp1252"),
+        ("café".encode("utf-16-be"), "utf-16", "name the byte order"),
+        (b"a", "base64", "not a text encoding"),
+    ],
+)
+def test_a_named_encoding_that_cannot_be_the_files_is_refused(tmp_path, content, encoding, message):
+    with pytest.raises(UserError, match=message):
+        texts_of(saved(tmp_path, "a.txt", content), encoding=encoding)
 
 
 def test_a_line_of_a_document_is_not_taken_for_the_header(tmp_path):
@@ -161,24 +179,21 @@ def test_a_line_of_a_document_is_not_taken_for_the_header(tmp_path):
         texts_of(path)
 
 
-def test_a_whole_file_is_decoded_likewise(tmp_path):
-    for encoding in "utf-8-sig", "utf-16", "cp1252":
+def test_a_whole_file_is_utf8(tmp_path):
+    for encoding in "utf-8", "utf-8-sig":
         assert decoding.read_text(saved(tmp_path, "prompt", "café\r\n".encode(encoding))) == "café\n"
-    for content, message in (PARQUET, "not text"), ("é\né".encode() + b"\xff", "line 2"):
-        with pytest.raises(UserError, match=message):
-            decoding.read_text(saved(tmp_path, "prompt", content))
+    with pytest.raises(UserError, match="prompt, line 2: it is not UTF-8"):
+        decoding.read_text(saved(tmp_path, "prompt", "a\ncafé".encode("cp1252")))
 
 
-def test_real_books_give_the_tokens_of_a_clean_copy(tmp_path, cli, shared):
-    books = {"11563-8.txt": "cp1252", "11-0.txt": "utf-8-sig", "9198-8.txt": "cp1252"}
-    paths = [shared / "data/books/train" / name for name in books]
-    model = tiny_tokenizer(tmp_path)
-    result = cli("prepare", *paths, "--tokenizer", model, "--out", tmp_path / "out", "--workers", 1, "--json")
-    assert stored_ids(tmp_path / "out") == plain_ids(
-        model, [path.read_text(books[path.name]) for path in paths]
-    )
-    assert result.json["guessed_encodings"] == {str(paths[0]): "windows-1252", str(paths[2]): "windows-1252"}
-    assert "11563-8.txt is not UTF-8" in result.err
+def test_real_books_give_the_same_tokens_when_named_or_converted(tmp_path, cli, shared, utf8_books):
+    model, original = tiny_tokenizer(tmp_path), shared / "data/books/train/9198-8.txt"
+    flags = "--tokenizer", model, "--workers", 1, "--validation_tokens", 0, "--out"
+    assert "9198-8.txt, line " in cli("prepare", original, *flags, tmp_path / "named").error
+    assert cli("prepare", original, "--encoding", "cp1252", *flags, tmp_path / "named").status == 0
+    assert cli("prepare", utf8_books / "train" / original.name, *flags, tmp_path / "converted").status == 0
+    expected = plain_ids(model, [original.read_text("cp1252")])
+    assert stored_ids(tmp_path / "named") == stored_ids(tmp_path / "converted") == expected
 
 
 def test_real_web_files_read_as_their_own_libraries_read_them(shared):
@@ -204,7 +219,11 @@ FAULTS = {
     "column.jsonl": (lines() + '{"body": "b", "id": 4}', "line 4: .*columns found: 'body', 'id'", 3),
     "type.jsonl": ('{"text": ["a"]}\n' + lines(), "line 1: its 'text' is of type list", 3),
     "half.jsonl": (lines() + '{"text": "\\ud83d"}', "line 4: it is not valid Unicode", 3),
-    "deep.jsonl": (lines() + "[" * 100_000, "line 4: it is not valid JSON", 3),
+    "deep.jsonl": (lines() + "[" * 100_000, "line 4: .*limit of 100 levels", 3),
+    "deep.json": ('["a", {"text": "b", "x": ' + "[" * 100 + "]" * 100 + "}]", "limit of 100 levels", 1),
+    "nested.zip": (zipped({"a.txt": "a", "b.zip": zipped({"b.txt": "b"})}), "b.zip: .*inside an archive", 1),
+    "twice.txt.gz.gz": (gzip.compress(gzip.compress(b"a")), "inside an archive", 0),
+    "a.zip.gz": (gzip.compress(zipped({"a.txt": "a"})), "inside an archive", 0),
     "bytes.jsonl": (lines().encode() + b'{"text": "\xff"}', "line 4: it is not valid Unicode", 3),
     "bytes.txt": ("é\né\n".encode() + b"\xff", "line 3: it is not valid Unicode", 0),
     "binary.txt": (bytes(range(256)) * 4, "it is binary", 0),
@@ -250,6 +269,31 @@ def test_a_record_over_the_limit_is_refused_without_being_held(tmp_path, monkeyp
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+EXPLODING = {
+    "a.txt.gz": gzip.compress,
+    "a.jsonl.zst": zstandard.compress,
+    "a.csv.bz2": bz2.compress,
+    "a.zip": lambda content: zipped({"a.txt": content}),
+    "small parts.zip": lambda content: zipped(
+        {f"{n}.txt.gz": gzip.compress(content[:99_000]) * 4 for n in range(9)}
+    ),
+    "a.parquet": lambda content: columnar(pyarrow.parquet.write_table, [{"text": content[:4000]}] * 2000),
+}
+
+
+@pytest.mark.parametrize("name", EXPLODING)
+def test_an_archive_that_explodes_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(containers, "FREE_EXPANSION_BYTES", 400_000)
+    with pytest.raises(UserError, match=f"{name}.*limit of 250 times its size"):
+        texts_of(saved(tmp_path, name, EXPLODING[name](b"a " * 2_000_000)))
+
+
+def test_real_text_is_within_the_limit_from_its_first_byte(tmp_path, monkeypatch):
+    monkeypatch.setattr(containers, "FREE_EXPANSION_BYTES", 0)
+    path = saved(tmp_path, "a.zip", zipped({"b.jsonl.xz": lzma.compress(MANY), "a.jsonl": MANY}))
+    assert texts_of(path) == tiny_documents(300) * 2
 
 
 def test_a_folder_is_read_in_order_without_what_is_not_data(tmp_path, capsys):

@@ -130,6 +130,5 @@ def summary(out: Path, manifest: Manifest) -> Result:
     rows += [
         ("ids", f"{manifest.vocab_size:,}, as {manifest.dtype}"),
         ("BOS, EOS", f"{'none' if manifest.bos_id is None else manifest.bos_id}, {manifest.eos_id}"),
-        ("guessed encodings", f"{len(manifest.guessed_encodings):,}"),
     ]
     return Result(data, [Table("", ("data set", str(out)), rows)])

@@ -18,7 +18,7 @@ def add_source_arguments(parser: ArgumentParser) -> None:
     add("--subset", help="The subset of a hub data set.")
     add("--split", help="The split of a hub data set, if it is not `train`.")
     add("--revision", help="The branch, tag or commit of a hub data set.")
-    add("--encoding", help="The encoding of files that have no byte-order mark. Guessed if unset.")
+    add("--encoding", help="The encoding of the files, if not UTF-8.")
     add("--skip_bad", action="store_true", help="Count broken records and files instead of stopping.")
 
 

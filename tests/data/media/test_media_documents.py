@@ -67,7 +67,6 @@ def test_a_malformed_part_is_refused(tmp_path, part, cause):
     ("name", "content", "line"),
     [
         ("a.jsonl", f"\ufeff\r\n{LINE}\r\n", 2),
-        ("a.jsonl", LINE.encode("utf-16"), 1),
         ("a.jsonl.gz", gzip.compress(LINE.encode(), mtime=0), 1),
         ("a.json", json.dumps([RECORD], indent=2), 2),
         ("a.json", json.dumps(RECORD, indent=2), 1),
@@ -77,7 +76,7 @@ def test_a_malformed_part_is_refused(tmp_path, part, cause):
         ("a.jsonl", '{"messages": [{"content": "A cat."}], "videos": ["é/a.mp4"]}', 1),
         ("a.csv", "filename,path,label\na.mp4,é/a.mp4,A cat.\n", 2),
         ("a.csv", "path,label\né/a.mp4,A cat.\n", 2),
-        ("a.csv", "Clips\n\nLabel;File Name;split\r\nA cat.;é\\a.mp4;train\r\n".encode("cp1252"), 4),
+        ("a.csv", "Clips\n\nLabel;File Name;split\r\nA cat.;é\\a.mp4;train\r\n".encode("utf-8-sig"), 4),
         ("a.TSV", "where\twhat\né/a.mp4\tA cat.\n", 2),
         ("a.csv", "video,url,video_path,label\nx17,https://example.com/a.mp4,é/a.mp4,A cat.\n", 2),
     ],
