@@ -2,19 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from trapezia.data import hub
-from trapezia.data.vocabularies import HuggingFace, SentencePiece, Vocabulary
+from trapezia.data.vocabularies import AddedToken, Extended, HuggingFace, SentencePiece, Vocabulary
 from trapezia.errors import UserError
 from trapezia.files import Format, atomic_file, read_json
 
 SPECIAL_TOKENS = "special_tokens.json"
 SPECIAL_TOKENS_FORMAT = Format("trapezia.special-tokens", 1)
 VOCABULARY_FILES = (HuggingFace.file_name, SentencePiece.file_name)
-CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # For a tokenizer.json that comes with no settings.
 USUAL_SPELLINGS = {
     "bos": ("<|begin_of_text|>", "<s>", "<bos>"),
@@ -28,7 +31,7 @@ class Tokenizer:
     name: str
     bos_id: int | None
     eos_id: int | None
-    fingerprint: str  # of the vocabulary's file
+    fingerprint: str  # of the vocabulary's file, and of any added tokens that change how text is cut
     content: bytes = field(repr=False, compare=False)
     vocabulary: Vocabulary = field(repr=False, compare=False)
 
@@ -36,12 +39,45 @@ class Tokenizer:
     def vocab_size(self) -> int:
         return self.vocabulary.size
 
+    @property
+    def added(self) -> Mapping[int, AddedToken]:
+        """The tokens that the vocabulary's file does not give, by id."""
+        return self.vocabulary.added if isinstance(self.vocabulary, Extended) else {}
+
+    def with_added(self, tokens: Mapping[int, AddedToken]) -> "Tokenizer":
+        """With these in place of its own added tokens."""
+        base = self.vocabulary.base if isinstance(self.vocabulary, Extended) else self.vocabulary
+        matched = [[key, asdict(tokens[key])] for key in sorted(tokens) if tokens[key].matched]
+        return replace(
+            self,
+            fingerprint=_fingerprint(self.content + (json.dumps(matched).encode() if matched else b"")),
+            vocabulary=Extended(base, tokens) if tokens else base,
+        )
+
     def encode(self, text: str) -> list[int]:
         """Adds no BOS or EOS, and a special token's spelling stays text."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self.vocabulary.encode(texts) if texts else []
+
+    def encode_with_bytes(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each text's ids, and how many of the text's own UTF-8 bytes each stands for.
+
+        What a lossy tokenizer drops counts towards the next token, or else the last. So the counts add up
+        to the text's size, if it has any token.
+        """
+        results = []
+        for text, ids in zip(texts, self.vocabulary.encode_arrays(texts) if texts else (), strict=True):
+            distinct, places = np.unique(ids, return_inverse=True)
+            counts = np.array(self.token_bytes(distinct), np.int32)[places]
+            encoded = np.frombuffer(text.encode(), np.uint8)
+            if len(ids) and counts.sum() != len(encoded):
+                character_starts = np.append(np.flatnonzero(encoded >> 6 != 0b10), len(encoded))
+                ends = np.maximum.accumulate(character_starts[self.vocabulary.token_ends(text)])
+                counts = np.diff(ends[:-1], prepend=0, append=len(encoded)).astype(np.int32)
+            results.append((ids, counts))
+        return results
 
     def decode(self, ids: Iterable[int]) -> str:
         """Leaves out special tokens, and the ids of a padded embedding's spare rows."""
@@ -55,7 +91,8 @@ class Tokenizer:
         with atomic_file(folder / self.vocabulary.file_name) as draft:
             draft.write_bytes(self.content)
         recorded = {"file": self.vocabulary.file_name, "bos_id": self.bos_id, "eos_id": self.eos_id}
-        SPECIAL_TOKENS_FORMAT.write(folder / SPECIAL_TOKENS, recorded)
+        added = {"added_tokens": {str(key): asdict(token) for key, token in sorted(self.added.items())}}
+        SPECIAL_TOKENS_FORMAT.write(folder / SPECIAL_TOKENS, recorded | (added if self.added else {}))
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
@@ -64,9 +101,15 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if file.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{file} is over {MAX_FILE_BYTES >> 20} MB, too large to be a tokenizer.")
     content = file.read_bytes()
-    vocabulary = _parse(file, content)
-    bos_id, eos_id = (_special_id(role, file, vocabulary) for role in ("bos", "eos"))
-    return Tokenizer(str(name), bos_id, eos_id, _fingerprint(content), content, vocabulary)
+    tokenizer = Tokenizer(str(name), None, None, _fingerprint(content), content, _parse(file, content))
+    try:
+        if (recorded := _recorded(file.parent)).get("file") == file.name:
+            return _as_recorded(tokenizer, recorded)
+        return _as_configured(tokenizer, file)
+    except UserError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The tokenizer's settings in {file.parent} are malformed ({error!r}).") from error
 
 
 def tokenizer_from_bytes(name: str, content: bytes) -> Tokenizer:
@@ -134,15 +177,46 @@ def _recorded(folder: Path) -> dict:
     return SPECIAL_TOKENS_FORMAT.read(path) if path.is_file() else {}
 
 
-def _special_id(role: str, file: Path, vocabulary: Vocabulary) -> int | None:
-    """What `save` recorded, or else what the tokenizer's own files say."""
-    if (recorded := _recorded(file.parent)).get("file") == file.name:
-        return recorded.get(f"{role}_id")
+def _as_recorded(tokenizer: Tokenizer, recorded: Mapping[str, Any]) -> Tokenizer:
+    """With the special and added tokens that `save` wrote."""
+    added = {int(key): AddedToken(**fields) for key, fields in recorded.get("added_tokens", {}).items()}
+    return replace(tokenizer.with_added(added), bos_id=recorded.get("bos_id"), eos_id=recorded.get("eos_id"))
+
+
+def _as_configured(tokenizer: Tokenizer, file: Path) -> Tokenizer:
+    """With the BOS and EOS that transformers' settings beside the file name, or else the file's own."""
+    vocabulary = tokenizer.vocabulary
+    settings, listed = _read_settings(file)
+    ids, added = {}, {}
+    for role in ("bos", "eos"):
+        if f"{role}_token" not in settings:
+            ids[role] = _usual_id(role, vocabulary)
+        elif token := settings[f"{role}_token"]:
+            spelling = token["content"] if isinstance(token, dict) else token
+            ids[role] = vocabulary.id_of(spelling)
+            if ids[role] is None and spelling in listed:
+                ids[role], added[listed[spelling]] = listed[spelling], AddedToken(spelling)
+    return replace(tokenizer.with_added(added), bos_id=ids.get("bos"), eos_id=ids.get("eos"))
+
+
+def _read_settings(file: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """The settings for a vocabulary's file, and the ids that they give to added tokens."""
+    if file.name not in VOCABULARY_FILES and has_tokenizer(file.parent) and file.suffix == ".model":
+        return {}, {}  # They are another tokenizer's.
+    paths = map(file.with_name, CONFIG_FILES)
+    config, special, listed = (read_json(path) if path.is_file() else {} for path in paths)
+    # As in transformers, the two older files count only where the config lists no tokens.
+    if "added_tokens_decoder" in config:
+        listed = {token["content"]: key for key, token in config["added_tokens_decoder"].items()}
+        settings = special | config
+    else:
+        settings = config | special
+    return settings, {spelling: int(key) for spelling, key in listed.items()}
+
+
+def _usual_id(role: str, vocabulary: Vocabulary) -> int | None:
     if isinstance(vocabulary, SentencePiece):
         token_id = getattr(vocabulary.processor, f"{role}_id")()
         return token_id if token_id >= 0 else None
-    for path in (file.with_name(name) for name in CONFIG_FILES):
-        if path.is_file() and (token := read_json(path).get(f"{role}_token")):
-            return vocabulary.id_of(str(token.get("content") if isinstance(token, dict) else token))
     usual = (vocabulary.id_of(spelling) for spelling in USUAL_SPELLINGS[role])
     return next((token_id for token_id in usual if token_id is not None), None)

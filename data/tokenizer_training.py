@@ -14,6 +14,7 @@ from trapezia import console
 from trapezia.data.decoding import Bad
 from trapezia.data.sources import Source, read_pieces
 from trapezia.data.tokenizer import load_tokenizer
+from trapezia.data.vocabularies import SPACE_MARK, SentencePiece
 from trapezia.errors import UserError
 from trapezia.files import atomic_file
 
@@ -63,6 +64,15 @@ def sample_passages(texts: Iterable[str], characters: int) -> list[str]:
 
 def train_sentencepiece(passages: list[str], vocab_size: int) -> bytes:
     """A BPE model with byte fallback, which keeps all white space and normalises nothing."""
+    model = _train(passages, vocab_size)
+    if SentencePiece(model).id_of(SPACE_MARK) is None:
+        # A rare space falls back to the bytes of its mark, which decode to the mark. The model records
+        # this option, so it is given only where needed, and other texts keep their fingerprints.
+        model = _train([*passages, " "], vocab_size, required_chars=SPACE_MARK)
+    return model
+
+
+def _train(passages: list[str], vocab_size: int, **options: str) -> bytes:
     import sentencepiece
 
     model = io.BytesIO()
@@ -86,6 +96,7 @@ def train_sentencepiece(passages: list[str], vocab_size: int) -> bytes:
                 max_sentence_length=8 * PASSAGE_CHARACTERS,
                 num_threads=1,  # The model records it, and BPE uses no more.
                 minloglevel=2,
+                **options,
             )
         except (RuntimeError, ValueError) as error:
             raise _explained(str(error), vocab_size) from error

@@ -1,5 +1,7 @@
+import io
 import json
 import pickle
+import random
 from dataclasses import replace
 
 import pytest
@@ -11,8 +13,9 @@ from hypothesis import strategies as st
 from support.prepared import stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
 from trapezia.data.dataset import open_dataset
-from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer
-from trapezia.data.tokenizer_training import sample_passages
+from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer, tokenizer_from_bytes
+from trapezia.data.tokenizer_training import sample_passages, train_sentencepiece
+from trapezia.data.vocabularies import AddedToken
 from trapezia.errors import UserError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,6 +45,82 @@ def test_our_tokenizer_gives_back_any_text_even_to_plain_sentencepiece(model, te
     assert tokenizer.decode(ids) == plain.decode(ids) == text
     if not {"\ufdd0", "\ufdd1"} & set(text):
         assert sum(tokenizer.token_bytes(ids)) == len(text.encode())
+
+
+@pytest.mark.parametrize("spaces", [0, 1])
+def test_a_sample_with_hardly_a_space_still_gives_spaces_back(spaces):
+    draw, signs = random.Random(0), [chr(0x4E00 + offset) for offset in range(40)]
+    passages = ["".join(draw.choices(signs, k=900)) for _ in range(20)]
+    passages[0] += " " * spaces
+    plain = sentencepiece.SentencePieceProcessor(model_proto=train_sentencepiece(passages, 320))
+    assert plain.vocab_size() == 320
+    for text in "see page 4  of 9 ", AWKWARD, passages[0]:
+        assert plain.decode(plain.encode(text)) == text
+
+
+STOP = "<|stop|>"
+
+
+@pytest.mark.parametrize(
+    ("files", "bos_and_eos"),
+    [
+        ({}, (1, 2)),
+        ({"tokenizer_config": {"eos_token": "<s>", "bos_token": None}}, (None, 1)),
+        (
+            {"tokenizer_config": {"eos_token": STOP, "added_tokens_decoder": {"386": {"content": STOP}}}},
+            (1, 386),
+        ),
+        (
+            {
+                "tokenizer_config": {"eos_token": "</s>"},
+                "special_tokens_map": {"eos_token": {"content": STOP}},
+                "added_tokens": {STOP: 384},
+            },
+            (1, 384),
+        ),
+        ({"tokenizer_config": {"eos_token": STOP}}, (1, None)),
+    ],
+)
+def test_a_folders_own_settings_decide_its_eos(model, tmp_path, files, bos_and_eos):
+    (tmp_path / "tokenizer.model").write_bytes(model.read_bytes())
+    for name, fields in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(fields))
+    tokenizer, bare = load_tokenizer(tmp_path), load_tokenizer(model)
+    assert (tokenizer.bos_id, tokenizer.eos_id) == bos_and_eos
+    assert tokenizer.fingerprint == bare.fingerprint and tokenizer.encode(STOP) == bare.encode(STOP)
+
+
+def test_an_eos_beyond_the_file_ends_prepared_documents(model, tmp_path, cli):
+    (tmp_path / "tokenizer.model").write_bytes(model.read_bytes())
+    settings = {"eos_token": STOP, "added_tokens_decoder": {"386": {"content": STOP, "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    text, out = write_jsonl(tmp_path / "text/text.jsonl", ["A heron"]), tmp_path / "out"
+    assert cli("prepare", text, "--tokenizer", tmp_path, "--out", out, "--workers", 1).status == 0
+    ids, stored = stored_ids(out), open_dataset(out).tokenizer()
+    assert ids == [*load_tokenizer(model).encode("A heron"), 386]
+    assert (stored.vocab_size, stored.eos_id, stored.decode([*ids, 385])) == (387, 386, "A heron")
+
+
+def lossy_tokenizers():
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(tiny_documents(5)), model_writer=model, vocab_size=60, minloglevel=2
+    )
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, "fine": 2}, unk_token="?"))
+    words.normalizer = tokenizers.normalizers.NFKC()
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return [tokenizer_from_bytes("lossy", content) for content in (model.getvalue(), words.to_str().encode())]
+
+
+def test_bytes_are_the_texts_own_also_under_a_lossy_tokenizer(model):
+    pieces, words = lossy_tokenizers()
+    texts = ["the   ﬁne 😀😀 ", AWKWARD + " the<call> end", "the"]
+    assert words.encode_with_bytes(texts)[0][1].tolist() == [3, 3 + 5, 1 + 8 + 1]
+    extended = pieces.with_added({60: AddedToken("<call>", matched=True)})
+    for tokenizer in pieces, words, extended, load_tokenizer(model):
+        for text, (ids, counts) in zip(texts, tokenizer.encode_with_bytes(texts), strict=True):
+            assert ids.tolist() == tokenizer.encode(text) and len(counts) == len(ids)
+            assert counts.sum() == len(text.encode()) and counts.min() >= 0
 
 
 def test_another_sentencepiece_model_gives_its_plain_ids(shared):
