@@ -72,7 +72,9 @@ def _write_official(stored: StoredModel, folder: Path) -> None:
 
 def _write_transformers(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> None:
     """An ordinary trapezia checkpoint, with what the Auto classes need added."""
-    save_model(folder, stored.config, stored.weights, step=stored.step, tokens=stored.tokens)
+    save_model(
+        folder, stored.config, stored.weights, step=stored.step, tokens=stored.tokens, with_checksum=True
+    )
     write_text(folder / f"{LOADER}.py", LOADER_SOURCE)
     classes = {"AutoConfig": "TrapeziaConfig", "AutoModelForCausalLM": "TrapeziaForCausalLM"}
     additions = {

@@ -7,20 +7,25 @@ import torch
 
 from trapezia.errors import UserError
 from trapezia.models.backend import backend_for
-from trapezia.models.checkpoint import CONFIG, StoredModel, read_model
+from trapezia.models.checkpoint import CONFIG, MANIFEST, StoredModel, read_model
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.weights import PICKLED, SAFETENSORS
 from trapezia.ranks import current_ranks
 from trapezia.runs import RunFolder
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_FILES = (CONFIG, MANIFEST, SAFETENSORS, PICKLED, "tokenizer*", "*_tokens*.json", "media.json")
 
 
 def load_model(
-    source: str | Path, backend: str, device: str | torch.device | None, trust_code: bool = False
+    source: str | Path,
+    backend: str,
+    device: str | torch.device | None,
+    trust_code: bool = False,
+    allow_edited_mixer: bool = False,
 ) -> LanguageModel:
     target = resolve_device(device)
-    model = assemble(read_model(locate(source), trust_code)).to(target)
+    model = assemble(read_model(locate(source), trust_code, allow_edited_mixer)).to(target)
     model.backend = backend_for(model.config, backend, target, torch.float32, training=False)
     return model.eval()
 
@@ -82,7 +87,7 @@ def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = snapshot_download(name, allow_patterns=[CONFIG, SAFETENSORS, PICKLED, "tokenizer*"])
+        folder = snapshot_download(name, allow_patterns=list(HUB_FILES))
     except Exception as error:  # the hub client's errors share no base class with its transport's
         cause = str(error).strip().split("\n")[0]
         raise UserError(

@@ -46,10 +46,19 @@ class TrapeziaLM(TemplateLM):
         batch_size: int | str = TASK_BATCH_SIZE,
         max_batch_size: int | None = None,
         trust_code: bool = False,
+        allow_edited_mixer: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, Subject):
-            options = SubjectOptions(tokenizer, backend, device, precision, intervention, trust_code is True)
+            options = SubjectOptions(
+                tokenizer,
+                backend,
+                device,
+                precision,
+                intervention,
+                trust_code is True,
+                allow_edited_mixer=allow_edited_mixer is True,
+            )
             pretrained = open_subject(locate(str(pretrained)), options)
         self.subject, self._device, self.max_length = pretrained, pretrained.model.device, int(max_length)
         automatic = str(batch_size).startswith("auto")

@@ -133,7 +133,7 @@ def test_the_generate_command_continues_a_prompt(tmp_path, cli, tokenizer):
     assert greedy["tokens"] == expected
     assert prompt + greedy["text"] == tokenizer.decode(tokenizer.encode(prompt) + expected)
 
-    (tmp_path / "prompt.txt").write_text(prompt, encoding="utf-16")
+    (tmp_path / "prompt.txt").write_text(prompt, encoding="utf-8-sig")
     assert cli(*words, "--prompt_file", tmp_path / "prompt.txt").json == greedy
     samples = [cli(*words, "--temperature", 5, "--seed", seed).json["tokens"] for seed in (1, 1, 2)]
     assert samples[0] == samples[1] != samples[2]

@@ -30,7 +30,7 @@ def run(args: Namespace) -> Result:
     from trapezia.models.loading import locate
 
     checkpoint, out = locate(args.checkpoint), Path(args.out).expanduser()
-    stored, tokenizer = read_model(checkpoint, args.trust_code), None
+    stored, tokenizer = read_model(checkpoint, args.trust_code, args.allow_edited_mixer), None
     if args.tokenizer or has_tokenizer(checkpoint):
         tokenizer = tokenizer_for(checkpoint, stored.config, args.tokenizer, args.checkpoint)
     else:

@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.evaluation import add_checkpoint_flags, add_compute_flags
+from trapezia.cli.evaluation import add_checkpoint_flags, add_compute_flags, subject_options
 from trapezia.cli.result import Result
 from trapezia.data.media.parts import MediaPart, local_path, type_of
 from trapezia.errors import UserError
-from trapezia.eval.options import SubjectOptions
 from trapezia.models.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -66,10 +65,7 @@ def run(args: Namespace) -> Result:
     from trapezia.models.loading import locate
     from trapezia.models.media import Media
 
-    options = SubjectOptions(
-        args.tokenizer, args.backend, args.device, args.precision, trust_code=args.trust_code
-    )
-    subject = open_subject(locate(args.checkpoint), options, args.checkpoint)
+    subject = open_subject(locate(args.checkpoint), subject_options(args), args.checkpoint)
     tokenizer = subject.tokenizer
     end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     opening = [*_opening(args, subject), *tokenised(files, tokenizer, "--media")]
