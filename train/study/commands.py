@@ -11,7 +11,7 @@ from trapezia.data.manifest import MANIFEST
 from trapezia.data.media.synthetic.tasks import StreamFolder
 from trapezia.errors import UserError
 from trapezia.eval.probes.options import suits
-from trapezia.eval.results import RESULT_FILE
+from trapezia.eval.results import RESULT_FILE, fingerprint
 from trapezia.runs import RunFolder
 from trapezia.train import schema
 from trapezia.train.config import TrainConfig
@@ -20,8 +20,8 @@ from trapezia.train.study.config import STREAM_FLAGS, Study, StudyData
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.runs import Run, runs_of
 from trapezia.train.study.sample import STANDARD_LIBRARY, is_sampled
-from trapezia.train.study.stamps import Stamps
-from trapezia.train.study.steps import Step
+from trapezia.train.study.stamps import Stamps, unless_unreadable
+from trapezia.train.study.steps import ALLOW_EDITED, CONTENT, Step
 
 SMOKE = "smoke-"
 SMOKE_STEPS = 50
@@ -31,10 +31,12 @@ REPORT_FORMATS = (".html", ".md", ".csv", ".json")
 SOURCE_FLAGS = ("text_field", "subset", "split", "revision")
 READ_BOOKS = ("eval pg19", "probe perplexity", "probe state", "probe phase")
 SINGLE_ITEM = ("probe phase",)
+SECRET_KEY = "deepspeed.settings"  # It may hold the key of a logging service.
 
 
 def steps_of(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> list[Step]:
     """Every step, each after those that it needs."""
+    is_library = study.data.sources == (STANDARD_LIBRARY,) and not study.data.books
     study = replace(study, data=_as_stored(study.data, folder))
     runs = runs_of(study)
     steps = []
@@ -56,10 +58,14 @@ def steps_of(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> 
         data = _preparation(study, runs, folder, before_data)
         prepared = _names(data[-1:])
         runs = [_placed(run, study, folder) for run in runs]
-        training = [_training(run, [*prepared, *before_training]) for run in runs]
+        training = [_training(run, folder, [*prepared, *before_training]) for run in runs]
         steps += [*data, *_in_arrays(training), *_results(study, runs, folder, prepared)]
     if repeated := [name for name, count in Counter(_names(steps)).items() if count > 1]:
         raise UserError(f"Two steps would be called {repeated[0]}. Rename an arm, a cell or an evaluation.")
+    if is_library:  # Some Pythons hold near copies of a file, which the user cannot take out.
+        steps = [
+            replace(step, held_out=False) if str(folder.held_out) in step.command else step for step in steps
+        ]
     stamps = Stamps(folder)
     return [
         replace(step, stamps=stamps.of(step.command)) if step.command[0] in ("eval", "probe") else step
@@ -132,15 +138,41 @@ def _run_folder(run: Run) -> RunFolder:
     return RunFolder(Path(run.settings["run_dir"]))
 
 
-def _training(run: Run, needs: list[str], prefix: str = "") -> Step:
+def _training(run: Run, folder: StudyFolder, needs: list[str], prefix: str = "") -> Step:
     # Unlike an evaluator's flags, a setting may have to be put back to false or to nothing.
     settings = {
         key: json.dumps(value) if isinstance(value, bool | dict | None) else value
         for key, value in run.labelled_settings.items()
     }
-    command = ["train", "--config", run.preset, *_flags(settings)]
-    finished = str(_run_folder(run).finished)
-    return Step(f"{prefix}train-{run.name}", command, finished, needs, run.ranks, steps=run.config().steps)
+    private = {}
+    if run.settings.get(SECRET_KEY):  # A command is copied to lists, scripts and logs, and shown by `ps`.
+        path = str(folder.private / f"{fingerprint([settings[SECRET_KEY]])}.json")
+        private[path], settings[SECRET_KEY] = settings[SECRET_KEY], path
+    return Step(
+        name=f"{prefix}train-{run.name}",
+        command=["train", "--config", run.preset, *_flags(settings)],
+        output=str(_run_folder(run).finished),
+        needs=needs,
+        ranks=run.ranks,
+        steps=run.config().steps,
+        stamps={} if _allows_edits(run) else _mixer_stamps(run),
+        private=private,
+    )
+
+
+def _mixer_stamps(run: Run) -> dict[str, str]:
+    """A queued job has its own copy of the user's mixer, and is replaced once that is out of date."""
+    model = run.config().model
+    if model.has_own_mixer:
+        from trapezia.models.own_mixers import mixer_digest
+
+        with unless_unreadable():
+            return {model.mixer: CONTENT + mixer_digest(model.mixer)}
+    return {}
+
+
+def _allows_edits(run: Run) -> bool:
+    return bool(run.settings.get("allow_edited_mixer"))
 
 
 def _in_arrays(training: list[Step]) -> list[Step]:
@@ -161,7 +193,7 @@ def _results(
     files = [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
     command = [*_report_command(study, runs), *(run.settings["run_dir"] for run in runs), *files]
     if command[0] == "tracking" and any(map(_runs_own_code, runs)):
-        command.append("--trust_code")
+        command += ["--trust_code", *([ALLOW_EDITED] if any(map(_allows_edits, runs)) else [])]
     needs = [*(f"{prefix}train-{run.name}" for run in runs), *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
 
@@ -181,6 +213,7 @@ def _evaluation(
     command = _command_of(evaluation)
     flags = {flag: value for flag, value in evaluation.items() if flag != "command"}
     ranks = schema.coerce(f"{place}.ranks", int, flags.pop("ranks", 1))
+    held_out = schema.coerce(f"{place}.held_out", bool, flags.pop("held_out", True))
     if not command.startswith(("eval ", "probe ")) or command.count(" ") > 1:
         raise UserError(f"{place}.command must name an evaluator or a probe, such as `eval pg19`.")
     if ranks < 1 or flags.keys() & {"name", "out", "help"}:
@@ -192,6 +225,8 @@ def _evaluation(
         return None
     if _runs_own_code(run):
         flags["trust_code"] = True
+    if _allows_edits(run):
+        flags["allow_edited_mixer"] = True
     if command in READ_BOOKS and not flags.get("data"):
         flags["data"] = study.data.books
     if _reads_study_streams(study, evaluation):
@@ -209,6 +244,7 @@ def _evaluation(
         needs=[f"{prefix}train-{run.name}", *(prepared if reads_prepared else [])],
         ranks=ranks,
         array=f"{prefix}evaluate-{run.name}" + (f"-on-{ranks}" if ranks > 1 else ""),
+        held_out=held_out,
     )
 
 
@@ -229,10 +265,9 @@ def _smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: l
     little = replace(little, train_streams=SMOKE_STREAMS, test_streams=SMOKE_ITEMS)
     steps = _preparation(replace(study, data=little), real, folder, needs, SMOKE)
     prepared = _names(steps)
-    # Any change of settings or ranks gives another folder, and so a new measurement.
-    short = [_placed(_shortened(run), study, folder, f"-{run.digest}") for run in real]
+    short = [_placed(_shortened(run), study, folder, _smoke_suffix(run)) for run in real]
     for run, original in zip(short, real, strict=True):
-        whole, halfway = _training(run, prepared, SMOKE), (run.config().steps + 1) // 2
+        whole, halfway = _training(run, folder, prepared, SMOKE), (run.config().steps + 1) // 2
         save = replace(
             whole,
             name=f"{SMOKE}save-{run.name}",
@@ -243,6 +278,11 @@ def _smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: l
         projected = original.config().steps * len(study.seeds)
         steps += [save, replace(whole, needs=[save.name], projected_steps=projected)]
     return [*steps, *_results(study, short, folder, prepared, SMOKE)]
+
+
+def _smoke_suffix(run: Run) -> str:
+    """Any change of settings, ranks or mixer code gives another folder, and so a new measurement."""
+    return "-".join(["", run.digest, *(stamp[-6:] for stamp in _mixer_stamps(run).values())])
 
 
 def _shortened(run: Run) -> Run:

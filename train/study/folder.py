@@ -34,9 +34,14 @@ class StudyFolder:
         return self.path / "runs"
 
     @property
+    def private(self) -> Path:
+        """Holds settings that may be secret, in files that only their owner can read."""
+        return self.path / "private"
+
+    @property
     def variables(self) -> dict[str, str]:
-        """For every step's environment. The first run to choose a scan back end chooses it for all."""
-        return {"TRAPEZIA_BACKEND_FILE": str(self.path / "backend.json")}
+        """For every step. Only a step may replace the study's results, and all runs share a back end."""
+        return {"TRAPEZIA_STUDY": str(self.path), "TRAPEZIA_BACKEND_FILE": str(self.path / "backend.json")}
 
     @property
     def report(self) -> Path:
@@ -63,6 +68,10 @@ class StudyFolder:
     def smoke(self) -> "StudyFolder":
         """Holds the smoke test's data, runs and report."""
         return StudyFolder(self.path / "smoke")
+
+    def is_data_mark(self, output: Path) -> bool:
+        """Whether a step with this output finishes the data that the study's runs train on."""
+        return output.parent == self.data
 
     def record(self, step_name: str) -> Path:
         return self.records / f"{step_name}.json"

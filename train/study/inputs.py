@@ -50,7 +50,7 @@ def require_local_files(commands: Sequence[Parsed], folder: StudyFolder) -> None
             value = flags.get(flag) or []
             for place in [value] if isinstance(value, str) else value:
                 is_made = Path(place).is_relative_to(folder.path)
-                if not (is_made or _on_hub(place) or Path(place).expanduser().exists()):
+                if not (is_made or on_hub(place) or Path(place).expanduser().exists()):
                     try:
                         local_files(place)  # It may be a glob.
                     except UserError as error:
@@ -71,7 +71,7 @@ def _require_intervention_files(command: str, flags: Mapping[str, Any]) -> None:
             raise UserError(f"`{command}` cannot use the intervention '{text}': there is no file {place}.")
 
 
-def _on_hub(place: str) -> bool:
+def on_hub(place: str) -> bool:
     return place in sources.PRESETS or place.startswith(hub.DATASET_PREFIX) or hub.is_repository_name(place)
 
 
@@ -93,7 +93,7 @@ def _of_command(command: str, flags: Mapping[str, Any]) -> Iterator[Download]:
 
 
 def _of_corpus(data: StudyData) -> list[Download]:
-    if not any(map(_on_hub, data.sources)):
+    if not any(map(on_hub, data.sources)):
         return []
     validation = USUAL_VALIDATION_TOKENS if data.validation_tokens is None else data.validation_tokens
     source, tokens = source_of(data), data.max_tokens and data.max_tokens + validation

@@ -86,7 +86,7 @@ def start(step: Step, lane: Lane, log: Path, shared: Mapping[str, str] | None = 
     `shared` holds the study's environment variables.
     """
     words, variables = command_in(lane, step)
-    begin_attempt(log, step.command_line)
+    begin_attempt(log, step.command_line, private=bool(step.private))
     with log.open("ab") as file:
         return psutil.Popen(
             [*GUARDED, *words],

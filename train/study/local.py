@@ -4,9 +4,10 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -77,10 +78,9 @@ def _run(due: list[Step], folder: StudyFolder, free: list[Lane], stop: StopReque
                 states[step.name] = "running"
                 number = sum(state != "waiting" for state in states.values())
                 console.log(f"[{number}/{len(due)}] {step.name}")
-                if divergence_of(step.command):
-                    states[step.name] = "diverged"
-                    update_record(folder.record(step.name), state="diverged")
-                    console.log(f"    {step.name}: skipped, since its run has diverged")
+                if ending := _ending_without_start(step, folder):
+                    states[step.name] = ending
+                    update_record(folder.record(step.name), state=ending)
                 else:
                     running.append(_start(step, free.pop(0), folder))
             if not running:
@@ -105,6 +105,17 @@ def _run(due: list[Step], folder: StudyFolder, free: list[Lane], stop: StopReque
 
 def _log(step: Step, folder: StudyFolder) -> Path:
     return folder.logs / f"{step.name}.log"
+
+
+def _ending_without_start(step: Step, folder: StudyFolder) -> State | None:
+    if divergence_of(step.command):
+        console.log(f"    {step.name}: skipped, since its run has diverged")
+        return "diverged"
+    if step.trains and step.stamps:  # A job runs a copy of the user's mixer, and this step the file itself.
+        from trapezia.train.study.changes import check_mixer_files
+
+        return None if _passes(partial(check_mixer_files, step), _log(step, folder)) else "failed"
+    return None
 
 
 def _start(step: Step, lane: Lane, folder: StudyFolder) -> Attempt:
@@ -137,7 +148,7 @@ def _conclude(attempt: Attempt, folder: StudyFolder) -> State:
     state: State = "stopped" if status == STOPPED_STATUS or attempt.asked_to_stop else "failed"
     # The launcher can exit with 0 when it was killed, so the status alone proves nothing.
     if Path(step.output).exists() and (status == 0 or (step.stops and status == STOPPED_STATUS)):
-        state = "finished"
+        state = _checked(attempt, folder) if step.makes_data(folder) else "finished"
     if step.trains and (reason := divergence_of(step.command)):
         state = "diverged"
         console.warn(f"{step.name} has diverged, and the study goes on without it. {reason}")
@@ -148,6 +159,24 @@ def _conclude(attempt: Attempt, folder: StudyFolder) -> State:
                 console.log(f"    {step.name}: {line}")
     console.log(f"    {step.name}: {state} after {console.duration(time.monotonic() - attempt.started)}")
     return state
+
+
+def _checked(attempt: Attempt, folder: StudyFolder) -> State:
+    """Data that must not be trained on fails the step that made it."""
+    from trapezia.train.study.opening import check_prepared
+
+    return "finished" if _passes(partial(check_prepared, folder), attempt.log) else "failed"
+
+
+def _passes(check: Callable[[], None], log: Path) -> bool:
+    try:
+        check()
+    except UserError as error:
+        logs.begin_attempt(log, "the study's checks")
+        with log.open("a", encoding="utf-8") as file:
+            print(f"error: {error}", file=file)
+        return False
+    return True
 
 
 @contextmanager

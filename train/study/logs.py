@@ -15,14 +15,18 @@ def heading(title: str) -> str:
     return f"{HEADING}{datetime.now():%Y-%m-%d %H:%M:%S} {title}"
 
 
-def begin_attempt(log: Path, title: str) -> None:
+def begin_attempt(log: Path, title: str, *, private: bool = False) -> None:
+    """Only its owner can read a `private` log: a library may print the secrets that it is given."""
+    if private:
+        log.touch()
+        log.chmod(0o600)
     with log.open("a", encoding="utf-8") as file:
         print(heading(title), file=file)
 
 
 def last_lines(path: Path) -> list[str]:
     """The end of a text file, less a last line that is still being written."""
-    if not path.is_file():
+    if not (path.is_file() and os.access(path, os.R_OK)):
         return []
     with path.open("rb") as file:
         start = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))

@@ -1,12 +1,13 @@
 """Making a folder a study's, after checking that what it holds belongs to that study."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from trapezia.console import warn
 from trapezia.data.dataset import is_prepared
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
 from trapezia.eval.results import fingerprint
 from trapezia.files import Format, write_text
 from trapezia.models.loading import locate
@@ -17,34 +18,66 @@ from trapezia.train.config import TrainConfig
 from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media
 from trapezia.train.initial import with_source_model
 from trapezia.train.media import recipe_for, with_media
-from trapezia.train.study.config import Study
+from trapezia.train.study import held_out
+from trapezia.train.study.changes import check_inputs, mark_edited_evaluations
+from trapezia.train.study.config import Study, StudyData
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.sample import is_sampled, sample_text
-from trapezia.train.study.steps import Step
+from trapezia.train.study.stamps import Digests
+from trapezia.train.study.steps import Step, due_steps, flag_value, operands, run_of_command
 
 DESCRIPTION = Format("trapezia.study", 1)
 NOT_DEFINING = ("parts", "books")  # These leave the tokens as they are.
 
 
 def open_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> None:
-    """Write the sample and the list of steps. The caller holds the folder's lock."""
-    texts = sample_text(study.data) if is_sampled(study.data) else ()
+    """Check the inputs, and write the sample and the list of steps. The caller holds the folder's lock."""
+    is_begun = folder.description.is_file()
+    stored, earlier = (DESCRIPTION.read(folder.description), read_steps(folder)) if is_begun else ({}, [])
+    if not is_begun:
+        _check_unused(folder)
+    mark_edited_evaluations(steps, earlier, folder)
+    due = due_steps(steps, folder)
+    texts = _sample(study.data, folder, is_needed=bool(due)) if is_sampled(study.data) else ()
     data = {key: value for key, value in asdict(study.data).items() if key not in NOT_DEFINING}
     data["sources"] = f"text {fingerprint(texts)}" if texts else " ".join(study.data.sources)
     data |= {key: list(data[key]) for key in ("clips", "held_out_clips")}  # as JSON gives them back
-    if folder.description.is_file():
-        _check_same_data(folder, data)
-        if steps[-1].is_smoke(folder):
-            rest = [step for step in read_steps(folder) if not step.is_smoke(folder)]
-            steps = list({step.name: step for step in [*steps, *rest]}.values())
-    else:
-        _check_unused(folder)
-    listed = [asdict(step) for step in steps]
-    DESCRIPTION.write(folder.description, {"folder": str(folder.path), "data": data, "steps": listed})
+    _check_same_data(folder, stored.get("data", {}), data, study.data)
+    inputs = check_inputs(steps, stored.get("inputs", {}), folder)
+    _check_held_out_files(steps, due, inputs, folder)
+
+    listed = list(steps)
+    if steps[-1].is_smoke(folder):
+        rest = [step for step in earlier if not step.is_smoke(folder)]
+        listed = list({step.name: step for step in [*steps, *rest]}.values())
+    described = [{key: value for key, value in asdict(step).items() if key != "private"} for step in listed]
+    DESCRIPTION.write(
+        folder.description, {"folder": str(folder.path), "data": data, "inputs": inputs, "steps": described}
+    )
     for path, text in zip((folder.sample, folder.held_out), texts, strict=False):
         if text and not (path.is_file() and path.read_text(encoding="utf-8") == text):
             write_text(path, text)
+    for place, text in {place: text for step in due for place, text in step.private.items()}.items():
+        write_text(Path(place), text, private=True)
     folder.logs.mkdir(exist_ok=True)
+    held_out.check_documents(steps, due, folder)
+
+
+def check_prepared(folder: StudyFolder) -> None:
+    """Hold the data that a step has just made to the study's runs and evaluations, before any is trained."""
+    steps, stored = read_steps(folder), DESCRIPTION.read(folder.description)
+    check_inputs([step for step in steps if step.makes_data(folder)], stored.get("inputs", {}), folder)
+    for step in steps:
+        path, run = flag_value(step.command, "--data.path"), run_of_command(step.command)
+        is_own = step.trains and Path(path or "").is_relative_to(folder.data)
+        if is_own and run and (earlier := provenance.read_earlier(run)):
+            config = replace(earlier.config, data=replace(earlier.config.data, path=path))
+            if open_sampler(config).fingerprint != earlier.provenance["data_fingerprint"]:
+                raise UserError(
+                    f"{folder.data} was prepared again, and has other tokens than {run.path} was trained on. "
+                    f"Restore that data, choose another --out, or delete {folder.runs}."
+                )
+    held_out.check_documents(steps, due_steps(steps, folder), folder)
 
 
 def read_steps(folder: StudyFolder) -> list[Step]:
@@ -96,16 +129,53 @@ def _has_model(source: str) -> bool:
         return False
 
 
-def _check_same_data(folder: StudyFolder, data: dict[str, Any]) -> None:
-    before = DESCRIPTION.read(folder.description)["data"]
-    changed = [key for key in data if before.get(key, data[key]) != data[key]]
+def _sample(data: StudyData, folder: StudyFolder, *, is_needed: bool) -> tuple[str, ...]:
+    """A finished study keeps its sample, even if the sources can no longer be read."""
+    try:
+        return sample_text(data)
+    except UserError as error:
+        if is_needed or is_transient(error) or not folder.sample.is_file():
+            raise
+        warn(f"The study is finished, and its text could not be checked: {error}")
+        paths = folder.sample, folder.held_out
+        return tuple(path.read_text(encoding="utf-8") if path.is_file() else "" for path in paths)
+
+
+def _check_same_data(
+    folder: StudyFolder, before: dict[str, Any], now: dict[str, Any], data: StudyData
+) -> None:
+    changed = [key for key in now if before.get(key, now[key]) != now[key]]
     made = [path for path in (folder.tokenizer, folder.data, folder.runs, folder.smoke.data) if path.exists()]
     if changed and (made := [path for path in made if path.is_file() or any(path.iterdir())]):
-        key = changed[0]
+        key = "hold_out" if "hold_out" in changed else changed[0]
+        cause = f"data.{key} is {before[key]} there and {now[key]} here"
+        if key == "sources" and is_sampled(data):
+            cause = f"the text of data.sources, {' '.join(data.sources)}, is not what it was begun with"
         raise UserError(
-            f"{folder.path} holds a study of other data: data.{key} is {before[key]} there and {data[key]} "
-            f"here. Choose another --out, or delete {', '.join(map(str, made))}."
+            f"{folder.path} holds a study of other data: {cause}. "
+            f"Choose another --out, or delete {', '.join(map(str, made))}."
         )
+
+
+def _check_held_out_files(
+    steps: Sequence[Step], due: Sequence[Step], inputs: Mapping[str, Digests], folder: StudyFolder
+) -> None:
+    """Of the runs that train on the study's sources. A result that is already there gets a warning."""
+    places = [place for step in steps if step.makes_data(folder) for place in operands(step.command[1:])]
+    sources = {
+        path: digest for place in places for path, digest in inputs.get(f"data.sources {place}", {}).items()
+    }
+    training = [step for step in steps if step.trains and str(folder.data) in held_out.training_sets(step)]
+    runs = {run_of_command(step.command) for step in training}
+
+    def copied_file(among: Sequence[Step]) -> str | None:
+        scoring = [step for step in among if sources and run_of_command(step.command) in runs]
+        return held_out.find_copied_file(scoring, sources, folder)
+
+    if message := copied_file(due):
+        raise UserError(message)
+    if message := copied_file(steps):
+        warn(message)
 
 
 def _check_unused(folder: StudyFolder) -> None:

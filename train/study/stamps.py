@@ -1,61 +1,143 @@
-"""Noticing that a file which an evaluation reads was edited under the same name."""
+"""The content of what a step reads from the user's disk, so that an edit under the same name shows."""
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
-from trapezia.eval.options import intervention_file
+from trapezia.data.digests import file_digests
+from trapezia.data.identity import source_identity
+from trapezia.data.manifest import MANIFEST
+from trapezia.data.media.parts import MediaPart
+from trapezia.data.sources import Source, is_local
+from trapezia.data.tokenizer import SPECIAL_TOKENS
+from trapezia.errors import UserError, is_transient
+from trapezia.eval.longbench import prompts
+from trapezia.eval.options import CHOICE_TEMPLATE
 from trapezia.eval.results import fingerprint
 from trapezia.train.study.folder import StudyFolder
+from trapezia.train.study.steps import CONTENT, flag_value, flag_values
 
-PATH_FLAGS = ("tokenizer", "data", "clips", "prompts", "lambada", "relations", "include_path")
+PATH_FLAGS = ("tokenizer", "data", "prompts", "lambada", "relations", "include_path")
 INTERVENTION_FLAGS = ("intervention", "conditions")
+DATA_FILES = re.compile(r"^( *)data_files:(.*(?:\n\1[ -].*)*)", re.MULTILINE)  # in a task of lm-eval
+
+Digests = Mapping[str, str]  # of files, by path
+
+
+@contextmanager
+def unless_unreadable() -> Iterator[None]:
+    """An input may be deleted once it has served. If a step still needs it, that step says what is wrong."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        if is_transient(error):
+            raise
 
 
 @dataclass
 class Stamps:
-    """Sizes and times only. The evaluator goes by content, so a false alarm measures nothing again."""
+    """Every run reads the same places, so each is read once."""
 
     folder: StudyFolder
-    _known: dict[str, str] = field(default_factory=dict)  # Every run reads the same places.
+    _known: dict[Any, Digests] = field(default_factory=dict)
 
-    def of(self, command: Sequence[str]) -> Mapping[str, str]:
-        """A digest for each place that the command names and that is on this disk, outside the study."""
-        places = list(_places(command))
-        for place in set(places) - self._known.keys():
-            self._known[place] = self._stamp(place)
-        return {place: self._known[place] for place in places if self._known[place]}
+    def of(self, command: Sequence[str]) -> dict[str, str]:
+        """A digest for each input of an evaluation that is on this disk, outside the study."""
+        inputs = {place: self.files(place) for place in values_of(command, PATH_FLAGS)}
+        inputs["files that it names"] = self.named_files(command)
+        stamps = {
+            place: CONTENT + fingerprint(f"{Path(path).name} {digest}" for path, digest in files.items())
+            for place, files in inputs.items()
+            if files
+        }
+        for text in values_of(command, INTERVENTION_FLAGS):
+            if ":" in (name := text.split(",")[0].strip()):
+                from trapezia.eval.own_interventions import code_fingerprint
 
-    def _stamp(self, place: str) -> str:
-        place = os.path.expanduser(place)  # noqa: PTH111
-        matches = [place] if os.path.lexists(place) else glob.glob(place, recursive=True)  # noqa: PTH207
-        seen: set[Path] = set()
-        files = [line for match in sorted(matches) for line in self._files(Path(match), seen)]
-        return fingerprint(files) if files else ""
+                with unless_unreadable():
+                    stamps[name.rpartition(":")[0]] = f"{CONTENT}{code_fingerprint(name)}"
+        return stamps
 
-    def _files(self, path: Path, seen: set[Path]) -> Iterator[str]:
-        with suppress(OSError, RuntimeError):  # the second for a loop of links
-            real = path.resolve()
-            if real in seen or real.is_relative_to(self.folder.path.resolve()):
+    def files(self, place: str) -> Digests:
+        """Of a file, a folder or a glob."""
+        if place not in self._known:
+            self._known[place] = file_digests(self._listed(place, whole_sets=False))
+        return self._known[place]
+
+    def named_files(self, command: Sequence[str]) -> Digests:
+        """What an evaluation reaches only through another file: clips, prompts, or a task's data."""
+        key = (*command[:2], *command[3:])  # less the run
+        if key not in self._known:
+            self._known[key] = {}
+            with unless_unreadable():
+                self._known[key] = self._named_files(command)
+        return self._known[key]
+
+    def sizes_and_times(self, place: str) -> str:
+        """The stamp that version 0.2.0 gave a place."""
+        statuses = ((path, path.stat()) for path in self._listed(place, whole_sets=True))
+        lines = [f"{path} {status.st_size} {status.st_mtime_ns}" for path, status in statuses]
+        return fingerprint(lines) if lines else ""
+
+    def _named_files(self, command: Sequence[str]) -> Digests:
+        data, encoding = tuple(flag_values(command, "--data")), flag_value(command, "--encoding")
+        match command[:2]:
+            case ["eval", "choice"]:
+                from trapezia.eval.media.questions import read_questions
+
+                folders = [Path(folder).expanduser() for folder in flag_values(command, "--clips")]
+                template = flag_value(command, "--template") or CHOICE_TEMPLATE
+                questions = read_questions(data, folders, template, encoding=encoding)
+                parts = (part for question in questions for part in question.opening)
+                return file_digests(part.path for part in parts if isinstance(part, MediaPart))
+            case ["eval", "corpus"] if data:
+                source = Source(data, flag_value(command, "--text_field"), encoding=encoding)
+                with_media = not {"--with_media", "--shuffle_media"}.isdisjoint(command)
+                return self.outside(source_identity(source, with_media)) if is_local(source) else {}
+            case ["eval", "longbench"] if data and "--prompts" not in command:
+                beside = prompts.beside(Path(data[0]).expanduser())
+                return file_digests(beside / name for name in prompts.FILES) if beside else {}
+            case ["eval", "tasks"] if tasks := flag_value(command, "--include_path"):
+                texts = (Path(path).read_bytes() for path in self.files(tasks) if path.endswith(".yaml"))
+                entries = (found[2] for text in texts for found in DATA_FILES.finditer(os.fsdecode(text)))
+                places = (word for entry in entries for word in re.findall(r"[^\s,'\"\[\]{}]+", entry))
+                return {path: digest for place in places for path, digest in self.files(place).items()}
+        return {}
+
+    def outside(self, digests: Digests) -> Digests:
+        """What the study itself writes is no edit."""
+        own = self.folder.path.resolve()
+        return {
+            path: digest for path, digest in digests.items() if not Path(path).resolve().is_relative_to(own)
+        }
+
+    def _listed(self, place: str, *, whole_sets: bool) -> list[Path]:
+        """A prepared set's manifest holds its checksums, and stands for it unless `whole_sets`."""
+        own, seen = self.folder.path.resolve(), set()
+
+        def walk(path: Path) -> Iterator[Path]:
+            if not path.exists() or (real := path.resolve()) in seen or real.is_relative_to(own):
                 return
             seen.add(real)
-            if not path.is_dir():
-                status = path.stat()
-                yield f"{path} {status.st_size} {status.st_mtime_ns}"
-                return
-            for entry in sorted(path.iterdir()):
-                if not entry.name.startswith(".") and entry.name != "__pycache__":
-                    yield from self._files(entry, seen)
+            if path.is_file():
+                yield path
+            elif not whole_sets and all((path / name).is_file() for name in (MANIFEST, SPECIAL_TOKENS)):
+                yield path / MANIFEST
+            elif path.is_dir():
+                for entry in sorted(path.iterdir()):
+                    if not entry.name.startswith(".") and entry.name != "__pycache__":
+                        with unless_unreadable():
+                            yield from walk(entry)
+
+        place = os.path.expanduser(place)  # noqa: PTH111
+        matches = [place] if Path(place).exists() else glob.glob(place, recursive=True)  # noqa: PTH207
+        return [path for match in sorted(matches) for path in walk(Path(match))]
 
 
-def _places(command: Sequence[str]) -> Iterator[str]:
-    for index, word in enumerate(command):
-        values = takewhile(lambda word: not word.startswith("--"), command[index + 1 :])
-        if word in (f"--{flag}" for flag in PATH_FLAGS):
-            yield from values
-        elif word in (f"--{flag}" for flag in INTERVENTION_FLAGS):
-            yield from filter(None, map(intervention_file, values))
+def values_of(command: Sequence[str], flags: Sequence[str]) -> list[str]:
+    return [value for flag in flags for value in flag_values(command, f"--{flag}")]

@@ -1,11 +1,12 @@
 """A step is one command. Its record says how far it has come, whichever executor ran it."""
 
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ from trapezia.runs import RunFolder
 from trapezia.train.study.folder import StudyFolder
 
 RECORD = Format("trapezia.step", 1)
+CONTENT = "content:"  # begins a stamp. Those of version 0.2.0, of sizes and times, are 16 hex digits.
+ALLOW_EDITED = "--allow_edited_mixer"
 
 State = Literal["waiting", "running", "stopped", "failed", "diverged", "finished"]
 
@@ -34,7 +37,9 @@ class Step:
         summary: It is done again whenever a step that it needs is.
         steps: Optimiser steps, if it trains.
         projected_steps: In a smoke test, the optimiser steps of the runs that it stands for.
-        stamps: If it evaluates, a digest of each of the user's files and folders that it reads.
+        stamps: A digest of each of the user's files and folders that it evaluates, or of the mixer's code.
+        held_out: What it scores must not be among its run's training text.
+        private: The text of each file that the command names in place of settings that may be secret.
     """
 
     name: str
@@ -48,6 +53,8 @@ class Step:
     steps: int | None = None
     projected_steps: int | None = None
     stamps: Mapping[str, str] = field(default_factory=dict)
+    held_out: bool = True
+    private: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @property
     def trains(self) -> bool:
@@ -60,9 +67,15 @@ class Step:
     def is_smoke(self, folder: StudyFolder) -> bool:
         return Path(self.output).is_relative_to(folder.smoke.path)
 
+    def makes_data(self, folder: StudyFolder) -> bool:
+        return folder.is_data_mark(Path(self.output))
+
     def key(self, folder: StudyFolder) -> str:
-        """Changes with the command and the ranks, but not when the study's folder moves."""
+        """Changes with the command and the ranks, but not when the folder moves or an edit is allowed."""
         words = [word.replace(str(folder.path), "") for word in self.command]
+        if ALLOW_EDITED in words:
+            start = words.index(ALLOW_EDITED)
+            del words[start : start + 1 + self.trains]  # Training's flag has a value.
         return fingerprint([json.dumps([words, self.ranks, self.summary and self.needs])])
 
 
@@ -79,7 +92,10 @@ class Record:
 
     def is_for(self, step: Step, folder: StudyFolder) -> bool:
         """Neither the step's command nor what it reads has changed since."""
-        edited = any(self.stamps.get(place, stamp) != stamp for place, stamp in step.stamps.items())
+        own = {
+            place: stamp for place, stamp in self.stamps.items() if not re.fullmatch("[0-9a-f]{16}", stamp)
+        }
+        edited = any(own.get(place, stamp) != stamp for place, stamp in step.stamps.items())
         return self.key == step.key(folder) and not edited
 
 
@@ -100,6 +116,18 @@ def flag_value(command: Sequence[str], flag: str) -> str | None:
     """The last value of `--flag VALUE` or `--flag=VALUE`."""
     words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
     return dict(pairwise(words)).get(flag)
+
+
+def flag_values(command: Sequence[str], flag: str) -> list[str]:
+    """The words after `--flag`, up to the next flag."""
+    if flag in command:
+        return operands(command[command.index(flag) + 1 :])
+    return list(filter(None, [flag_value(command, flag)]))
+
+
+def operands(words: Sequence[str]) -> list[str]:
+    """The words before the first flag."""
+    return list(takewhile(lambda word: not word.startswith("--"), words))
 
 
 def run_of_command(command: Sequence[str]) -> RunFolder | None:

@@ -59,7 +59,7 @@ def parsed(steps: Sequence[Step]) -> list[tuple[str, Any]]:
     found = []
     for step in steps:
         try:
-            module, flags = parse(step.command)
+            module, flags = parse([step.private.get(word, word) for word in step.command])
         except (UserError, argparse.ArgumentError) as error:
             raise UserError(f"The step {step.name} cannot run: {error}") from error
         found.append((module.__name__.rpartition(".")[2].replace("_", " "), flags))
