@@ -13,6 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtr, stdtrit
 
 ALPHA = 0.05
+# A verdict needs a corrected p below this. With a few seeds that are not quite normal a t test rejects a
+# little too often, and the room keeps false verdicts to under one report in twenty all the same.
+VERDICT_LEVEL = 0.03
 EXACT_CLUSTER_LIMIT = 200  # the exact distribution takes eigenvalues of a clusters × clusters matrix
 
 Vector = NDArray[np.float64]

@@ -11,6 +11,19 @@ from trapezia.readouts import READOUTS, Readout
 MLP_MULTIPLE = 128
 BUILT_IN = ("mamba3", "mamba2", "attention")
 Dynamics = Literal["rotary", "static", "overdamped", "critical", "underdamped"]
+_OF_MAMBA3 = ("mimo_rank", "out_norm", "decay_activation", "decay_floor", "overdamping", "media_bias")
+_OF_ATTENTION = ("kv_heads", "attention_rope_fraction", "rope_base")
+_UNREAD = {
+    "mamba3": ("conv_width",),
+    "mamba2": _OF_MAMBA3,
+    "attention": (*_OF_MAMBA3, "conv_width", "d_state", "expand", "n_groups", "attention_every"),
+}
+# The settings of the first release. Its stored models lack every other.
+_FIRST_SETTINGS = (
+    *("mixer", "vocab_size", "vocab_multiple", "d_model", "n_layers", "d_mlp", "d_state", "head_dim"),
+    *("expand", "n_groups", "mimo_rank", "rope_fraction", "dynamics", "overdamping", "out_norm"),
+    *("decay_activation", "decay_floor", "conv_width", "tie_embeddings"),
+)
 _TYPES: dict[Any, tuple[type, ...]] = {
     int: (int,),
     float: (int, float),
@@ -179,6 +192,30 @@ class ModelConfig:
         if not holds:
             raise UserError(f"model.{name} is {getattr(self, name)}, and {rule}.")
 
+    def ignored(self, *, media: bool) -> dict[str, str]:
+        """The settings that cannot change this model, each with the reason. `media` is whether it gets any.
+
+        A mixer of the user's own is given the whole config, and may read any of it.
+        """
+        if self.has_own_mixer:
+            return {}
+        found = dict.fromkeys(_UNREAD[self.mixer], f"the {self.mixer} mixer ignores it")
+        if self.dynamics != "overdamped":
+            found.setdefault("overdamping", "only overdamped dynamics read it")
+        if not self.attention_layers:
+            found |= dict.fromkeys(_OF_ATTENTION, "the model has no attention")
+        elif not self.attention_pairs:
+            found["rope_base"] = "the model's attention does not rotate"
+        if self.mixer != "mamba3" and not self.attention_layers:
+            found["rope_fraction"] = f"the {self.mixer} mixer ignores it"
+        elif self.mixer != "mamba3" and self.attention_rope_fraction is not None:
+            found["rope_fraction"] = "model.attention_rope_fraction takes its place"
+        if not media:
+            found |= dict.fromkeys(("readout", "mass_scales_step"), "the data holds no media")
+            if not self.media_pairs:
+                found["media_bias"] = "the data holds no media"
+        return found
+
     def mixer_of(self, layer: int) -> str:
         return "attention" if self.attention_every and (layer + 1) % self.attention_every == 0 else self.mixer
 
@@ -259,8 +296,7 @@ def check_trusted(config: ModelConfig, source: Path | str, trust_code: bool) -> 
 
 def added_defaults() -> dict[str, object]:
     """The settings that the first release lacked, with the values that describe its models."""
-    defaults = asdict(ModelConfig())
-    return dict(list(defaults.items())[list(defaults).index("tie_embeddings") + 1 :])
+    return {name: value for name, value in asdict(ModelConfig()).items() if name not in _FIRST_SETTINGS}
 
 
 def _is_json(value: Any) -> bool:

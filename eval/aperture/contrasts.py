@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from trapezia.data.media.synthetic.tasks import TASKS, StreamTask
 from trapezia.errors import UserError
 from trapezia.eval.aperture.controls import CONTROLS, SHUFFLED
+from trapezia.eval.report.budget import Budget
 from trapezia.eval.report.caveats import caveats
-from trapezia.eval.report.comparison import Benchmark, Comparison, compare
+from trapezia.eval.report.comparison import Benchmark, Comparison, compare, corrected
 from trapezia.eval.report.measures import Measure
 from trapezia.eval.report.members import Member
 from trapezia.eval.report.outcomes import Outcome
 from trapezia.eval.report.pairing import Difference, difference, obstacle
-from trapezia.eval.statistics import holm
+from trapezia.eval.report.settings import settings_sentence
+from trapezia.eval.report.wording import arm_budgets
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,6 @@ class Contrast:
 
     condition: str
     arm: str
-    family: str  # within which Holm's correction is made
     difference: Difference
 
 
@@ -34,8 +35,10 @@ class Findings:
     split: str
     conditions: Sequence[str]
     accuracy: Mapping[str, Mapping[str, Mapping[str, float]]]  # arm -> condition -> seed -> percent
-    readouts: Mapping[str, str]  # of each arm
+    readouts: Mapping[str, str]  # of each arm, also of one whose every run diverged
     contrasts: Sequence[Contrast]
+    budgets: Mapping[str, Budget]
+    settings: str  # those in which the arms differ, as a sentence
     caveats: Sequence[str]
 
 
@@ -46,40 +49,33 @@ def findings_of(members: Sequence[Member]) -> list[Findings]:
         for benchmark in comparison.benchmarks
         if benchmark.evaluator == "aperture"
     ]
-    if not found:
+    if not found and not any(member.divergence for member in members):
         raise UserError(
             f"{members[0].path} has no result of `trapezia eval aperture`, nor has any other run."
         )
     # As in `compare`, a family spans all groups.
-    contrasts = [contrast for each in found for contrast in each.contrasts]
-    adjusted = {
-        family: iter(holm([_p_value(each) for each in contrasts if each.family == family]))
-        for family in {each.family for each in contrasts}
-    }
-
-    def corrected(each: Contrast) -> Contrast:
-        return replace(each, difference=replace(each.difference, adjusted_p=next(adjusted[each.family])))
-
-    return [replace(each, contrasts=list(map(corrected, each.contrasts))) for each in found]
-
-
-def _p_value(contrast: Contrast) -> float | None:
-    interval = contrast.difference.interval
-    return interval.p_value if interval else None
+    rows = iter(corrected([contrast.difference for each in found for contrast in each.contrasts]))
+    return [
+        replace(each, contrasts=[replace(contrast, difference=next(rows)) for contrast in each.contrasts])
+        for each in found
+    ]
 
 
 def _findings(comparison: Comparison, benchmark: Benchmark) -> Findings:
-    arms = {arm.name: outcomes for arm, outcomes in benchmark.outcomes.items() if outcomes}
-    (first, firsts), *others = arms.items()
-    for outcome in benchmark.all_outcomes:
-        if reason := obstacle(firsts[0], outcome, next(iter(firsts[0].samples))):
+    listed = {arm.name: outcomes for arm, outcomes in benchmark.outcomes.items() if outcomes}
+    (first, firsts), *others = listed.items()
+    sound = {arm: [each for each in own if each.evaluation] for arm, own in listed.items()}
+    arms = {arm: own for arm, own in sound.items() if own}
+    example, *rest = benchmark.all_outcomes
+    for outcome in rest:
+        if reason := obstacle(example, outcome, next(iter(example.samples))):
             raise UserError(
-                f"{firsts[0].member.path} and {outcome.member.path} cannot be paired, because {reason}. "
+                f"{example.member.path} and {outcome.member.path} cannot be paired, because {reason}. "
                 "Evaluate them alike, or report them apart."
             )
-    assert firsts[0].evaluation is not None
-    protocol = firsts[0].evaluation.protocol
-    measures = dict(zip(protocol["conditions"], firsts[0].samples, strict=True))
+    assert example.evaluation is not None
+    protocol = example.evaluation.protocol
+    measures = dict(zip(protocol["conditions"], example.samples, strict=True))
     trained = protocol["conditions"][0]
     contrasts = []
     for name, what in measures.items():
@@ -88,18 +84,21 @@ def _findings(comparison: Comparison, benchmark: Benchmark) -> Findings:
         else:
             rows = {arm: difference(what, first, theirs, firsts) for arm, theirs in others}
         family = "headline" if name in (trained, SHUFFLED) else "detail"
-        contrasts += [Contrast(name, arm, family, row) for arm, row in rows.items()]
+        contrasts += [Contrast(name, arm, replace(row, family=family)) for arm, row in rows.items()]
     # The controls need no second arm, and their intervals can lack seeds too.
     tested = [*benchmark.differences, *(replace(each.difference, arm=None) for each in contrasts)]
+    own_part = replace(comparison, benchmarks=[replace(benchmark, differences=tested)])
     return Findings(
         name=" ".join(filter(None, (comparison.group.name, benchmark.name))),
         task=TASKS[protocol["task"]],
         split=protocol["split"],
         conditions=list(measures),
         accuracy={arm: {name: _by_seed(own, m) for name, m in measures.items()} for arm, own in arms.items()},
-        readouts={arm: own[0].member.label("model.readout") for arm, own in arms.items()},
+        readouts={arm: own[0].member.label("model.readout") for arm, own in listed.items()},
         contrasts=contrasts,
-        caveats=caveats(replace(comparison, benchmarks=[replace(benchmark, differences=tested)])),
+        budgets=arm_budgets(comparison),
+        settings=settings_sentence(own_part) if others else "",
+        caveats=caveats(own_part),
     )
 
 

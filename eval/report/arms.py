@@ -8,7 +8,14 @@ from typing import Any
 from trapezia.eval.report.members import Member, printable
 
 # Keys that change nothing about the model trained.
-LABELS = ("run_dir", "arm", "group", "stop_at", "trust_code")
+LABELS = ("run_dir", "arm", "group", "stop_at", "trust_code", "allow_edited_mixer")
+# Keys that decide what a run learns. The data is held to its fingerprint, and each seed may have an
+# init_from of its own.
+DEFINING = (
+    *("steps", "precision", "model.", "batch.size"),
+    *("data.context", "data.reset_documents", "optimizer.", "task."),
+)
+NOT_DEFINING = ("optimizer.max_skipped",)
 ABSENT = "–"
 LONGEST_DERIVED_NAME = 48
 
@@ -55,6 +62,30 @@ def recipe(member: Member) -> dict[str, Any]:
     return {key: value for key, value in member.config.items() if key not in (*LABELS, "seed")}
 
 
+def defining_differences(first: Member, second: Member) -> list[str]:
+    """The keys that make two runs different experiments."""
+    keys = _differing_keys(first, second)
+    return [key for key in keys if key.startswith(DEFINING) and key not in NOT_DEFINING]
+
+
+def unlike_contents(first: Member, second: Member) -> list[str]:
+    """What two runs are known not to share, whatever their settings call it."""
+    contents: dict[str, list[set[Any]]] = {
+        "training data": [{each.data_fingerprint} - {None} for each in (first, second)],
+        "mixer code": [first.mixer_codes, second.mixer_codes],
+    }
+    return [name for name, (one, other) in contents.items() if one and other and one.isdisjoint(other)]
+
+
+def edited_between(first: Member, second: Member) -> str:
+    """What has one name in two runs, and was changed between them; empty if nothing was."""
+    names = {
+        "training data": [(each.data_weights, each.config.get("task.name")) for each in (first, second)],
+        "mixer code": [each.config.get("model.mixer") for each in (first, second)],
+    }
+    return " and ".join(name for name in unlike_contents(first, second) if names[name][0] == names[name][1])
+
+
 def differing(columns: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, list[list[str]]]:
     """For each key that does not have one value throughout, the values found in each column."""
     keys = dict.fromkeys(key for column in columns for settings in column for key in settings)
@@ -65,6 +96,16 @@ def differing(columns: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, list[
         for key in keys
     }
     return {key: values for key, values in found.items() if len({v for each in values for v in each}) > 1}
+
+
+def _differing_keys(first: Member, second: Member) -> list[str]:
+    """A setting that only one run has was added between their versions, unless the user names such keys."""
+    one, other = recipe(first), recipe(second)
+    return [
+        key
+        for key in one | other
+        if one.get(key) != other.get(key) and ((key in one and key in other) or key.count(".") > 1)
+    ]
 
 
 def _shown(value: Any) -> str:
@@ -94,9 +135,10 @@ def _belongs(member: Member, arm: Sequence[Member]) -> bool:
     # A repeated seed is no new sample, so it begins another arm.
     if not member.config or not arm[0].config or any(member.seed == other.seed for other in arm):
         return False
-    if member.label("arm") or arm[0].label("arm"):
-        return member.label("arm") == arm[0].label("arm")
-    return recipe(member) == recipe(arm[0])
+    if member.label("arm") != arm[0].label("arm") or any(unlike_contents(member, other) for other in arm):
+        return False
+    # A label says that the hardware, the paths and the like do not matter. It cannot make one recipe of two.
+    return not (defining_differences if member.label("arm") else _differing_keys)(member, arm[0])
 
 
 def _name(members: Sequence[Member], varied: Sequence[str]) -> str:

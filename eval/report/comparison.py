@@ -7,7 +7,17 @@ from trapezia.eval.options import PG19_NAME
 from trapezia.eval.report.arms import Arm, Group, group_members
 from trapezia.eval.report.measures import Measure
 from trapezia.eval.report.members import Member, printable
-from trapezia.eval.report.outcomes import LATE_SHARE, Outcome, choose_steps, evaluated, trained, validated
+from trapezia.eval.report.outcomes import (
+    LATE_SHARE,
+    TRAINING,
+    Outcome,
+    choose_steps,
+    diverged,
+    evaluated,
+    mixes_tokenizers,
+    trained,
+    validated,
+)
 from trapezia.eval.report.pairing import Difference, difference
 from trapezia.eval.results import Evaluation
 from trapezia.eval.statistics import holm
@@ -44,7 +54,10 @@ class Benchmark:
 
     @property
     def all_outcomes(self) -> list[Outcome]:
-        return [outcome for outcomes in self.outcomes.values() for outcome in outcomes]
+        """Of the runs that did not diverge."""
+        return [
+            each for outcomes in self.outcomes.values() for each in outcomes if not each.member.divergence
+        ]
 
     @property
     def measures(self) -> list[Measure]:
@@ -73,9 +86,13 @@ def compare(members: Sequence[Member]) -> list[Comparison]:
     return _corrected([Comparison(group, _benchmarks(group)) for group in group_members(members)])
 
 
-def family(benchmark: Benchmark, row: Difference) -> str:
-    """The set of tests, across all arms and groups, within which Holm's correction is made."""
-    return "headline" if row.measure.role == "headline" else f"{benchmark.name} {row.measure.role}"
+def corrected(rows: Sequence[Difference]) -> list[Difference]:
+    """The rows, in their order, with Holm's p-values within each family."""
+    adjusted = {
+        family: iter(holm([row.tested_p for row in rows if row.family == family]))
+        for family in {row.family for row in rows}
+    }
+    return [replace(row, adjusted_p=next(adjusted[row.family])) for row in rows]
 
 
 def by_arm(group: Group, outcomes: Sequence[Outcome]) -> dict[Arm, list[Outcome]]:
@@ -88,7 +105,7 @@ def is_e_split(evaluation: Evaluation) -> bool:
 
 
 def _benchmarks(group: Group) -> list[Benchmark]:
-    members = group.members
+    members = [member for member in group.members if not member.divergence]
     last = choose_steps(group, {member: range(1, member.history.step + 1) for member in members})
     checked = choose_steps(group, {member: member.history.validation for member in members})
     outcomes = {
@@ -100,7 +117,12 @@ def _benchmarks(group: Group) -> list[Benchmark]:
         steps = choose_steps(group, folders)
         outcomes[name] = [evaluated(member, step, folders[member][step]) for member, step in steps.items()]
 
-    found = [_benchmark(name, group, each) for name, each in outcomes.items() if each]
+    any_diverged = len(members) < len(group.members)
+    found = [
+        _benchmark(name, group, each)
+        for name, each in outcomes.items()
+        if each or (name == TRAINING_LOG and any_diverged)
+    ]
     titles, order = [each.title for each in found], {name: i for i, name in enumerate(EVALUATOR_ORDER)}
     found = [
         each
@@ -112,10 +134,16 @@ def _benchmarks(group: Group) -> list[Benchmark]:
 
 
 def _benchmark(name: str, group: Group, outcomes: Sequence[Outcome]) -> Benchmark:
-    of_arm = by_arm(group, outcomes)
+    has_bytes = all(sample.bytes for outcome in outcomes for sample in outcome.samples.values())
+    if has_bytes and mixes_tokenizers(outcomes):
+        outcomes = [outcome.in_bits() for outcome in outcomes]
+    of_arm = by_arm(group, [*outcomes, *(diverged(member) for member in group.members if member.divergence)])
     baseline, *others = group.arms
+    found = [what for outcome in outcomes for what in outcome.samples]
+    keys = {what.key for what in found}
+    found += [what for outcome in outcomes for what in outcome.absurd if what.key not in keys]
     measures = sorted(
-        dict.fromkeys(what for outcome in outcomes for what in outcome.samples),
+        dict.fromkeys([TRAINING] if name == TRAINING_LOG else found),
         key=lambda what: (what.role != "headline", what.position or 0, not what.key.startswith("mean")),
     )
     contrasts: list[tuple[str | None, list[Outcome]]] = [(arm.name, of_arm[arm]) for arm in others]
@@ -151,17 +179,17 @@ def _title(evaluations: Sequence[Evaluation]) -> str:
 
 
 def _corrected(comparisons: Sequence[Comparison]) -> list[Comparison]:
-    p_values: dict[str, list[float | None]] = {}
+    """Whatever the summary shows, in any group, is one family."""
+    rows = []
     for comparison in comparisons:
-        for benchmark, row in comparison.rows:
-            p_value = row.interval.p_value if row.interval else None
-            p_values.setdefault(family(benchmark, row), []).append(p_value)
-    adjusted = {name: iter(holm(values)) for name, values in p_values.items()}
+        shown = {id(row) for _, row in comparison.headline}
+        rows += [
+            replace(row, family="headline" if id(row) in shown else f"{benchmark.name} {row.measure.role}")
+            for benchmark, row in comparison.rows
+        ]
+    remaining = iter(corrected(rows))
 
     def correct(benchmark: Benchmark) -> Benchmark:
-        rows = [
-            replace(row, adjusted_p=next(adjusted[family(benchmark, row)])) for row in benchmark.differences
-        ]
-        return replace(benchmark, differences=rows)
+        return replace(benchmark, differences=[next(remaining) for _ in benchmark.differences])
 
     return [replace(each, benchmarks=list(map(correct, each.benchmarks))) for each in comparisons]

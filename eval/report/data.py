@@ -3,22 +3,31 @@
 import csv
 import io
 from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
+from trapezia.eval.report.budget import RESOURCES, budget_so_far
 from trapezia.eval.report.caveats import caveats
-from trapezia.eval.report.comparison import Benchmark, Comparison, family
+from trapezia.eval.report.comparison import Benchmark, Comparison
+from trapezia.eval.report.measures import Measure
 from trapezia.eval.report.members import Member
+from trapezia.eval.report.outcomes import Outcome
 from trapezia.eval.report.pairing import Difference
 from trapezia.eval.report.published import published_figures
 from trapezia.eval.report.settings import differing_settings
 from trapezia.files import Format
 
 FORMAT = Format("trapezia.report", 1)
+SIDES = ("baseline", "arm")
 COLUMNS = (
     *("group", "evaluation", "title", "measure", "label", "baseline", "arm", "baseline_value", "arm_value"),
     *("change", "low", "high", "change_unit", "over", "units", "covers_seeds", "p_value", "p_holm", "family"),
     *("verdict", "not_paired_because", "baseline_bits_per_byte", "arm_bits_per_byte"),
+    *(f"{side}_{name}" for name in RESOURCES for side in SIDES),
+    *("unequal", "beyond_context"),
 )
+CHANGE_UNITS = {"perplexity": "percent", "bits": "bits per byte", "score": "points"}
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -54,7 +63,10 @@ def _group(comparison: Comparison) -> dict[str, Any]:
     settings = differing_settings(comparison)
     return {
         "name": comparison.group.name,
-        "arms": [{"name": arm.name, "runs": [_run(member) for member in arm.members]} for arm in arms],
+        "arms": [
+            {"name": arm.name, **asdict(budget_so_far(arm.members)), "runs": list(map(_run, arm.members))}
+            for arm in arms
+        ],
         "differing_settings": {
             key: dict(zip(names, values, strict=True)) for key, values in settings.items()
         },
@@ -81,6 +93,7 @@ def _run(member: Member) -> dict[str, Any]:
         "seed": member.seed,
         "step": member.history.step,
         "finished": member.finished,
+        "diverged": member.divergence,
     }
 
 
@@ -89,7 +102,7 @@ def _differences(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
 
 
 def _difference(comparison: Comparison, benchmark: Benchmark, row: Difference) -> dict[str, Any]:
-    what, change, bits = row.measure, row.change, row.bits_per_nat
+    what, change = row.measure, row.change
     fields: dict[str, Any] = {
         "group": comparison.group.name,
         "evaluation": benchmark.name,
@@ -98,15 +111,21 @@ def _difference(comparison: Comparison, benchmark: Benchmark, row: Difference) -
         "label": what.label,
         "baseline": comparison.group.arms[0].name,
         "arm": row.arm,
-        "change_unit": "percent" if what.scale == "perplexity" else "points",
+        "change_unit": CHANGE_UNITS[what.scale],
         "p_holm": row.adjusted_p,
-        "family": family(benchmark, row),
+        "family": row.family,
         "verdict": row.verdict or None,
         "not_paired_because": row.obstacle or None,
+        "unequal": ", ".join(row.unequal) or None,
+        "beyond_context": row.beyond_context,
     }
-    for side, mean in (("baseline", row.baseline_mean), ("arm", row.arm_mean)):
-        if mean is not None:
-            fields |= {f"{side}_value": what.shown(mean), f"{side}_bits_per_byte": bits and bits * mean}
+    means = row.baseline_mean, row.arm_mean
+    for side, mean, outcomes, budget in zip(SIDES, means, row.sides, row.budgets, strict=True):
+        fields |= {f"{side}_{name}": getattr(budget, name) for name in RESOURCES}
+        if mean is not None and what.scale == "bits":
+            fields[f"{side}_bits_per_byte"] = mean
+        elif mean is not None:
+            fields |= {f"{side}_value": what.shown(mean), f"{side}_bits_per_byte": _bits(what, outcomes)}
     if change:
         fields |= {
             "change": change.estimate,
@@ -116,3 +135,9 @@ def _difference(comparison: Comparison, benchmark: Benchmark, row: Difference) -
         }
         fields |= {"over": row.over, "units": change.units, "covers_seeds": not row.leaves_out_seeds}
     return {column: fields.get(column) for column in COLUMNS}
+
+
+def _bits(what: Measure, outcomes: Sequence[Outcome]) -> float | None:
+    samples = [each.samples[what] for each in outcomes]
+    factor = samples[0].bits_per_nat
+    return factor and factor * fmean(sample.mean for sample in samples)

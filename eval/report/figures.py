@@ -6,10 +6,10 @@ from typing import Literal
 
 from trapezia.eval.report.arms import Arm, Group
 from trapezia.eval.report.comparison import TRAINING_LOG, VALIDATION_LOG, Benchmark
-from trapezia.eval.report.curves import mean_loss
+from trapezia.eval.report.curves import History, mean_loss
 from trapezia.eval.report.document import Gallery, Picture
 from trapezia.eval.report.measures import Measure
-from trapezia.eval.report.outcomes import TRAINING, Outcome
+from trapezia.eval.report.outcomes import TRAINING, Outcome, mixes_tokenizers
 from trapezia.eval.report.pairing import Difference, difference
 from trapezia.eval.report.panels import Series, dot_panel, line_panel
 from trapezia.eval.report.trends import Trend, trend
@@ -17,11 +17,18 @@ from trapezia.eval.report.trends import Trend, trend
 CURVE_POINTS, INSET_POINTS = 200, 30
 INSET_FROM = 0.6  # of the tokens
 LEAST_INSET_POINTS = 3
-PERPLEXITY_CHANGE, SCORE_CHANGE = "Change in perplexity (%)", "Change in score (points)"
+CHANGES = {
+    "perplexity": "Change in perplexity (%)",
+    "bits": "Change in bits per byte",
+    "score": "Change in score (points)",
+}
 
 
 def galleries(group: Group, benchmark: Benchmark) -> list[Gallery]:
     found: Iterable[tuple[list[Picture], str]]
+    outcomes = benchmark.all_outcomes
+    if not outcomes or (mixes_tokenizers(outcomes) and any(what.is_per_token for what in benchmark.measures)):
+        return []
     if benchmark.name == TRAINING_LOG:
         found = _training(group, benchmark)
     else:
@@ -35,14 +42,16 @@ def galleries(group: Group, benchmark: Benchmark) -> list[Gallery]:
 
 def _training(group: Group, benchmark: Benchmark) -> Iterator[tuple[list[Picture], str]]:
     def losses(start: float, points: int) -> list[Series]:
-        curves = (mean_loss([each.history for each in arm.members], start, points) for arm in group.arms)
+        curves = (mean_loss(own or [History()], start, points) for own in histories)
         return _of_arms(group, [list(zip(*curve, strict=True)) for curve in curves])
 
-    end = max(member.history.tokens.max(initial=0) for member in group.members)
+    # A run that blew up would flatten every other curve.
+    histories = [[each.history for each in arm.members if not each.divergence] for arm in group.arms]
+    end = max(history.tokens.max(initial=0) for own in histories for history in own)
     inset = _enough(losses(INSET_FROM * end, INSET_POINTS))
     pictures = line_panel("Training loss (nats a token)", losses(0, CURVE_POINTS), "tokens", inset=inset)
     changes = _changes_over(group, trend(group, benchmark), TRAINING)
-    pictures += line_panel(f"{PERPLEXITY_CHANGE}, same batches", changes, "tokens", of_changes=True)
+    pictures += line_panel(f"{CHANGES['perplexity']}, same batches", changes, "tokens", of_changes=True)
     yield (
         pictures,
         f"Losses are means over spans of steps and over seeds. {_against(group, 'Bands', changes)}",
@@ -53,8 +62,9 @@ def _by_position(group: Group, benchmark: Benchmark) -> Iterator[tuple[list[Pict
     places = {what: what.position for what in benchmark.measures if what.position}
     axis: Literal["length", "position"] = "length" if benchmark.evaluator == "pg19" else "position"
     levels, changes = _at_places(group, benchmark, places)
-    pictures = line_panel(f"Perplexity by {axis}", levels, axis)
-    pictures += line_panel(PERPLEXITY_CHANGE, changes, axis, of_changes=True)
+    in_bits = any(what.scale == "bits" for what in places)
+    pictures = line_panel(f"{'Bits per byte' if in_bits else 'Perplexity'} by {axis}", levels, axis)
+    pictures += line_panel(CHANGES["bits" if in_bits else "perplexity"], changes, axis, of_changes=True)
     caption = _against(group, "Bars", changes)
     if any(each.identity.get("protocol.name") == "strided" for each in benchmark.all_outcomes):
         caption += " Each length scores different targets, so compare the arms at one length."
@@ -70,7 +80,7 @@ def _by_task(group: Group, benchmark: Benchmark) -> Iterator[tuple[list[Picture]
     labels = [what.key.split("/")[1] for what in tasks]
     levels, changes = _at_places(group, benchmark, {what: row for row, what in enumerate(tasks)})
     pictures = dot_panel("Score by task", labels, levels) + dot_panel(
-        SCORE_CHANGE, labels, changes, of_changes=True
+        CHANGES["score"], labels, changes, of_changes=True
     )
     yield pictures, _against(group, "Bars", changes)
 
@@ -87,8 +97,8 @@ def _over_training(group: Group, benchmark: Benchmark) -> Iterator[tuple[list[Pi
         pictures += line_panel(f"{what.label} over training", levels, "tokens", inset=inset)
     # One panel of changes is enough to show a trend; by length, the longest is the one in question.
     last = shown[-1]
-    title = PERPLEXITY_CHANGE if last.scale == "perplexity" else SCORE_CHANGE
-    title += f", {last.label.removeprefix('Perplexity at ')}" if len(shown) > 1 else ""
+    title = CHANGES[last.scale]
+    title += f", {last.label.rpartition(' at ')[2]}" if len(shown) > 1 else ""
     changes = _changes_over(group, steps, last)
     yield pictures + line_panel(title, changes, "tokens", of_changes=True), _against(group, "Bands", changes)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -17,6 +17,9 @@ from trapezia.eval.results import RECORDS_FILE, Evaluation, Record, fingerprint
 from trapezia.eval.statistics import Interval, Vector, ratio_interval, task_mean_interval
 
 MOST_BLOCKS = 50
+# In nats a token. Guessing among a million ids costs 14, and a model that fails on long inputs about as much.
+ABSURD_LOSS = 30.0
+MOST_TOKENS_A_WORD = 10
 MEAN_METRICS = ("acc", "acc_norm", "exact_match")  # lm-eval's figures that are a mean of item scores
 
 Role = Literal["headline", "detail", "breakdown"]
@@ -26,17 +29,32 @@ Role = Literal["headline", "detail", "breakdown"]
 class Measure:
     key: str
     label: str
-    scale: Literal["perplexity", "score"]  # items hold losses in nats, or scores from 0 to 1
+    scale: Literal["perplexity", "bits", "score"]  # items hold nats, bits a byte, or scores from 0 to 1
     role: Role = field(compare=False)  # follows the protocol, which is checked when results are paired
     unit: str  # what is independent among the items
     position: int | None = None  # context length, or the end of a position bin
+    length: int | None = field(default=None, compare=False)  # tokens in the longest input, where known
+
+    @property
+    def is_per_token(self) -> bool:
+        """LAMBADA's perplexity is of a word, whatever its tokens."""
+        return self.scale == "perplexity" and self.unit != "examples"
+
+    def is_plausible(self, mean: float) -> bool:
+        if self.scale != "perplexity":
+            return math.isfinite(mean)
+        return abs(mean) < ABSURD_LOSS * (1 if self.is_per_token else MOST_TOKENS_A_WORD)
 
     def shown(self, mean: float) -> float:
-        return math.exp(min(mean, 700.0)) if self.scale == "perplexity" else 100 * mean
+        if self.scale == "perplexity":
+            return math.exp(min(mean, 700.0))
+        return 100 * mean if self.scale == "score" else mean
 
     def shown_difference(self, interval: Interval) -> Interval:
-        """A change of perplexity in percent, or of a score in points."""
-        return interval.exp().scaled(100, -100) if self.scale == "perplexity" else interval.scaled(100)
+        """A change of perplexity in percent, of a score in points, or of bits per byte as it is."""
+        if self.scale == "perplexity":
+            return interval.exp().scaled(100, -100)
+        return interval.scaled(100) if self.scale == "score" else interval
 
 
 @dataclass(frozen=True)
@@ -90,6 +108,15 @@ def measure(evaluation: Evaluation) -> dict[Measure, Sample]:
         ) from error
 
 
+def in_bits(what: Measure, sample: Sample) -> tuple[Measure, Sample]:
+    """A perplexity as bits per byte, which do not depend on how the text was cut. Others stay as they are."""
+    if what.scale != "perplexity" or not (factor := sample.bits_per_nat):
+        return what, sample
+    is_named = what.label.startswith("Perplexity")
+    label = what.label.replace("Perplexity", "Bits per byte") if is_named else f"{what.label}, bits per byte"
+    return replace(what, scale="bits", label=label), replace(sample, values=[factor * sample.values[0]])
+
+
 def _pg19(evaluation: Evaluation) -> Measured:
     # The probe scores the same targets at every length and is meant for training curves.
     role: Role = "detail" if evaluation.protocol.get("name") == "probe" else "headline"
@@ -100,7 +127,8 @@ def _pg19(evaluation: Evaluation) -> Measured:
             "perplexity",
             role,
             "books",
-            length,
+            position=length,
+            length=length,
         )
         books = [window["book"] for window in windows]
         items = _identify(windows, "book", "start", "tokens")
@@ -116,7 +144,8 @@ def _corpus(evaluation: Evaluation) -> Measured:
         return
     items, width = _identify(streams, "tokens"), evaluation.protocol.get("bin")
     nll, tokens, size = (_column(streams, key) for key in ("nll", "tokens", "bytes"))  # (streams, bins)
-    whole = Measure("perplexity", "Perplexity", "perplexity", "headline", "text blocks")
+    length = evaluation.protocol.get("length")
+    whole = Measure("perplexity", "Perplexity", "perplexity", "headline", "text blocks", length=length)
     yield whole, Sample(items, [nll.sum(axis=1)], tokens.sum(axis=1), blocks, size.sum())
     if width is None:  # media documents have no bins
         return
@@ -128,17 +157,18 @@ def _corpus(evaluation: Evaluation) -> Measured:
             "perplexity",
             "detail",
             "text blocks",
-            stop,
+            position=stop,
+            length=stop,
         )
         yield what, Sample(items, [nll[:, index]], tokens[:, index], blocks, size[:, index].sum())
 
 
 def _longbench(evaluation: Evaluation) -> Measured:
     def scores(key: str, label: str, role: Role, tasks: Sequence[Sequence[Record]]) -> tuple[Measure, Sample]:
-        items = _identify([example for task in tasks for example in task])
-        return Measure(key, label, "score", role, "examples"), Sample(
-            items, [_column(t, "score") for t in tasks]
-        )
+        examples = [example for task in tasks for example in task]
+        longest = max(example.get("prompt_tokens", 0) for example in examples)
+        what = Measure(key, label, "score", role, "examples", length=longest)
+        return what, Sample(_identify(examples), [_column(task, "score") for task in tasks])
 
     tasks = dict(sorted(_split(evaluation.records, "task").items()))
     if tasks:

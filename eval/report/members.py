@@ -1,19 +1,28 @@
 """The things compared: training runs, and folders of results that have no run."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from trapezia import console
+from trapezia.config import read_yaml
 from trapezia.errors import UserError
 from trapezia.eval.report.curves import History, read_history
 from trapezia.eval.results import RESULT_FILE, is_finished
 from trapezia.files import read_json
-from trapezia.models.config import added_defaults
+from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.runs import RunFolder, step_of
+
+HIDDEN = "(hidden)"
+SECRET_NAME = re.compile(
+    r"secret|passw|credential|authorization|(api|access|private)_?key|(^|[._-]|api|auth|access)token$", re.I
+)
+# A URL's user and password, its query, which may be a signature, and a Hugging Face token.
+SECRET_TEXT = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)[\w.%-]+=\S+|\bhf_[A-Za-z0-9]{30,}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +34,7 @@ class Member:
     provenance: Mapping[str, Any] = field(default_factory=dict)
     history: History = field(default_factory=History)
     finished: bool = True
+    divergence: str | None = None  # why the run counts as diverged
 
     @property
     def seed(self) -> int | None:
@@ -34,6 +44,65 @@ class Member:
     def last_step(self) -> int:
         """The step at which training ends or will end; 0 without a run."""
         return self.config.get("steps", 0)
+
+    @property
+    def context(self) -> int | None:
+        """Tokens in the longest training sample."""
+        return self.config.get("task.last_length" if self.config.get("task.name") else "data.context")
+
+    @property
+    def data_weights(self) -> dict[str, float]:
+        """Of each prepared folder that it was trained on."""
+        path = self.config.get("data.path")
+        return {path: 1.0} if path else _section(self.config, "data.mix.")
+
+    @property
+    def data_fingerprint(self) -> str | None:
+        return self.provenance.get("data_fingerprint")
+
+    @property
+    def data_order(self) -> tuple[int, int]:
+        """With the seed, this decides its batches. A run goes on from where its `init_from` stopped."""
+        order = self.provenance.get("data_order") or {}
+        return order.get("shuffle", 0), order.get("start", 0)
+
+    @cached_property
+    def mixer_codes(self) -> set[str]:
+        """The digests of a user's mixer at each start. Empty if unknown, or if its edits are harmless."""
+        found = [] if self.config.get("allow_edited_mixer") else [self.provenance, *self.attempts]
+        return {json.dumps(each["mixer_code"], sort_keys=True) for each in found if each.get("mixer_code")}
+
+    @property
+    def attempts(self) -> list[Mapping[str, Any]]:
+        """What run.json says of each start."""
+        found = self.provenance.get("attempts")
+        return [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
+
+    @cached_property
+    def tokenizer(self) -> str | None:
+        """Its fingerprint. Where run.json lacks it, any of the run's results has it."""
+        folders = (folder for by_step in self.results.values() for folder in by_step.values())
+        stored = (read_json(folder / RESULT_FILE).get("tokenizer") for folder in folders)
+        return self.provenance.get("tokenizer") or next(stored, None)
+
+    @cached_property
+    def model(self) -> ModelConfig | None:
+        """Less any mixer's options. None without a run, or for settings that this version does not know."""
+        settings = _section(self.config, "model.")
+        known = {name: value for name, value in settings.items() if not name.startswith("mixer_options")}
+        try:
+            return ModelConfig(**known) if known else None
+        except (TypeError, UserError):
+            return None
+
+    @cached_property
+    def ignored(self) -> dict[str, str]:
+        """The keys that could not change its model, each with the reason."""
+        if self.model is None:
+            return {}
+        # The data settles the vocabulary and the media features together.
+        found = self.model.ignored(media=self.model.takes_media or not self.model.vocab_size)
+        return {f"model.{name}": reason for name, reason in found.items()}
 
     def label(self, key: str) -> str:
         value = self.config.get(key)
@@ -67,6 +136,21 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def without_secrets(value: Any, key: str = "") -> Any:
+    """Settings as a report, which is made to be sent on, may show them.
+
+    DeepSpeed's loggers take keys under names of their own, so no text of its settings is shown.
+    """
+    if isinstance(value, Mapping):
+        return {name: without_secrets(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(item, key) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_secret = key.startswith("deepspeed.settings") or SECRET_NAME.search(key)
+    return HIDDEN if is_secret else SECRET_TEXT.sub(HIDDEN, value)
+
+
 def printable(text: str) -> str:
     """Spell out what would break a line, steer a terminal or fail to encode."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
@@ -80,8 +164,8 @@ def _read_member(path: Path, name: str) -> Member:
             for folder in _results_in(run.evaluation(step)):
                 results.setdefault(folder.name, {})[step] = folder
         provenance = read_json(run.provenance) if run.provenance.is_file() else {}
-        config = _read_config(run.config)
-        return Member(name, path, results, config, provenance, read_history(run), run.finished.is_file())
+        config, history, divergence = _read_config(run.config), read_history(run), run.divergence()
+        return Member(name, path, results, config, provenance, history, run.finished.is_file(), divergence)
     if folders := [path] if is_finished(path) else _results_in(path):
         return Member(name, path, {folder.name: {0: folder} for folder in folders})
     inside = next(
@@ -93,6 +177,10 @@ def _read_member(path: Path, name: str) -> Member:
     raise UserError(f"{path} holds neither a run (config.yaml) nor finished results ({RESULT_FILE}). {fix}")
 
 
+def _section(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(prefix): value for key, value in config.items() if key.startswith(prefix)}
+
+
 def _results_in(folder: Path) -> list[Path]:
     return sorted(file.parent for file in folder.glob(f"*/{RESULT_FILE}") if file.parent.name[0] != ".")
 
@@ -102,14 +190,11 @@ def _default_name(folder: Path) -> str:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from error
-    if not isinstance(config, dict) or not all(isinstance(config.get(key), int) for key in ("seed", "steps")):
+    config = read_yaml(path, typed=True)
+    if not all(isinstance(config.get(key), int) for key in ("seed", "steps")):
         raise UserError(f"{path} is not a run's configuration: it needs a whole `seed` and `steps`.")
     # A run from before a setting existed is the same arm as one that leaves it at its default.
-    return flatten(added_defaults() if "model" in config else {}, "model.") | flatten(config)
+    return flatten(added_defaults() if "model" in config else {}, "model.") | flatten(without_secrets(config))
 
 
 def _short_names(paths: Sequence[Path]) -> list[str]:

@@ -1,15 +1,15 @@
 """Each run's result on an evaluation, and the choice of checkpoints that makes a fair comparison."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trapezia.eval.report.arms import Group
-from trapezia.eval.report.measures import Measure, Sample, measure
+from trapezia.eval.report.budget import Budget, budget_at
+from trapezia.eval.report.measures import Measure, Sample, in_bits, measure
 from trapezia.eval.report.members import Member, flatten
 from trapezia.eval.results import Evaluation, fingerprint, read_result
 
@@ -26,11 +26,47 @@ class Outcome:
     identity: Mapping[str, Any]  # what must be equal for two outcomes to be paired
     samples: Mapping[Measure, Sample]
     evaluation: Evaluation | None = None  # None for the losses that training logs
-    diverged: bool = False  # some figure was not finite, and is left out
+    absurd: Sequence[Measure] = ()  # figures that were not finite or far beyond chance, and are left out
 
     @property
     def is_final(self) -> bool:
         return self.step == self.member.last_step
+
+    @property
+    def weights(self) -> object:
+        """Equal for outcomes of one checkpoint."""
+        stored = self.evaluation and self.evaluation.model.get("fingerprint")
+        return stored or (self.member, self.step)
+
+    @property
+    def budget(self) -> Budget:
+        if self.evaluation and not self.member.config:
+            return Budget(tokens=self.evaluation.model.get("tokens"))
+        return budget_at(self.member, self.step)
+
+    def diverged_on(self, what: Measure) -> bool:
+        return bool(self.member.divergence) or any(what.key == each.key for each in self.absurd)
+
+    def in_bits(self) -> "Outcome":
+        return replace(self, samples=dict(in_bits(*each) for each in self.samples.items()))
+
+
+def counts_other_tokens(first: Outcome, second: Outcome) -> bool:
+    """Whether their losses may be of different tokenizers, which makes them no more alike than two units."""
+    if first.evaluation and second.evaluation:
+        return first.evaluation.tokenizer != second.evaluation.tokenizer
+    if first.identity["data"] == second.identity["data"]:
+        return False
+    return first.member.tokenizer is None or first.member.tokenizer != second.member.tokenizer
+
+
+def mixes_tokenizers(outcomes: Sequence[Outcome]) -> bool:
+    return any(counts_other_tokens(outcomes[0], each) for each in outcomes[1:])
+
+
+def diverged(member: Member) -> Outcome:
+    """Stands for a run that diverged. Whatever was measured on it is no evidence."""
+    return Outcome(member, member.history.step, {}, {})
 
 
 def evaluated(member: Member, step: int, folder: Path) -> Outcome:
@@ -43,15 +79,12 @@ def evaluated(member: Member, step: int, folder: Path) -> Outcome:
         **flatten(protocol, "protocol."),
         "data": evaluation.data.get("fingerprint"),  # last, since other tasks are also other data
     }
-    samples = measure(evaluation)
-    finite = {what: sample for what, sample in samples.items() if math.isfinite(sample.mean)}
-    return Outcome(member, step, identity, finite, evaluation, diverged=len(finite) < len(samples))
+    return _screened(Outcome(member, step, identity, measure(evaluation), evaluation))
 
 
 def validated(member: Member, step: int) -> Outcome:
-    loss = member.history.validation[step]
-    samples = {VALIDATION: Sample("", [np.array([loss])])} if math.isfinite(loss) else {}
-    return Outcome(member, step, _logged(member, "validation.tokens"), samples, diverged=not samples)
+    sample = Sample("", [np.array([member.history.validation[step]])])
+    return _screened(Outcome(member, step, _logged(member, "validation.tokens"), {VALIDATION: sample}))
 
 
 def trained(spans: Mapping[Member, tuple[float, int]]) -> list[Outcome]:
@@ -72,14 +105,18 @@ def trained(spans: Mapping[Member, tuple[float, int]]) -> list[Outcome]:
         kept = inside[member] & ~np.isin(history.steps, skipped)
         if member in healthy and kept.any():
             samples[TRAINING] = Sample(fingerprint([history.steps[kept].tobytes()]), [history.loss[kept]])
-        identity = _logged(member, "batch.size")
-        outcomes.append(Outcome(member, stop, identity, samples, diverged=member not in healthy))
+        outcome = Outcome(member, stop, _logged(member, "batch.size"), samples)
+        outcomes.append(_screened(outcome) if member in healthy else replace(outcome, absurd=[TRAINING]))
     return outcomes
 
 
+def _screened(outcome: Outcome) -> Outcome:
+    sound = {what: sample for what, sample in outcome.samples.items() if what.is_plausible(sample.mean)}
+    return replace(outcome, samples=sound, absurd=[what for what in outcome.samples if what not in sound])
+
+
 def _logged(member: Member, key: str) -> dict[str, Any]:
-    mix = {name: weight for name, weight in member.config.items() if name.startswith("data.mix.")}
-    data = member.provenance.get("data_fingerprint") or member.config.get("data.path") or mix
+    data = member.data_fingerprint or member.data_weights
     return {"data": data, **{name: member.config.get(name) for name in (*SAMPLE_KEYS, key)}}
 
 

@@ -12,7 +12,20 @@ from trapezia.eval.report.members import Member, printable
 from trapezia.eval.report.pairing import Difference
 from trapezia.eval.report.published import published_table
 from trapezia.eval.report.settings import differing_settings, settings_sentence
-from trapezia.eval.report.wording import NOTHING, answer, by_contrast, cells, compact, counted, full_label
+from trapezia.eval.report.wording import (
+    NOTHING,
+    answer,
+    arm_budgets,
+    budget_table,
+    by_contrast,
+    cells,
+    compact,
+    counted,
+    divergence_table,
+    full_label,
+    label,
+)
+from trapezia.eval.statistics import VERDICT_LEVEL
 from trapezia.tables import Table
 
 KEY = (
@@ -24,11 +37,12 @@ METHOD = (
     "paired. Perplexities pool all targets, and are geometric means over seeds.",
     "With two or more shared seeds, an interval is a paired t interval over seeds: it covers the variance "
     "of training, with the test items held fixed. With one seed it is over books, text blocks, batches or "
-    "examples, and covers only the choice of those. The windows of one book count as one unit.",
+    "examples, and covers only the choice of those, so it ranks no two models that were trained "
+    "separately. The windows of one book count as one unit.",
     "Intervals are 95% each, with no correction. The p-values are corrected by Holm's method: the measures "
     "of the summary are one family, across all arms and groups, and each benchmark's details are another. "
-    "A verdict of better or worse needs a corrected p below 0.05. Unclear does not mean that there is no "
-    "difference; the interval says how large one could be.",
+    f"A verdict of better or worse needs a corrected p below {VERDICT_LEVEL}. Unclear does not mean that "
+    "there is no difference; the interval says how large one could be.",
 )
 
 
@@ -59,7 +73,7 @@ def _subtitle(comparisons: Sequence[Comparison]) -> str:
     runs = [member for each in comparisons for member in each.group.members if member.config]
     if not runs:
         return "Evaluation results"
-    tokens = {compact(run.history.tokens_at(run.history.step)) for run in runs}
+    tokens = {compact(run.history.tokens_at(run.history.step)) for run in runs if not run.divergence}
     parts = [counted(len(runs), "run"), counted(len({run.seed for run in runs}), "seed")]
     return " · ".join(parts + ([f"{tokens.pop()} tokens a run"] if len(tokens) == 1 else []))
 
@@ -68,7 +82,10 @@ def _summary(comparison: Comparison) -> Iterator[Block]:
     for arm, rows in by_contrast(comparison.headline).items():
         if arm is not None:
             yield Answer(answer(comparison, arm, rows))
-        yield _table(comparison, rows, [full_label(each, row.measure) for each, row in rows], KEY)
+        yield _table(comparison, rows, [full_label(each, row) for each, row in rows], KEY)
+    yield from filter(
+        None, (budget_table(arm_budgets(comparison)), divergence_table(comparison.group.members))
+    )
     if len(comparison.group.arms) > 1:
         yield settings_sentence(comparison)
     if found := caveats(comparison):
@@ -85,7 +102,7 @@ def _benchmark(comparison: Comparison, benchmark: Benchmark) -> Iterator[Block]:
             if (row.measure.role == "breakdown") == breakdown
         ]
         for each in by_contrast(rows).values():
-            yield _table(comparison, each, [row.measure.label for _, row in each])
+            yield _table(comparison, each, [label(row) for _, row in each])
 
     yield from galleries(comparison.group, benchmark)
     yield from tables(breakdown=False)
@@ -96,7 +113,7 @@ def _benchmark(comparison: Comparison, benchmark: Benchmark) -> Iterator[Block]:
 
 def _table(comparison: Comparison, rows: Sequence[Row], labels: Sequence[str], note: str = "") -> Block:
     baseline, arm = comparison.group.arms[0].name, rows[0][1].arm
-    body = [[label, *cells(row).values()] for label, (_, row) in zip(labels, rows, strict=True)]
+    body = [[name, *cells(row).values()] for name, (_, row) in zip(labels, rows, strict=True)]
     if arm is None:
         return Table("", ("Measure", baseline), [line[:2] for line in body])
     columns = "Measure", baseline, arm, "Change", "95% interval", "Over", "Holm p", "Verdict"
@@ -137,5 +154,6 @@ def _runs(comparison: Comparison) -> Iterator[Block]:
 def _progress(member: Member) -> list[str]:
     history = member.history
     steps = f"{history.step:,}" + ("" if member.finished else f" of {member.last_step:,}")
+    steps += ", diverged" if member.divergence else ""
     speed = compact(history.tokens_per_second) if history.tokens_per_second else NOTHING
     return [str(member.seed), steps, compact(history.tokens_at(history.step)), speed]

@@ -7,7 +7,15 @@ from trapezia.eval.report.caveats import caveats
 from trapezia.eval.report.comparison import Comparison
 from trapezia.eval.report.published import published_table
 from trapezia.eval.report.settings import settings_sentence
-from trapezia.eval.report.wording import answer, by_contrast, cells, full_label
+from trapezia.eval.report.wording import (
+    answer,
+    arm_budgets,
+    budget_table,
+    by_contrast,
+    cells,
+    divergence_table,
+    full_label,
+)
 from trapezia.tables import Table
 
 WIDTH = 100
@@ -26,9 +34,11 @@ def _blocks(comparison: Comparison) -> Iterator[Table | str]:
         if arm is not None:
             columns |= {"arm": arm, "change": "change", "interval": "95% interval"}
             columns |= {"over": "over", "verdict": "verdict"}
-        body = [[full_label(each, row.measure), *(cells(row)[key] for key in columns)] for each, row in rows]
+        body = [[full_label(each, row), *(cells(row)[key] for key in columns)] for each, row in rows]
         title = baseline if arm is None else answer(comparison, arm, rows)
-        yield Table(prefix + title, ["", *columns.values()], body)
+        title = textwrap.fill(prefix + title, WIDTH, break_on_hyphens=False)
+        yield Table(title, ["", *columns.values()], body)
+    yield from filter(None, (budget_table(arm_budgets(comparison)), divergence_table(group.members)))
     if published := published_table(comparison):
         yield Table(published.title, published.columns, published.rows, textwrap.fill(published.note, WIDTH))
 

@@ -17,15 +17,16 @@ Trend = list[dict[Arm, list[Outcome]]]  # an entry a step, in order
 
 def trend(group: Group, benchmark: Benchmark) -> Trend:
     by_step: dict[int, list[Outcome]] = {}
+    in_bits = any(what.scale == "bits" for what in benchmark.measures)
     for outcome in _outcomes(group, benchmark):
-        by_step.setdefault(outcome.step, []).append(outcome)
+        by_step.setdefault(outcome.step, []).append(outcome.in_bits() if in_bits else outcome)
     return [by_arm(group, by_step[step]) for step in sorted(by_step)]
 
 
 def _outcomes(group: Group, benchmark: Benchmark) -> Iterator[Outcome]:
-    members = group.members
+    members = [member for member in group.members if not member.divergence]
     if benchmark.name == TRAINING_LOG:
-        last = max(member.history.step for member in members)
+        last = max((member.history.step for member in members), default=0)
         edges = np.linspace(0, last, min(MOST_SPANS, max(1, last // LEAST_SPAN)) + 1).round().astype(int)
         for span in pairwise(edges.tolist()):
             yield from trained({member: span for member in members if member.history.step >= span[1]})

@@ -2,65 +2,79 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, combinations
+from itertools import combinations
 from statistics import mean
 from typing import Any
 
 from trapezia.errors import UserError
+from trapezia.eval.report.arms import defining_differences, edited_between
 from trapezia.eval.report.members import Member
 from trapezia.runs import RunFolder
 
 METRIC = "validation_scaled_accuracy"
-# Runs that differ in nothing else are one model's sweep.
-SWEPT = ("optimizer.lr", "seed")
-RECIPE = ("task.", "optimizer.", "model.", "batch.size", "steps")
+RATE = "optimizer.lr"
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A run at its best checkpoint."""
 
-    run: RunFolder
-    config: Mapping[str, Any]  # by dotted key
+    member: Member
     step: int
     validation: float
 
     @property
-    def rate(self) -> float:
-        return self.config["optimizer.lr"]
+    def run(self) -> RunFolder:
+        return RunFolder(self.member.path)
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.member.config
 
 
 @dataclass(frozen=True)
 class Choice:
     task: str
     model: str
-    chosen: Sequence[Candidate]  # a seed each, at one rate
-    validation_by_rate: Mapping[float, float]
-    finished: bool  # every run of the sweep
+    sweep: Sequence[Member]  # runs that differ in nothing but the rate and the seed
+    chosen: Sequence[Candidate]  # a seed each, at one rate; none if every rate diverged
+    validation_by_rate: Mapping[float, float | None]  # None where a seed diverged
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """Of a chosen run, if there is one."""
+        return (self.chosen or self.sweep)[0].config
+
+    @property
+    def finished(self) -> bool:
+        return all(each.finished or each.divergence for each in self.sweep)
 
 
 def select(members: Sequence[Member], *, unfinished: bool = False) -> list[Choice]:
-    """Each run's best checkpoint, the later of equals; then the rate with the best mean over its seeds."""
-    sweeps: dict[tuple[str, str], dict[float, list[Candidate]]] = {}
+    """Each run's best checkpoint, the later of equals; then the rate with the best mean over its seeds.
+
+    A rate at which any seed diverged is not chosen: its other seeds are the lucky ones.
+    """
+    sweeps: dict[tuple[str, str], list[Member]] = {}
     for member in members:
-        candidate = _best_checkpoint(member)
-        if not (member.finished or unfinished):
+        if not member.config.get("task.name"):
+            raise UserError(
+                f"{member.path} is not a run of a state-tracking task. For text, use `trapezia compare`."
+            )
+        if not (member.finished or member.divergence or unfinished):
             raise UserError(
                 f"{member.path} is not finished, and testing now would look at the test set twice. "
                 "Finish it, or pass --unfinished."
             )
         key = member.config["task.name"], member.label("arm") or model_name(member.config)
-        sweeps.setdefault(key, {}).setdefault(candidate.rate, []).append(candidate)
-    choices = []
-    for (task, model), by_rate in sweeps.items():
-        _check_sweep(list(chain(*by_rate.values())), f"{model} on {task}")
-        seeds = {rate: sorted(each.config["seed"] for each in found) for rate, found in by_rate.items()}
-        if len(set(map(tuple, seeds.values()))) > 1:
-            raise UserError(f"{model} on {task} needs the same seeds at every rate, and has {seeds}.")
-        means = {rate: mean(each.validation for each in found) for rate, found in sorted(by_rate.items())}
-        finished = all(each.run.finished.is_file() for each in chain(*by_rate.values()))
-        choices.append(Choice(task, model, by_rate[max(means, key=means.__getitem__)], means, finished))
-    return choices
+        sweeps.setdefault(key, []).append(member)
+    for one, other in combinations([each for each in members if each.mixer_codes], 2):
+        if edited := edited_between(one, other):
+            raise UserError(
+                f"The {edited} changed between {one.path} and {other.path}. Train one of them again, or "
+                "report them apart."
+            )
+    return [_choose(task, model, sweep) for (task, model), sweep in sweeps.items()]
 
 
 def model_name(config: Mapping[str, Any]) -> str:
@@ -72,12 +86,25 @@ def model_name(config: Mapping[str, Any]) -> str:
     return config["model.dynamics"] if config["model.rope_fraction"] else "no_rotation"
 
 
+def _choose(task: str, model: str, sweep: Sequence[Member]) -> Choice:
+    _check_sweep(sweep, f"{model} on {task}")
+    rates = sorted({each.config[RATE] for each in sweep})
+    by_rate = {rate: [each for each in sweep if each.config[RATE] == rate] for rate in rates}
+    seeds = {rate: sorted(each.config["seed"] for each in found) for rate, found in by_rate.items()}
+    if len(set(map(tuple, seeds.values()))) > 1:
+        raise UserError(f"{model} on {task} needs the same seeds at every rate, and has {seeds}.")
+    candidates = {
+        rate: list(map(_best_checkpoint, found))
+        for rate, found in by_rate.items()
+        if not any(each.divergence for each in found)
+    }
+    means = {rate: mean(each.validation for each in found) for rate, found in candidates.items()}
+    chosen = candidates[max(means, key=means.__getitem__)] if means else []
+    return Choice(task, model, sweep, chosen, {rate: means.get(rate) for rate in rates})
+
+
 def _best_checkpoint(member: Member) -> Candidate:
     run = RunFolder(member.path)
-    if not member.config.get("task.name"):
-        raise UserError(
-            f"{run.path} is not a run of a state-tracking task. For text, use `trapezia compare`."
-        )
     kept = set(run.checkpoint_steps())
     scored = [
         (record[METRIC], record["step"])
@@ -87,21 +114,20 @@ def _best_checkpoint(member: Member) -> Candidate:
     if not scored:
         raise UserError(f"{run.path} has no validated checkpoint yet. Train it further.")
     validation, step = max(scored)
-    return Candidate(run, member.config, step, validation)
+    return Candidate(member, step, validation)
 
 
-def _check_sweep(candidates: Sequence[Candidate], name: str) -> None:
-    first = candidates[0]
-    for other in candidates[1:]:
-        for key, value in first.config.items():
-            if key.startswith(RECIPE) and key not in SWEPT and other.config.get(key) != value:
-                raise UserError(
-                    f"{first.run.path} and {other.run.path} are both {name}, and differ in {key}. "
-                    "Give them different `arm` labels, or report them apart."
-                )
-    for one, other in combinations(candidates, 2):
-        if all(one.config[key] == other.config[key] for key in SWEPT):
+def _check_sweep(sweep: Sequence[Member], name: str) -> None:
+    first = sweep[0]
+    for other in sweep[1:]:
+        if keys := [key for key in defining_differences(first, other) if key != RATE]:
             raise UserError(
-                f"{one.run.path} and {other.run.path} are both {name} with the same rate and seed, and would "
+                f"{first.path} and {other.path} are both {name}, and differ in {keys[0]}. "
+                "Give them different `arm` labels, or report them apart."
+            )
+    for one, other in combinations(sweep, 2):
+        if (one.seed, one.config[RATE]) == (other.seed, other.config[RATE]):
+            raise UserError(
+                f"{one.path} and {other.path} are both {name} with the same rate and seed, and would "
                 "count as two seeds. Leave one out."
             )

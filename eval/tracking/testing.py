@@ -25,7 +25,7 @@ class Tested:
 
     @property
     def length(self) -> int:
-        return self.choice.chosen[0].config["task.test_length"]
+        return self.choice.config["task.test_length"]
 
     def by_seed(self, length: int) -> list[float]:
         return [test.summary["scaled_accuracy"][str(length)] for test in self.tests]
@@ -33,11 +33,13 @@ class Tested:
     @property
     def by_length(self) -> dict[int, float]:
         """Scaled accuracy, as the mean over the seeds."""
-        return {int(n): mean(self.by_seed(int(n))) for n in self.tests[0].summary["scaled_accuracy"]}
+        lengths = self.tests[0].summary["scaled_accuracy"] if self.tests else ()
+        return {int(n): mean(self.by_seed(int(n))) for n in lengths}
 
     @property
-    def score(self) -> float:
-        return self.by_length[self.length]
+    def score(self) -> float | None:
+        """None if every rate diverged."""
+        return self.by_length.get(self.length)
 
 
 def put_to_test(choice: Choice, samples: int, options: SubjectOptions, stop: StopRequest) -> Tested:

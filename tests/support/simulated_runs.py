@@ -7,7 +7,7 @@ import numpy as np
 import yaml
 
 from trapezia.eval.results import Evaluation, write_result
-from trapezia.runs import RunFolder
+from trapezia.runs import DIVERGED, RunFolder
 
 SEVEN = {"lambada_openai": "acc", "piqa": "acc", "arc_easy": "acc", "winogrande": "acc", "openbookqa": "acc"}
 SEVEN |= {"hellaswag": "acc_norm", "arc_challenge": "acc_norm"}
@@ -32,6 +32,19 @@ class SimulatedRun:
     def edit_step(self, step, **fields):
         records = [each | fields if each["step"] == step else each for each in self.folder.read_metrics()]
         self.folder.metrics.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    def store(self, **facts):
+        """Add to run.json."""
+        self.folder.provenance.write_text(json.dumps(json.loads(self.folder.provenance.read_text()) | facts))
+
+    def blow_up(self, loss=900.0, from_step=5):
+        for step in range(from_step, self.steps + 1):
+            self.edit_step(step, loss=loss, **({"validation_loss": loss} if step % 10 == 0 else {}))
+
+    def give_up(self):
+        """As training leaves a run whose numbers stopped being finite."""
+        self.folder.finished.unlink(missing_ok=True)
+        DIVERGED.write(self.folder.diverged, {"reason": "Five steps in a row were not finite."})
 
     def result(self, evaluator, records, name=None, step=None, protocol=None, **fields):
         step = step or self.steps
@@ -115,7 +128,15 @@ def row_of(report, evaluation, measure="perplexity"):
 
 
 def simulated_run(
-    path, gain=0.0, seed=1, steps=40, reached=None, validate_every=10, fingerprint="d", **config
+    path,
+    gain=0.0,
+    seed=1,
+    steps=40,
+    reached=None,
+    validate_every=10,
+    fingerprint="d",
+    step_tokens=524_288,
+    **config,
 ):
     """A run that has trained for `reached` of its steps. Runs with one seed share their batches' noise."""
     run, reached = RunFolder(path), steps if reached is None else reached
@@ -131,7 +152,7 @@ def simulated_run(
         for step in range(1, reached + 1):
             record = {
                 "step": step,
-                "tokens": 524_288 * step,
+                "tokens": step_tokens * step,
                 "loss": loss[step - 1],
                 "tokens_per_second": 9e5,
             }

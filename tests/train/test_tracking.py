@@ -15,7 +15,7 @@ from trapezia.data.curriculum import TaskBatches
 from trapezia.data.tasks import TASKS, held_out
 from trapezia.eval.tracking.published import departures
 from trapezia.models.initialise import build_model, start_with_long_memory
-from trapezia.runs import RunFolder
+from trapezia.runs import DIVERGED, RunFolder
 from trapezia.train.config import load_config, to_flat
 from trapezia.train.schedule import learning_rate
 from trapezia.train.study.config import load_study
@@ -139,6 +139,35 @@ def test_validation_selects_and_only_the_selected_meet_the_test_set(run, tmp_pat
     assert "differ in batch.size" in cli("tracking", tmp_path / "b", tmp_path / "e").error
     copy_with(tmp_path / "b", tmp_path / "f", {})
     assert "same rate and seed" in cli("tracking", tmp_path / "b", tmp_path / "f").error
+
+
+def test_a_rate_at_which_a_seed_diverged_is_not_chosen(run, tmp_path, cli):
+    faster, reseeded = ("lr: 0.00072", "lr: 0.001"), ("seed: 42", "seed: 43")
+    copy_with(run, tmp_path / "a", {2: 10, 4: 10})
+    copy_with(run, tmp_path / "b", {2: 10, 4: 10}, seed=reseeded)
+    copy_with(run, tmp_path / "c", {2: 99}, rate=faster)
+    copy_with(run, tmp_path / "d", {}, rate=faster, seed=reseeded)
+    (tmp_path / "d/finished.json").unlink()
+    shutil.rmtree(tmp_path / "d/checkpoints")
+    DIVERGED.write(RunFolder(tmp_path / "d").diverged, {"reason": "Its loss was not finite."})
+    found = cli("tracking", *(tmp_path / name for name in "abcd"), "--samples", 1, "--json").json
+    assert [row["lr"] for row in found["selected"]] == [7.2e-4, 7.2e-4]
+    assert found["diverged"] == {str(tmp_path / "d"): "Its loss was not finite."}
+    weights = trapezia.load(run, device="cpu").parameters()
+    assert found["selected"][0]["parameters"] == sum(weight.numel() for weight in weights)
+
+    outputs = [f"--out={tmp_path}/report.{suffix}" for suffix in ("html", "csv", "json")]
+    assert "diverged" in cli("tracking", tmp_path / "c", tmp_path / "d", *outputs).out
+    assert json.loads((tmp_path / "report.json").read_text())["scaled_accuracy"] == {"mod3": {"rotary": None}}
+    assert "Its loss was not finite." in (tmp_path / "report.html").read_text()
+
+
+def test_runs_of_two_mixer_codes_are_not_one_sweep(run, tmp_path, cli):
+    for name, settings in (("a", {}), ("b", {"seed": ("seed: 42", "seed: 43")})):
+        copy_with(run, tmp_path / name, {}, **settings)
+        stored = tmp_path / name / "run.json"
+        stored.write_text(json.dumps(json.loads(stored.read_text()) | {"mixer_code": {"mine": name}}))
+    assert "mixer code changed between" in cli("tracking", tmp_path / "a", tmp_path / "b").error
 
 
 def test_a_later_rank_helps_to_test_and_leaves_the_report_to_the_first(run, tmp_path, cli, monkeypatch):

@@ -29,7 +29,8 @@ def run(args: Namespace) -> Result:
     paths = [Path(path).expanduser() for path in args.out or ()]
     for path in paths:
         check_destination(path)
-    findings = findings_of(read_members([Path(run).expanduser() for run in args.runs]))
-    report.write(findings, paths)
+    members = read_members([Path(run).expanduser() for run in args.runs])
+    findings = findings_of(members)
+    report.write(findings, members, paths)
     written = [f"Report: {', '.join(map(str, paths))}"] if paths else []
-    return Result(report.as_data(findings), [*report.screen(findings), *written])
+    return Result(report.as_data(findings, members), [*report.screen(findings, members), *written])

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -97,6 +98,29 @@ def test_a_run_without_a_result_is_named_and_other_streams_are_refused(cli, runs
     assert "no result of" in cli("aperture", "report", lacking).error
     other = scored_run(tmp_path / "other", "ppe", 0, (1, 1, 1, 1), data={"fingerprint": "other"})
     assert "used different data" in cli("aperture", "report", *runs, other).error
+
+
+def test_one_seed_ranks_no_arms_and_still_tests_a_model_against_itself(cli, runs):
+    report = cli("aperture", "report", runs[0], runs[6], "--json").json
+    verdicts = {(row["condition"], row["against"]): row["verdict"] for row in report["contrasts"]}
+    assert (verdicts["similarity", "index"], verdicts["shuffled", "index"]) == ("one seed", "better")
+    assert "model.readout (exact vs index)" in report["evaluations"]["aperture"]["settings"]
+
+
+@pytest.mark.parametrize(
+    ("diverged", "expected"),
+    [([8], ["unclear", "diverged"]), ([0, 1, 2], ["diverged", "diverged"]), (range(9), [])],
+    ids=["one seed", "the first arm", "all"],
+)
+def test_diverged_runs_are_listed_and_the_rest_is_reported(cli, runs, tmp_path, diverged, expected):
+    for index in diverged:
+        runs[index].give_up()
+        shutil.rmtree(runs[index].folder.path / "eval")
+    paths = [tmp_path / f"report.{suffix}" for suffix in ("html", "csv", "json")]
+    assert "not finite" in cli("aperture", "report", *runs, *(f"--out={path}" for path in paths)).out
+    report = json.loads(paths[2].read_text())
+    assert [row["verdict"] for row in report["contrasts"] if row["condition"] == "similarity"] == expected
+    assert len(report["diverged"]) == paths[0].read_text().count("were not finite") == len(diverged)
 
 
 def test_compare_reads_the_same_records(cli, runs):

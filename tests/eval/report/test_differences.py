@@ -52,10 +52,7 @@ def test_one_seed_is_paired_by_book_and_says_what_that_leaves_out(cli, pair):
     assert row["low"] < percent(pair[0].gain - pair[1].gain) < row["high"]
     assert (row["over"], row["units"], row["covers_seeds"]) == ("books", 6, False)
     assert "leave out seed variance" in cli("compare", *pair).out
-    assert (
-        row_of(cli("compare", *reversed(pair), "--json").json, "pg19", "perplexity/2000")["verdict"]
-        == "worse"
-    )
+    assert row["p_value"] < 1e-3 and (row["p_holm"], row["verdict"]) == (None, "one seed")
 
 
 def test_seeds_that_do_not_match_get_welchs_interval(cli, tmp_path):
@@ -119,18 +116,20 @@ def test_a_mean_over_fewer_tasks_is_labelled_so(cli, pair):
 
 def test_holm_corrects_the_headline_across_groups(cli, tmp_path):
     runs = [
-        simulated_run(tmp_path / f"{group}{arm}", gain, arm=arm, group=group)
+        simulated_run(tmp_path / f"{group}{arm}{seed}", gain, seed, arm=arm, group=group)
         for group, effect in (("small", 0.004), ("large", 0.008))
         for arm, gain in (("a", 0), ("b", effect))
+        for seed in (1, 2, 3)
     ]
     for run in runs:
         run.pg19()
     rows = [row for row in cli("compare", *runs, "--json").json["differences"] if row["p_value"]]
     rows.sort(key=lambda row: row["p_value"])
-    assert len(rows) == 6
-    expected = np.maximum.accumulate([min(1, (6 - rank) * row["p_value"]) for rank, row in enumerate(rows)])
+    assert len(rows) == 8
+    expected = np.maximum.accumulate([min(1, (8 - rank) * row["p_value"]) for rank, row in enumerate(rows)])
     assert [row["p_holm"] for row in rows] == pytest.approx(expected)
-    assert [row["verdict"] == "unclear" for row in rows] == list(expected >= 0.05)
+    assert [row["verdict"] == "unclear" for row in rows] == list(expected >= 0.03)
+    assert {row["verdict"] for row in rows} == {"better", "unclear"}
 
 
 @pytest.mark.parametrize(
@@ -165,7 +164,7 @@ def test_the_lengths_that_both_have_are_paired(cli, pair):
     pair[0].pg19(lengths=[2000, 8000])
     pair[1].pg19(lengths=[2000])
     report = cli("compare", *pair, "--json").json
-    assert row_of(report, "pg19", "perplexity/2000")["verdict"] == "better"
+    assert row_of(report, "pg19", "perplexity/2000")["over"] == "books"
     assert row_of(report, "pg19", "perplexity/8000")["verdict"] == "missing"
 
 
@@ -179,16 +178,13 @@ def test_an_unfinished_run_is_compared_at_a_step_that_both_reached(cli, tmp_path
     assert "Validation: measured at step 20, before the end of training." in caveats
 
 
-def test_a_seed_that_diverged_or_lacks_a_result_is_named(cli, tmp_path):
+def test_a_seed_that_lacks_a_result_is_named(cli, tmp_path):
     runs = [simulated_run(tmp_path / f"{arm}{seed}", 0, seed, arm=arm) for arm in "ab" for seed in (1, 2, 3)]
     for run in runs[1:]:
         run.pg19()
-    runs[-1].edit_step(40, validation_loss=None)
     report = cli("compare", *runs, "--json").json
-    assert row_of(report, "metrics/validation_loss")["units"] == 2
-    caveats = "\n".join(report["groups"][0]["caveats"])
-    assert "Validation: b3 diverged" in caveats
-    assert "Long documents: a1, b1 left out" in caveats
+    assert row_of(report, "pg19", "perplexity/2000")["units"] == 2
+    assert "Long documents: a1, b1 left out" in "\n".join(report["groups"][0]["caveats"])
 
 
 def test_a_shortened_or_perturbed_result_does_not_pass_for_the_plain_one(cli, pair):

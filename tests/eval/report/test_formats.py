@@ -164,8 +164,8 @@ def test_the_terminal_table_of_a_small_study_fits_a_screen(cli, tmp_path):
     for run in runs:
         run.pg19(lengths=[256, 1000, 4000])
     lines = cli("compare", *runs).out.splitlines()
-    assert lines[0].startswith("With one seed, rotary is better than non-rotary on 4 of 4 measures tested")
-    assert len(lines) <= 16
+    assert lines[0].startswith("One seed cannot rank rotary against non-rotary")
+    assert len(lines) <= 24
     assert max(map(len, lines)) <= 110
 
 

@@ -60,11 +60,6 @@ def test_every_differing_setting_is_listed(cli, tmp_path):
     }
 
 
-def test_seeds_of_an_arm_that_differ_otherwise_are_flagged(cli, tmp_path):
-    runs = [simulated_run(tmp_path / str(seed), seed=seed, arm="a", lr=seed) for seed in (1, 2)]
-    assert "pooled as seeds, but also differ in lr" in cli("compare", *runs).out
-
-
 def test_results_need_no_run(cli, tmp_path):
     run = simulated_run(tmp_path / "run")
     run.pg19()
@@ -140,8 +135,8 @@ def test_another_protocol_does_not_stand_beside_the_published_figure(cli, tmp_pa
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("config.yaml", "seed: [", "config.yaml is not valid YAML"),
-        ("config.yaml", "- 1", "config.yaml is not a run's configuration"),
+        ("config.yaml", "seed: [", "config.yaml, line 1, is not valid YAML"),
+        ("config.yaml", "seed: 1", "config.yaml is not a run's configuration"),
         ("run.json", "{", "run.json is not valid JSON"),
         ("metrics.jsonl", '{"step": "one"}\n', "metrics.jsonl does not hold a record of numbers"),
         ("metrics.jsonl", "[1]\n", "metrics.jsonl does not hold a record of numbers"),
