@@ -2,11 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Collection, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trapezia.config import parse_yaml
 from trapezia.data.media.synthetic.tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamRequest
 from trapezia.errors import UserError
 from trapezia.eval.checkpoints import slug
@@ -20,10 +22,13 @@ _PRESETS = Presets(PRESETS, "study preset")
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,59}")  # safe in a path, a job's name and a shell
 OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at")
 STREAM_FLAGS = ("clips", "held_out_clips", "train_streams", "test_streams")
+SECTIONS = ("data", "train", "arms", "grid", "evaluations")
 SCALARS: dict[str, Any] = {"seeds": tuple[int, ...], "smoke": bool, "parallel": int}
 
 # Dotted keys of a training config, with `extends` (what they are laid over) and `ranks`.
 Overrides = dict[str, Any]
+Place = tuple[str, ...]  # in a study's file, such as ("grid", axis, cell)
+COMMAND_LINE = sys.maxsize  # as an origin, later than any file
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class StudyData:
         held_out_clips: Videos for its test streams.
         train_streams: Streams to train on.
         test_streams: Streams of each test, and for validation.
+        encoding: That of the sources' files, if not UTF-8.
     """
 
     sources: tuple[str, ...] = ()
@@ -67,6 +73,7 @@ class StudyData:
     held_out_clips: tuple[str, ...] = ()
     train_streams: int = TRAIN_STREAMS
     test_streams: int = TEST_STREAMS
+    encoding: str | None = None
 
     @property
     def stream_request(self) -> StreamRequest:
@@ -84,6 +91,8 @@ class Study:
     evaluations: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # command, ranks, flags
     smoke: bool = False
     parallel: int = 1
+    # For each key at its place, the number of the last file to set it, with the one that is extended first.
+    origins: Mapping[Place, int] = field(default_factory=dict, compare=False, repr=False)
 
 
 def preset_names() -> list[str]:
@@ -104,14 +113,17 @@ def load_study(
     if edition:
         *shared, own = _PRESETS.layers(edition)
         layers.insert(len(shared), own)
-    values: dict[str, Any] = {"data": {}, "train": {}, "arms": {}, "grid": {}, "evaluations": {}}
-    for path, tree in layers:
+    values: dict[str, Any] = {section: {} for section in SECTIONS}
+    origins: dict[Place, int] = {}
+    for number, (path, tree) in enumerate(layers):
         with blaming(path):
             for key, value in tree.items():
                 _lay(values, str(key), value, path.parent)
+                origins |= dict.fromkeys(_places_set_by(str(key), value), number)
     for key, value in (overrides or {}).items():
         _lay(values, key, value, Path())
-    study = Study(data=StudyData(**values.pop("data")), **values)
+        origins |= dict.fromkeys(_places_set_by(key, value), COMMAND_LINE)
+    study = Study(data=StudyData(**values.pop("data")), origins=origins, **values)
     _check(study)
     return study
 
@@ -124,7 +136,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         if not equals:
             raise UserError(f"--set {assignment} has no value. Write KEY=VALUE, as in train.steps=100.")
         is_yaml = text.startswith(("[", "{")) or text in ("null", "true", "false")
-        overrides[key] = schema.parse_yaml(f"value: {text}", f"--set {key}")["value"] if is_yaml else text
+        overrides[key] = parse_yaml(f"value: {text}", f"--set {key}")["value"] if is_yaml else text
     return overrides
 
 
@@ -142,7 +154,7 @@ def typed_settings(section: type, tree: Mapping[Any, Any], prefix: str = "") -> 
 def _lay(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
     """`data` and `train` merge. The other sections are replaced, unless a dotted key edits one entry."""
     section, _, rest = key.partition(".")
-    _require_known(key if section in SCALARS else section, Study.__dataclass_fields__)
+    _require_known(key if section in SCALARS else section, (*SECTIONS, *SCALARS))
     if section in SCALARS:
         values[section] = schema.coerce(section, SCALARS[section], value)
         return
@@ -161,6 +173,17 @@ def _lay(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
         del values[section][rest]
     else:
         values[section][rest] = _entry(section, rest, value, folder)
+
+
+def _places_set_by(key: str, value: Any) -> Iterator[Place]:
+    """Of the keys of `data` and of training that one line sets. A null only removes."""
+    alone: dict[str, Any] = {section: {} for section in SECTIONS}
+    if value is not None:
+        _lay(alone, key, value, Path())
+    yield from ((section, name) for section in ("data", "train") for name in alone[section])
+    yield from (("arms", arm, name) for arm, settings in alone["arms"].items() for name in settings)
+    for axis, cells in alone["grid"].items():
+        yield from (("grid", axis, cell, name) for cell, settings in cells.items() for name in settings)
 
 
 def _entry(section: str, name: str, value: Any, folder: Path) -> dict[str, Any]:

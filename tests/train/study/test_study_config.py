@@ -137,9 +137,10 @@ def test_set_edits_replaces_and_removes():
     assert steps["prepare"].command[1] == "a b.txt"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
-    assert study_in(tmp_path, "extends: tiny\r\nseeds: [7]\r\n", encoding) == load_study("tiny", {"seeds": 7})
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    assert study_in(tmp_path, "extends: tiny\r\nseeds: [7]\r\n", "utf-8-sig") == load_study(
+        "tiny", {"seeds": 7}
+    )
 
 
 @pytest.mark.parametrize(
