@@ -136,10 +136,18 @@ def _summaries(call: Call, tables: Tables, grad_reads: Tensor | None) -> Summari
     return summaries
 
 
+def _rotated_gradient(call: Call) -> tuple[Tensor, Tensor | None]:
+    """Room for the tiles and units of `store_rotated_gradient`."""
+    T = call.T
+    if T.EXACT or not T.M:
+        return call.tiles(2 * T.HALF), None
+    return call.scratch(T.RANKS * 2 * T.HALF, torch.int16), call.scratch(T.RANKS)
+
+
 def _queries(call: Call, tables: Tables, states: Tensor, grad_y: Tensor) -> QueryGradients:
     T, z = call.T, call.inputs.z
     out = QueryGradients(
-        q=call.tiles(2 * T.HALF),
+        *_rotated_gradient(call),
         read=call.tiles(T.CHANNELS),
         gain=call.scratch(T.RANKS),
         z=None if z is None else _like(z),
@@ -154,7 +162,7 @@ def _queries(call: Call, tables: Tables, states: Tensor, grad_y: Tensor) -> Quer
 def _keys(call: Call, tables: Tables, grad_reads: Tensor, grad_ssm: Tensor) -> KeyGradients:
     T = call.T
     out = KeyGradients(
-        k=call.tiles(2 * T.HALF),
+        *_rotated_gradient(call),
         gain=call.scratch(T.RANKS),
         own=call.scratch(T.RANKS),
         later=call.scratch(T.RANKS),
@@ -172,8 +180,8 @@ def _heads(
 ) -> tuple[Route, Route, Tensor]:
     T = call.T
     chunks, width = call.shape.batch * -(-call.length // T.TOKENS), min(T.PAIRS or T.HALF, SUMMED_PAIRS)
-    to_B = Route(keys.k, _like(call.inputs.B), call.floats(chunks, T.H, T.R, T.N))
-    to_C = Route(queries.q, _like(call.inputs.C), call.floats(chunks, T.H, T.R, T.N))
+    to_B = Route(keys.k, keys.k_units, _like(call.inputs.B), call.floats(chunks, T.H, T.R, T.N))
+    to_C = Route(queries.q, queries.q_units, _like(call.inputs.C), call.floats(chunks, T.H, T.R, T.N))
     grad_phases = call.scratch(T.PAIRS)
     call.launch(
         sum_heads, (chunks, T.G, T.HALF // width), tables, to_B, to_C, grad_phases, call.length, width

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trapezia.kernels.triton.chunk import SUM_ROWS, by_rank, side_by_side, sum_over_tokens
+from trapezia.kernels.triton.chunk import SUM_ROWS, by_rank, rotate, side_by_side, sum_over_tokens
 from trapezia.kernels.triton.hints import settled
 from trapezia.kernels.triton.tables import load_turns
 from trapezia.kernels.triton.views import load_rows, load_weights, place, scratch, scratch_tile, store_rows
@@ -21,6 +21,7 @@ class Route(NamedTuple):
     """The gradients on the way from k to B, or from q to C."""
 
     per_head: Tensor
+    units: Tensor | None  # for each row, if `per_head` holds counts
     shared: Tensor
     bias: Tensor  # (b × chunks, H, R, N), to be summed
 
@@ -28,7 +29,11 @@ class Route(NamedTuple):
 @triton.jit
 def _load_halves(route, at, start, pairs, T: tl.constexpr):
     pointers = scratch_tile(route.per_head, at, start, pairs, 2 * T.HALF, T)
-    return tl.load(pointers).to(tl.float32), tl.load(pointers + T.HALF).to(tl.float32)
+    first, second = tl.load(pointers).to(tl.float32), tl.load(pointers + T.HALF).to(tl.float32)
+    if route.units is not None:
+        units = tl.load(scratch(route.units, at, start, T.RANKS, T) + tl.arange(0, T.ROWS)[:, None])
+        first, second = first * units, second * units
+    return first, second
 
 
 @triton.jit
@@ -40,11 +45,15 @@ def _load_shared(view, at, start, pairs, T: tl.constexpr):
 
 @triton.jit
 def _turn_back(gradient, shared, bias, cos, sin, at, pairs, T: tl.constexpr):
-    """The gradient before the rotation, and that of the phase."""
-    first, second = gradient[0] * cos + gradient[1] * sin, gradient[1] * cos - gradient[0] * sin
-    grad_phase = second * (shared[0] + load_weights(bias, at.head, T.N, pairs, T.N // 2, T))
-    grad_phase -= first * (shared[1] + load_weights(bias, at.head, T.N, pairs + T.N // 2, T.N, T))
-    return (first, second), grad_phase
+    """The gradient before the rotation, and that of the phase.
+
+    The phase's is taken at q and k as the walks rounded them. Only then does what a pair of tokens adds
+    through its query cancel what it adds through its key.
+    """
+    first = shared[0] + load_weights(bias, at.head, T.N, pairs, T.N // 2, T)
+    second = shared[1] + load_weights(bias, at.head, T.N, pairs + T.N // 2, T.N, T)
+    first, second = rotate(first, second, cos, sin)
+    return rotate(gradient[0], gradient[1], cos, -sin), gradient[1] * first - gradient[0] * second
 
 
 @triton.jit

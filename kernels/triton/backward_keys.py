@@ -23,6 +23,7 @@ from trapezia.kernels.triton.chunk import (
     prefetch_chunk,
     scaled,
     store_rank_sum,
+    store_rotated_gradient,
     store_weight_gradient,
     sum_over_tokens,
 )
@@ -40,6 +41,7 @@ from trapezia.kernels.triton.views import (
 
 class KeyGradients(NamedTuple):
     k: Tensor  # a (ROWS, 2·HALF) tile for each chunk
+    k_units: Tensor | None  # for each row, if the tiles hold counts
     gain: Tensor  # for each row, of a factor on all that its key adds to reads and to the final state
     own: Tensor  # for each row, of the weight OWN
     later: Tensor  # for each row, of the weight LATER
@@ -90,7 +92,7 @@ def _chunk(grad_state, grad_mimo_x, inputs, tables, grad_reads, out, at, start, 
     grad_mimo_x = _through_values(grad_v, grad_mimo_x, inputs, grad_reads, out, at, start, T)
 
     grad_k = dot(grad_scores, q, dot(v, leaving) * written)
-    tl.store(scratch_tile(out.k, at, start, tl.arange(0, 2 * T.HALF), 2 * T.HALF, T), grad_k)
+    store_rotated_gradient(out.k, out.k_units, grad_k, at, start, T)
     return grad_state, grad_mimo_x
 
 

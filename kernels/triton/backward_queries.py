@@ -26,6 +26,7 @@ from trapezia.kernels.triton.chunk import (
     scaled,
     sigmoid,
     store_rank_sum,
+    store_rotated_gradient,
     store_weight_gradient,
     sum_over_tokens,
 )
@@ -44,6 +45,7 @@ from trapezia.kernels.triton.views import (
 
 class QueryGradients(NamedTuple):
     q: Tensor  # a (ROWS, 2·HALF) tile for each chunk
+    q_units: Tensor | None  # for each row, if the tiles hold counts
     read: Tensor  # a (ROWS, CHANNELS) tile for each chunk
     gain: Tensor  # for each row, of a factor on its whole read
     z: Tensor | None
@@ -120,7 +122,7 @@ def _chunk(state, totals, inputs, tables, grad_y, out, at, start, T: tl.constexp
     weights, _, _ = mixing(tables, at, start, T)  # cheaper to make again than to hold
     grad_scores = (dot(grad_read, tl.trans(v)) * weights).to(q.dtype)
     grad_q = dot(grad_scores, k, dot(grad_read, entering) * from_start)
-    tl.store(scratch_tile(out.q, at, start, tl.arange(0, 2 * T.HALF), 2 * T.HALF, T), grad_q)
+    store_rotated_gradient(out.q, out.q_units, grad_q, at, start, T)
     return state, totals
 
 

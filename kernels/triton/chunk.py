@@ -23,9 +23,14 @@ from trapezia.kernels.triton.views import (
     origin,
     prefetch_rows,
     prefetch_scratch,
+    scratch_tile,
+    store_per_row,
 )
 
 SUM_ROWS = tl.constexpr(16)  # a product has at least this many rows, of which sums over tokens use R
+LARGEST_COUNT = tl.constexpr(2**15 - 1)
+SMALLEST_PEAK = tl.constexpr((127 - 100) << 23)  # the bits of 2⁻¹⁰⁰, whose unit is still a normal number
+ROUNDING = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in an fp32's low bits
 
 
 @triton.jit
@@ -76,6 +81,12 @@ def load_biased(view, bias, at, start, HALF: tl.constexpr, pairs, T: tl.constexp
 
 
 @triton.jit
+def rotate(first, second, cos, sin):
+    """Both coordinates of turned pairs, rounded as the products take them."""
+    return (first * cos - second * sin).to(first.dtype), (first * sin + second * cos).to(first.dtype)
+
+
+@triton.jit
 def load_rotated(view, bias, tables, at, start, T: tl.constexpr):
     """k from B, or q from C: (ROWS, 2·HALF) in the inputs' dtype."""
     WIDTH: tl.constexpr = T.PAIRS if T.M > 0 else T.HALF
@@ -84,10 +95,7 @@ def load_rotated(view, bias, tables, at, start, T: tl.constexpr):
     second = load_biased(view, bias, at, start, 1, pairs, T)
     if T.M > 0:
         cos, sin = load_turns(tables, at, start, pairs, T)
-        first, second = (
-            (first * cos - second * sin).to(first.dtype),
-            (first * sin + second * cos).to(first.dtype),
-        )
+        first, second = rotate(first, second, cos, sin)
     if WIDTH < T.HALF:
         first = side_by_side(first, load_biased(view, bias, at, start, 0, pairs + WIDTH, T))
         second = side_by_side(second, load_biased(view, bias, at, start, 1, pairs + WIDTH, T))
@@ -170,6 +178,23 @@ def advance(state, values, weights, keys, tables, at, start, T: tl.constexpr):
     """The state, or its gradient, on the other side of a chunk."""
     weighted = settled((values * weights[:, None]).to(keys.dtype))
     return dot(tl.trans(weighted), keys, state * load_chunk_decay(tables, at, start, T))
+
+
+@triton.jit
+def store_rotated_gradient(tiles, units, gradient, at, start, T: tl.constexpr):
+    """The gradient of q or k. Given `units`, as 16-bit counts of a unit for each row.
+
+    The frequencies' gradient is what remains when these nearly cancel. In the same bytes, counts are about
+    60 times as precise as bf16.
+    """
+    if units is not None:
+        # As integers, magnitudes keep their order and NaN is the largest, so it reaches the unit.
+        peak = tl.max(gradient.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
+        unit = tl.maximum(peak, SMALLEST_PEAK).to(tl.float32, bitcast=True) * (1 / LARGEST_COUNT)
+        store_per_row(units, unit, at, start, T)
+        counts = gradient * (1 / unit)[:, None] + ROUNDING
+        gradient = counts.to(tl.int32, bitcast=True).to(tl.int16)
+    tl.store(scratch_tile(tiles, at, start, tl.arange(0, 2 * T.HALF), 2 * T.HALF, T), gradient)
 
 
 @triton.jit
