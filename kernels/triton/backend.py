@@ -11,7 +11,7 @@ from trapezia.kernels.fused import Gradients
 from trapezia.kernels.triton.backward_heads import Route, sum_heads
 from trapezia.kernels.triton.backward_keys import KeyGradients, key_gradients
 from trapezia.kernels.triton.backward_queries import QueryGradients, query_gradients
-from trapezia.kernels.triton.backward_tokens import TokenGradients, token_gradients
+from trapezia.kernels.triton.backward_tokens import TokenGradients, WeightGradients, token_gradients
 from trapezia.kernels.triton.call import Call
 from trapezia.kernels.triton.decode import decode_token
 from trapezia.kernels.triton.forward import scan_forward
@@ -62,8 +62,11 @@ def backward(
     tokens = TokenGradients(
         _like(dt), _like(dt), _like(dt), call.floats(*dt.shape, call.T.M), _like(grad_phase)
     )
-    found = states, queries.gain, keys, grad_phases, grad_final
-    call.launch(token_gradients, call.each_segment, last_resets, *found, tokens, call.length)
+    shares = WeightGradients(queries.D, keys.mimo_x, queries.mimo_z, queries.mimo_o)
+    weights = (getattr(inputs, name) for name in WeightGradients._fields)
+    totals = WeightGradients._make(None if weight is None else _like(weight) for weight in weights)
+    found = last_resets, states, queries.gain, keys, grad_phases, grad_final, shares
+    call.launch(token_gradients, call.each_segment, *found, tokens, totals, call.length, call.spans)
 
     gradients = ScanInputs(
         x=keys.x,
@@ -75,13 +78,10 @@ def backward(
         frequency=None if frequency is None else tokens.frequency.sum_to_size(frequency.shape),
         B_bias=to_B.bias.sum(0),
         C_bias=to_C.bias.sum(0),
-        D=_total(queries.D, inputs.D),
         z=queries.z,
-        mimo_x=_total(keys.mimo_x, inputs.mimo_x),
-        mimo_z=_total(queries.mimo_z, inputs.mimo_z),
-        mimo_o=_total(queries.mimo_o, inputs.mimo_o),
+        **totals._asdict(),
     )
-    return Gradients(gradients, _like(grad_ssm).copy_(keys.snapshots[:, :, 0]), tokens.phase)
+    return Gradients(gradients, keys.snapshots[0], tokens.phase)
 
 
 def step(inputs: ScanInputs, state: ScanState) -> tuple[Tensor, ScanState]:
@@ -101,9 +101,11 @@ def _like(tensor: Tensor) -> Tensor:
 def _with_rounded_weights(inputs: ScanInputs) -> ScanInputs:
     """Biases and mimo weights in x's dtype, as autocast would round them. Two share a register."""
     named = ((name, getattr(inputs, name)) for name in ("B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o"))
-    return inputs._replace(
-        **{name: weight.to(inputs.x.dtype) for name, weight in named if weight is not None}
-    )
+    wide = {name: weight for name, weight in named if weight is not None and weight.dtype != inputs.x.dtype}
+    rounded = {name: inputs.x.new_empty(weight.shape) for name, weight in wide.items()}
+    if wide:
+        torch._foreach_copy_(list(rounded.values()), list(wide.values()))  # one launch for all
+    return inputs._replace(**rounded)
 
 
 def _last_resets(inputs: ScanInputs) -> Tensor | None:
@@ -168,7 +170,7 @@ def _keys(call: Call, tables: Tables, grad_reads: Tensor, grad_ssm: Tensor) -> K
         later=call.scratch(T.RANKS),
         x=_like(call.inputs.x),
         mimo_x=_parts(call, call.inputs.mimo_x, call.spans),
-        snapshots=call.per_head(call.segments, T.P, T.N),
+        snapshots=call.floats(call.segments, *grad_ssm.shape),
     )
     start = grad_ssm, _summaries(call, tables, grad_reads)
     call.walk(key_gradients, call.each_span, tables, grad_reads, *start, out, call.length, call.span_tokens)
@@ -192,10 +194,3 @@ def _heads(
 def _parts(call: Call, weight: Tensor | None, count: int) -> Tensor | None:
     """Room for each program's share of a mimo weight's gradient."""
     return None if weight is None else call.per_head(count, call.T.R, call.T.P)
-
-
-def _total(parts: Tensor | None, weight: Tensor | None) -> Tensor | None:
-    """The shares summed in a fixed order. A weight that nothing used has none."""
-    if weight is None:
-        return None
-    return weight.new_zeros(weight.shape) if parts is None else parts.sum((0, 2))

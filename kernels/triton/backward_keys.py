@@ -47,7 +47,7 @@ class KeyGradients(NamedTuple):
     later: Tensor  # for each row, of the weight LATER
     x: Tensor
     mimo_x: Tensor | None  # (b, H, spans, R, P), to be summed
-    snapshots: Tensor  # (b, H, segments, P, N), of the state before each segment
+    snapshots: Tensor  # (segments, b, H, P, N), of the state before each segment
 
 
 @triton.jit
@@ -109,6 +109,6 @@ def key_gradients(inputs, tables, grad_reads, grad_ssm, summaries, out, length, 
             grad_state, grad_mimo_x = _chunk(
                 grad_state, grad_mimo_x, inputs, tables, grad_reads, out, at, start, T
             )
-        store_state(out.snapshots, at.index * at.segments + segment, grad_state, T)
+        store_state(out.snapshots, at.index + tl.cast(segment, tl.int64) * tl.num_programs(0), grad_state, T)
     if out.mimo_x is not None:
         store_weight_gradient(out.mimo_x, at.index * spans + span, grad_mimo_x, T)

@@ -5,6 +5,8 @@ A token's decay and turn act on every pair of an earlier key and a later query. 
 next, that set gains one key and loses one query, so their gradients are running sums. Rounding errors
 would pile up along the sequence, so each segment starts again from an anchor: the sum itself, from
 the state and its gradient at the snapshot.
+
+As the last kernel, it also adds up the walks' shares of the small weights' gradients.
 """
 
 from typing import NamedTuple
@@ -17,6 +19,7 @@ from trapezia.kernels.triton.tables import BLOCK, load_frequencies, load_last_re
 from trapezia.kernels.triton.views import load_halves, load_tokens, place, scratch, segment_end
 
 CHANNELS = tl.constexpr(32)  # rows of a state in registers at once
+SHARED_VALUES = tl.constexpr(4096)  # of a weight's shares, in registers at once
 
 
 class TokenGradients(NamedTuple):
@@ -25,6 +28,40 @@ class TokenGradients(NamedTuple):
     trapezoid: Tensor
     frequency: Tensor  # (b, l, H, M)
     phase: Tensor  # (b, H, M), of the entering phase
+
+
+class WeightGradients(NamedTuple):
+    """Either the programs' shares, (b, H, programs, ...), or their totals, (H, ...)."""
+
+    D: Tensor
+    mimo_x: Tensor | None
+    mimo_z: Tensor | None
+    mimo_o: Tensor | None
+
+
+@triton.jit
+def _sum_shares(shares, totals, programs, at, SIZE: tl.constexpr, WIDTH: tl.constexpr, T: tl.constexpr):
+    """A head's SIZE values, summed in a fixed order. A weight that nothing used has no shares."""
+    if totals is not None:
+        HEIGHT: tl.constexpr = SHARED_VALUES // WIDTH
+        columns, count = tl.arange(0, WIDTH), tl.num_programs(0) // T.H * programs
+        total = tl.full([HEIGHT, WIDTH], 0, tl.float32)
+        if shares is not None:
+            for first in range(0, count, HEIGHT):
+                share = first + tl.arange(0, HEIGHT)[:, None]
+                index = (share // programs * T.H + at.head) * programs + share % programs
+                exists = (share < count) & (columns[None, :] < SIZE)
+                total += tl.load(shares + index * SIZE + columns[None, :], exists, other=0.0)
+        tl.store(totals + at.head * SIZE + columns, tl.sum(total, 0), columns < SIZE)
+
+
+@triton.jit
+def _sum_weights(shares, totals, spans, at, T: tl.constexpr):
+    WIDTH: tl.constexpr = T.RANKS * T.CHANNELS
+    _sum_shares(shares.D, totals.D, at.segments, at, 1, 32, T)
+    _sum_shares(shares.mimo_x, totals.mimo_x, spans, at, T.R * T.P, WIDTH, T)
+    _sum_shares(shares.mimo_z, totals.mimo_z, at.segments, at, T.R * T.P, WIDTH, T)
+    _sum_shares(shares.mimo_o, totals.mimo_o, at.segments, at, T.R * T.P, WIDTH, T)
 
 
 @triton.jit
@@ -51,17 +88,31 @@ def _anchors(states, grad_states, WIDTH: tl.constexpr, T: tl.constexpr):
     return tl.sum(tl.sum(of_scale, 1)), tl.sum(of_turn, 0)
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "spans"])
 def token_gradients(
-    inputs, last_resets, snapshots, query_gains, keys, grad_phases, grad_final, out, length, T: tl.constexpr
+    inputs,
+    last_resets,
+    snapshots,
+    query_gains,
+    keys,
+    grad_phases,
+    grad_final,
+    shares,
+    out,
+    totals,
+    length,
+    spans,
+    T: tl.constexpr,
 ):
     """`grad_final` has the gradients of the final S and φ."""
     at, segment = place(tl.program_id(0), length, T), tl.program_id(1)
+    if (at.batch == 0) & (segment == 0):
+        _sum_weights(shares, totals, spans, at, T)
     tokens, size = tl.arange(0, BLOCK), T.P * T.N
     snapshots += at.index * (at.segments + 1) * size
     here, grad_here = (
         snapshots + segment.to(tl.int64) * size,
-        keys.snapshots + (at.index * at.segments + segment) * size,
+        keys.snapshots + (segment.to(tl.int64) * tl.num_programs(0) + at.index) * size,
     )
     decay_sum, _ = _anchors(here, grad_here, T.HALF, T)
     if T.M > 0:
