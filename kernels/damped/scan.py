@@ -31,6 +31,8 @@ def scan(
     """`frequency` is ν, which sets κ to −ν², 0 or (overdamping·a·tanh ν)² by the regime."""
     check_shapes(inputs, state)
     inputs = with_uniform_dtypes(inputs)
+    if state is not None:
+        state = ScanState(*(tensor.to(inputs.dt.dtype) for tensor in state))
     shape, before = shape_of(inputs), state or zero_state(inputs)
     M = shape.pairs
     with torch.autocast("cuda" if inputs.x.is_cuda else "cpu", enabled=False):
