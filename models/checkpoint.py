@@ -39,6 +39,7 @@ class StoredModel:
     weights: dict[str, Tensor]  # a full state dict
     step: int | None = None
     tokens: int | None = None  # trained on
+    data_order: Mapping[str, Any] | None = None  # lets a run that starts from it take other batches
 
 
 def save_model(
@@ -48,6 +49,7 @@ def save_model(
     *,
     step: int | None = None,
     tokens: int | None = None,
+    data_order: Mapping[str, Any] | None = None,
     with_checksum: bool = False,
 ) -> None:
     """`with_checksum` makes the weights check themselves, for a folder that gets no manifest."""
@@ -58,8 +60,12 @@ def save_model(
         if name != HEAD or not config.tie_embeddings
     }
     save_tensors(tensors, folder / SAFETENSORS, with_checksum=with_checksum)
-    code = {"mixer_code": mixer_code(config.mixer)} if config.has_own_mixer else {}
-    MODEL.write(folder / CONFIG, {"model": asdict(config), "step": step, "tokens": tokens, **code})
+    fields: dict[str, Any] = {"model": asdict(config), "step": step, "tokens": tokens}
+    if config.has_own_mixer:
+        fields["mixer_code"] = mixer_code(config.mixer)
+    if data_order is not None:
+        fields["data_order"] = data_order
+    MODEL.write(folder / CONFIG, fields)
 
 
 def read_config(folder: Path, trust_code: bool = False) -> ModelConfig:
@@ -95,7 +101,7 @@ def read_model(folder: Path, trust_code: bool = False, allow_edited_mixer: bool 
     weights = checked_weights(config, read_weights(folder), folder)
     if "format" not in fields:
         return StoredModel(config, official.import_weights(config, weights))
-    return StoredModel(config, weights, fields.get("step"), fields.get("tokens"))
+    return StoredModel(config, weights, fields.get("step"), fields.get("tokens"), fields.get("data_order"))
 
 
 def check_mixer_code(folder: Path, config: ModelConfig) -> None:

@@ -75,7 +75,18 @@ def open_corpus(config: TrainConfig) -> Feed:
         feed_of(sampler),
         tokenizer=first.tokenizer(),
         validate=partial(_validate, sampler, media, tokens) if validates else None,
+        reshuffle=partial(_reshuffle, config, sampler),
     )
+
+
+def _reshuffle(config: TrainConfig, sampler: Sampler, shuffle: int, start: int) -> Sampler:
+    samples = config.steps * config.batch.size
+    if sampler.epochs(samples) <= 1 < (epochs := sampler.epochs(start + samples)):
+        warn(f"The run will repeat data: with that of {config.init_from}, it makes {epochs:.2f} epochs.")
+    if not shuffle:
+        return sampler
+    # Seeds lie below 2^63, so this order is no other seed's.
+    return _sampler(config, sampler.datasets, list(config.data.weights.values()), shuffle << 63)
 
 
 def feed_of(sampler: Sampler) -> Feed:
@@ -91,13 +102,16 @@ def feed_of(sampler: Sampler) -> Feed:
 
 
 def _sampler(
-    config: TrainConfig, datasets: Sequence[Dataset | MediaDataset], weights: list[float]
+    config: TrainConfig,
+    datasets: Sequence[Dataset | MediaDataset],
+    weights: list[float],
+    seed_offset: int = 0,
 ) -> Sampler:
     return Sampler(
         datasets,
         weights,
         context=config.data.context,
-        seed=config.seed,
+        seed=config.seed + seed_offset,
         reset_documents=config.data.reset_documents,
         readout=config.model.readout,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trapezia.data.batch import BatchSource
@@ -26,6 +26,8 @@ class Feed:
         recipe: How the media in the batches were made, or None if they hold none.
         picture_features: Features of their picture tokens.
         sound_features: Features of their sound tokens.
+        reshuffle: Gives the batches in another order, by its number, for a run from a given sample on.
+        order: The fields of the run's `DataOrder`, to save with every checkpoint.
     """
 
     batches: BatchSource
@@ -36,3 +38,5 @@ class Feed:
     recipe: MediaRecipe | None = None
     picture_features: int = 0
     sound_features: int = 0
+    reshuffle: Callable[[int, int], BatchSource] | None = None
+    order: Mapping[str, Any] | None = None

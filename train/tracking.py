@@ -1,6 +1,7 @@
 """A state-tracking task as what a run trains on."""
 
 import hashlib
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,12 +17,14 @@ if TYPE_CHECKING:
 
 def open_task(config: TrainConfig) -> Feed:
     task = TASKS[str(config.task.name)]
+    batches = TaskBatches(config.task, config.batch.size, config.seed)
     return Feed(
-        batches=TaskBatches(config.task, config.batch.size, config.seed),
+        batches=batches,
         fingerprint=hashlib.sha256(task.name.encode()).hexdigest()[:16],
         vocab_size=len(task.symbols),
         tokenizer=task.tokenizer(),
         validate=partial(_validate, config.task),
+        reshuffle=lambda shuffle, _start: replace(batches, shuffle=shuffle),
     )
 
 
