@@ -5,6 +5,7 @@ import json
 import secrets
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,17 @@ class Settings:
         """Equal for settings whose records may be pooled. Where the files lie does not count."""
         identity = {field.name: getattr(self, field.name) for field in fields(Settings)}
         identity |= {"data": self.data.get("fingerprint"), "model": self.model.get("fingerprint")}
+        if "lm_eval" in self.data:  # its version, since it does the scoring
+            identity["lm_eval"] = self.data["lm_eval"]
         return fingerprint([json.dumps(identity, sort_keys=True)])
+
+    @property
+    def variant(self) -> str:
+        """What was asked of the model. It tells apart the results of one evaluator on one checkpoint."""
+        asked = [self.evaluator, self.protocol, self.data.get("fingerprint"), self.precision, self.limit]
+        return fingerprint([json.dumps([*asked, self.intervention, self.intervention_code], sort_keys=True)])[
+            :8
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,14 +77,48 @@ def is_finished(folder: Path) -> bool:
     return (folder / RESULT_FILE).is_file()
 
 
-def holds(folder: Path, key: str) -> bool:
-    """Whether the folder has a finished result with these settings, now or set aside."""
+def read_settings(folder: Path) -> Settings | None:
+    """Those of the finished result in a folder, without reading its records. None if there is none."""
+    path = folder / RESULT_FILE
+    if not is_finished(folder):
+        return None
+    stored = FORMAT.read(path)
     try:
-        return (
-            is_finished(folder / EARLIER_FOLDER / key) or FORMAT.read(folder / RESULT_FILE).get("key") == key
+        return Settings(
+            **{field.name: stored[field.name] for field in fields(Settings) if field.name in stored}
         )
-    except UserError:
-        return False
+    except TypeError as error:
+        raise UserError(f"{path} is damaged ({error}). Delete the folder and evaluate again.") from error
+
+
+def holds(folder: Path, settings: Settings) -> bool:
+    """Whether a result with these settings is finished: in the folder, set aside in it, or beside it."""
+    places = folder, folder / EARLIER_FOLDER / settings.key, variant_folder(folder, settings)
+    for place in places:
+        with suppress(UserError):  # The first rank may be replacing it.
+            if (found := read_settings(place)) and found.key == settings.key:
+                return True
+    return False
+
+
+def variant_folder(folder: Path, settings: Settings) -> Path:
+    """Where a result goes whose usual folder belongs to one on other data or settings."""
+    return folder.parent / f"{folder.name}-{settings.variant}"
+
+
+def matched_names(folders: Sequence[Path]) -> dict[Path, str]:
+    """A name for each result, under which it is compared with those of other runs and steps.
+
+    It is the folder's, unless the same variant has a longer one elsewhere: the plain name goes to whichever
+    variant a checkpoint met first.
+    """
+    taken, names = {folder.name for folder in folders}, {}
+    for folder in folders:
+        has_variants = any(name.startswith(f"{folder.name}-") for name in taken)
+        settings = read_settings(folder) if has_variants else None
+        longer = variant_folder(folder, settings).name if settings else None
+        names[folder] = longer if longer in taken and longer is not None else folder.name
+    return names
 
 
 def read_result(folder: Path) -> Evaluation:

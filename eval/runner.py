@@ -8,8 +8,10 @@ dead or left without items costs time at worst, and no collective or time-out is
 import json
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -25,32 +27,59 @@ from trapezia.files import atomic_file
 from trapezia.ranks import current_ranks
 from trapezia.stopping import StopRequest
 
+# What a job may do with the folder that it is given, if that is taken:
+#   named      replace the result there, which is set aside
+#   shared     replace only the same variant, and otherwise go beside it
+#   protected  replace nothing, and refuse
+#   reserved   go beside it, even while it is empty
+Claim = Literal["named", "shared", "protected", "reserved"]
+
 
 def run_job(
-    job: Job[Item], subject: Subject, folder: Path, stop: StopRequest | None = None
+    job: Job[Item], subject: Subject, folder: Path, stop: StopRequest | None = None, *, claim: Claim = "named"
 ) -> Evaluation | None:
     """Finish the job in `folder`, from wherever it stands. Ranks other than the first return None."""
     settings = _settings(job, subject)
     if not job.batches:
         raise UserError(f"{job.data['source']} gives {job.evaluator} nothing to evaluate.")
-    ranks = current_ranks()
+    ranks, destination = current_ranks(), _destination(folder, settings, claim)
     journal = Journal(folder, settings.key, ranks.rank)
     if not ranks.is_first:
-        _help(job, subject, folder, settings.key, journal, stop)
+        _help(job, subject, folder, settings, journal, stop)
         return None
 
-    present = results.read_result(folder) if results.is_finished(folder) else None
-    if present is not None and present.key == settings.key:
-        console.log(f"{folder} is already finished.")
+    if (present := results.read_settings(destination)) and present.key == settings.key:
+        console.log(f"{destination} is already finished.")
         journal.remove()
-        return present
+        return results.read_result(destination)
     _check_writable(folder)
-    if results.is_finished(earlier := folder / results.EARLIER_FOLDER / settings.key):
-        journal.records |= {record["item"]: record for record in results.read_result(earlier).records}
+    for place in (folder, destination):
+        if results.is_finished(earlier := place / results.EARLIER_FOLDER / settings.key):
+            journal.records |= {record["item"]: record for record in results.read_result(earlier).records}
     records = _measure_all(job, subject, journal, stop)
-    evaluation = _publish(job, settings, records, folder)
+    # Chosen again, since another evaluation may have finished meanwhile.
+    evaluation = _publish(job, settings, records, _destination(folder, settings, claim))
     journal.remove()
+    with suppress(OSError):
+        folder.rmdir()  # if it held only the journal
     return evaluation
+
+
+def _destination(folder: Path, settings: Settings, claim: Claim) -> Path:
+    if claim == "named":
+        return folder
+    present, beside = results.read_settings(folder), results.variant_folder(folder, settings)
+    if present and present.key == settings.key:
+        return folder
+    if claim == "protected":
+        if present:
+            raise UserError(
+                f"{folder} holds a study's result, on other data or settings. Leave out --name and --out, "
+                "or name another folder."
+            )
+        return folder
+    is_taken = present.variant != settings.variant if present else results.is_finished(beside)
+    return beside if is_taken or claim == "reserved" else folder
 
 
 def _settings(job: Job[Item], subject: Subject) -> Settings:
@@ -100,23 +129,28 @@ def _measure_all(
 
 
 def _help(
-    job: Job[Item], subject: Subject, folder: Path, key: str, journal: Journal, stop: StopRequest | None
+    job: Job[Item],
+    subject: Subject,
+    folder: Path,
+    settings: Settings,
+    journal: Journal,
+    stop: StopRequest | None,
 ) -> None:
     """Measure this rank's share, unless the first rank gets there first."""
     ranks = current_ranks()
     for batch in job.batches[ranks.rank :: ranks.world_size]:
         if batch.keys() <= journal.records.keys():
             continue
-        if results.holds(folder, key):
+        if results.holds(folder, settings):
             break
         journal.refresh()
         records = _measure(job, subject, batch, journal, stop)
         try:
             journal.append(records)
         except OSError:
-            if not results.holds(folder, key):
+            if not results.holds(folder, settings):
                 raise
-    if results.holds(folder, key):
+    if results.holds(folder, settings):
         journal.remove()
 
 

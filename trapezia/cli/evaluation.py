@@ -18,13 +18,15 @@ from trapezia.eval import options
 from trapezia.eval.checkpoints import default_name, every_checkpoint, result_folder
 from trapezia.eval.job import Job
 from trapezia.eval.options import DEFAULT_BATCH_SIZE, SubjectOptions, given_path
-from trapezia.eval.results import Evaluation
+from trapezia.eval.results import RESULT_FILE, Evaluation
 from trapezia.ranks import current_ranks
 from trapezia.runs import step_name
 from trapezia.stopping import stop_requests
 from trapezia.tables import Table
+from trapezia.train.study.folder import StudyFolder
 
 if TYPE_CHECKING:
+    from trapezia.eval.runner import Claim
     from trapezia.eval.subject import Subject
 
 
@@ -43,7 +45,11 @@ def add_evaluation_flags(
     add_checkpoint_flags(parser)
     add("--all_checkpoints", action="store_true", help="Evaluate every checkpoint of the run.")
     if limit:
-        add("--limit", type=int, help=f"At most this many {limit}. The result is marked as cut short.")
+        add(
+            "--limit",
+            type=int,
+            help=f"At most this many {limit}, spread over the data. The result is marked as cut short.",
+        )
     if intervention:
         add("--intervention", help=intervention)
     add("--name", help="The name of the result's folder, in RUN/eval/step-N or else evaluations/MODEL.")
@@ -88,7 +94,7 @@ def add_source_flags(parser: ArgumentParser, default: str) -> None:
     add("--subset", help="The subset of a hub data set.")
     add("--split", help="The split of a hub data set.")
     add("--revision", help="The revision of a hub data set.")
-    add("--encoding", help="Of files with no byte-order mark. By default UTF-8, or else a guess.")
+    add("--encoding", help="The encoding of the files, if not UTF-8.")
 
 
 def add_shuffle_flag(parser: ArgumentParser) -> None:
@@ -130,9 +136,8 @@ def evaluate(args: Namespace, plan: Callable[[Subject], Job[Any]]) -> Result:
                 jobs[tokenizer] = plan(subject)
             job = jobs[tokenizer]
             name = args.name or default_name(job.name, chosen.intervention, job.limit)
-            return _result(
-                run_job(job, subject, out or result_folder(args.checkpoint, checkpoint, name), stop)
-            )
+            folder = out or result_folder(args.checkpoint, checkpoint, name)
+            return _result(run_job(job, subject, folder, stop, claim=_claim(args, folder)))
 
         if not args.all_checkpoints:
             checkpoint = locate(args.checkpoint)
@@ -152,6 +157,24 @@ def evaluate(args: Namespace, plan: Callable[[Subject], Job[Any]]) -> Result:
             finished[step] = finish(subject, checkpoint, out and out / step_name(step))
             del subject  # Frees the device for the next.
     return _by_step(finished, unreadable)
+
+
+def _claim(args: Namespace, folder: Path) -> Claim:
+    """Only a study's own step may replace a result that the study names."""
+    is_named = args.name or args.out
+    if "TRAPEZIA_STUDY" not in os.environ and _is_study_result(folder):
+        return "protected" if is_named else "reserved"
+    return "named" if is_named else "shared"
+
+
+def _is_study_result(folder: Path) -> bool:
+    folder = folder.resolve()
+    for study in map(StudyFolder, folder.parents):
+        if any(map(folder.is_relative_to, (study.runs, study.smoke.runs))) and study.description.is_file():
+            from trapezia.train.study.opening import read_steps
+
+            return any(Path(step.output) == folder / RESULT_FILE for step in read_steps(study))
+    return False
 
 
 def _share_node() -> None:
