@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from trapezia import console
 from trapezia.data.sources import Source, describe, read_documents
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
+from trapezia.eval.job import spread_over
 from trapezia.eval.options import WindowProtocol
 from trapezia.eval.results import fingerprint
 
@@ -22,11 +23,16 @@ TEXTS_AT_ONCE = 16
 @dataclass(frozen=True)
 class Books:
     tokens: Sequence[np.ndarray]  # whole books in source order, with no BOS or EOS
+    sizes: Sequence[np.ndarray]  # the bytes of the book's own text that each token stands for
     data: dict[str, Any]  # source, fingerprint
     name: str  # for messages
 
     def longest(self) -> int:
         return max(map(len, self.tokens), default=0)
+
+    def window(self, book: int, start: int, length: int) -> "Window":
+        span = slice(start, start + length)
+        return Window(book, start, self.tokens[book][span], self.sizes[book][span])
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Window:
     book: int  # position in the source
     start: int
     tokens: np.ndarray
+    sizes: np.ndarray
 
     @property
     def length(self) -> int:
@@ -46,37 +53,39 @@ class Window:
 
 def read_books(source: Source, tokenizer: Tokenizer) -> Books:
     texts = [document.text for document in read_documents(source)]
-    tokens = []
+    tokens, sizes = [], []
     with console.progress("tokenising books", len(texts)) as progress:
-        for ids in encode_each(texts, tokenizer):
-            tokens.append(np.asarray(ids, dtype=np.int32))
+        for ids, counts in encode_each(texts, tokenizer):
+            tokens.append(np.array(ids))  # SentencePiece's is read-only, which torch minds
+            sizes.append(counts)
             progress.advance()
     data = {"source": describe(source), "fingerprint": fingerprint(texts)}
-    return Books(tokens, data, " ".join(map(str, source.locations)))
+    return Books(tokens, sizes, data, " ".join(map(str, source.locations)))
 
 
-def encode_each(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """A few texts at a time, since lists of ids take ten times the memory of arrays."""
+def encode_each(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each text's ids and their sizes in bytes. A few texts at a time, to bound the tokenizer's memory."""
     remaining = iter(texts)
     while some := list(islice(remaining, TEXTS_AT_ONCE)):
-        yield from tokenizer.encode_batch(some)
+        yield from tokenizer.encode_with_bytes(some)
 
 
 def select_windows(
     books: Books, protocol: WindowProtocol, limit: int | None = None
 ) -> dict[int, list[Window]]:
-    """The protocol's windows by length, at most `limit` of each."""
+    """The protocol's windows by length, at most `limit` of each, for which the books take turns."""
     if protocol.name == "strided":
         windows = {length: strided_windows(books, length) for length in protocol.lengths}
     else:
         spans = probe_spans(books, max(protocol.lengths), protocol.books, protocol.seed)
         windows = {
-            length: [
-                Window(span.book, span.start + span.length - length, span.tokens[-length:]) for span in spans
-            ]
+            length: [books.window(span.book, span.start + span.length - length, length) for span in spans]
             for length in protocol.lengths
         }
-    return {length: found[:limit] for length, found in windows.items()}
+    return {
+        length: spread_over([list(own) for _, own in groupby(found, lambda window: window.book)], limit)
+        for length, found in windows.items()
+    }
 
 
 def strided_windows(books: Books, length: int) -> list[Window]:
@@ -86,7 +95,7 @@ def strided_windows(books: Books, length: int) -> list[Window]:
     for book, tokens in enumerate(books.tokens):
         room = len(tokens) - length
         stride = max(LEAST_STRIDE, room // WINDOWS_PER_BOOK)
-        windows += [Window(book, start, tokens[start : start + length]) for start in range(0, room, stride)]
+        windows += [books.window(book, start, length) for start in range(0, room, stride)]
     return windows
 
 
@@ -101,7 +110,7 @@ def probe_spans(books: Books, length: int, count: int, seed: int) -> list[Window
     for book in sorted(random.choice(eligible, min(count, len(eligible)), replace=False).tolist()):
         tokens = books.tokens[book]
         start = int(random.integers(len(tokens) - length + 1))
-        spans.append(Window(book, start, tokens[start : start + length]))
+        spans.append(books.window(book, start, length))
     return spans
 
 

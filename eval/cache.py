@@ -5,6 +5,7 @@ import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
+from trapezia.data import hub
 from trapezia.errors import UserError
 from trapezia.files import write_json
 
@@ -27,9 +28,13 @@ def download_json(url: str, path: Path, alternative: str) -> None:
     advice = f"Run trapezia fetch where there is a network, or {alternative}."
     if constants.HF_HUB_OFFLINE:
         raise UserError(f"{path.name} is not staged, and HF_HUB_OFFLINE is set. {advice}")
-    try:
+
+    def fetch() -> object:
         with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-            value = json.load(response)
+            return json.load(response)
+
+    try:
+        value = hub.with_retries(fetch, url, first_contact=True)
     except (OSError, HTTPException, ValueError) as error:
         raise UserError(f"{url} could not be downloaded ({error}). {advice}") from error
     write_json(path, value)

@@ -1,12 +1,11 @@
 """Perplexity of a corpus by position, with the state carried along each stream."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from trapezia.data.tokenizer import Tokenizer
 from trapezia.eval.job import Job, Summary, in_batches
 from trapezia.eval.likelihood import score_ends
 from trapezia.eval.perplexity import bits_per_byte, cell, perplexity
@@ -27,7 +26,7 @@ def corpus_job(
         name=f"corpus-{name}" if name else "corpus",
         protocol={"corpus": name or "custom", "layout": found.layout, "length": length, "bin": width},
         data=found.data,
-        batches=in_batches(((str(index), stream) for index, stream in enumerate(found.streams)), batch_size),
+        batches=in_batches(found.streams.items(), batch_size),
         measure=partial(_measure, bins),
         summarise=partial(_summarise, name or "the text", bins),
         limit=limit,
@@ -36,9 +35,10 @@ def corpus_job(
 
 def _measure(bins: Sequence[range], subject: Subject, streams: Sequence[Stream]) -> list[Record]:
     rows = [stream() for stream in streams]
+    found = score_ends(subject, [row[:, 0] for row in rows], [len(row) - 1 for row in rows])
     records = []
-    for row, scores in zip(rows, score_ends(subject, rows, [len(row) - 1 for row in rows]), strict=True):
-        sizes = _token_sizes(subject.tokenizer)[row[1:]]
+    for row, scores in zip(rows, found, strict=True):
+        sizes = row[1:, 1]
         fields = {"nll": scores.nll, "tokens": np.ones_like(sizes), "bytes": sizes}
         records.append(
             {
@@ -47,12 +47,6 @@ def _measure(bins: Sequence[range], subject: Subject, streams: Sequence[Stream])
             }
         )
     return records
-
-
-@lru_cache(maxsize=1)
-def _token_sizes(tokenizer: Tokenizer) -> np.ndarray:
-    """The bytes of every id. Asking for each target would take a microsecond a token from the device."""
-    return np.array(tokenizer.token_bytes(range(tokenizer.vocab_size)))
 
 
 def _summarise(name: str, bins: Sequence[range], records: list[Record], _folder: Path) -> Summary:

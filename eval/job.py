@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -53,6 +55,26 @@ def in_batches(items: Iterable[tuple[str, Item]], size: int) -> list[dict[str, I
     """Cut named items into batches of at most `size`."""
     pairs = list(items)
     return [dict(pairs[start : start + size]) for start in range(0, len(pairs), size)]
+
+
+def spread(items: Sequence[Item], limit: int | None, seed: int = 0) -> list[Item]:
+    """At most `limit` items, in order: one from each of as many equal stretches, alike for every model."""
+    if limit is None or limit >= len(items):
+        return list(items)
+    # Drawn within each stretch, since a fixed stride would take one class of data that alternates.
+    draw = random.Random(seed).random
+    edges = pairwise(len(items) * part // max(limit, 1) for part in range(limit + 1))
+    return [items[start + int(draw() * (stop - start))] for start, stop in edges]
+
+
+def spread_over(groups: Sequence[Sequence[Item]], limit: int | None) -> list[Item]:
+    """As `spread`, with the groups taking turns: none gives a second item before each has given one."""
+    quotas, left = [0] * len(groups), sum(map(len, groups)) if limit is None else limit
+    while left and (unspent := [index for index, group in enumerate(groups) if quotas[index] < len(group)]):
+        for index in spread(unspent, left):
+            quotas[index] += 1
+            left -= 1
+    return [item for index, group in enumerate(groups) for item in spread(group, quotas[index], index)]
 
 
 def mean_label(tasks: int, in_protocol: int) -> str:

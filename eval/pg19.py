@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trapezia.eval.books import Books, Window, select_windows
 from trapezia.eval.job import Job, Summary, in_batches
 from trapezia.eval.likelihood import score_ends
@@ -47,19 +45,19 @@ def measure_windows(subject: Subject, windows: Sequence[Window], scored: int) ->
     """Score the last tokens of windows of one length, each from a zero state."""
     found = score_ends(subject, [window.tokens for window in windows], [scored] * len(windows))
     return [
-        window_record(subject, window, float(scores.nll.sum()), scored)
+        window_record(window, float(scores.nll.sum()), scored)
         for window, scores in zip(windows, found, strict=True)
     ]
 
 
-def window_record(subject: Subject, window: Window, nll: float, scored: int) -> Record:
+def window_record(window: Window, nll: float, scored: int) -> Record:
     return {
         "book": window.book,
         "length": window.length,
         "start": window.start,
         "nll": nll,
         "tokens": scored,
-        "bytes": int(np.sum(subject.tokenizer.token_bytes(window.tokens[-scored:].tolist()))),
+        "bytes": int(window.sizes[-scored:].sum()),
     }
 
 

@@ -1,10 +1,10 @@
 """Cut a corpus into the token streams that `eval corpus` scores."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from trapezia.errors import UserError
 from trapezia.eval.books import encode_each
 from trapezia.eval.cache import cache_folder
 from trapezia.eval.corpora import VALIDATION_TOKENS, Corpus
+from trapezia.eval.job import spread, spread_over
+from trapezia.eval.perplexity import stored_token_sizes
 from trapezia.eval.results import fingerprint
 from trapezia.files import atomic_file
 from trapezia.ranks import current_ranks
@@ -26,55 +28,75 @@ GROUP_DOCUMENTS = 1_000
 # Groups with so much text are tokenised once, and kept on disk instead of in every rank's memory.
 CACHED_CHARACTERS = 2_000_000
 TOKEN = np.dtype("<u4")
+ROW_BYTES = 2 * TOKEN.itemsize
 
-Reader = Callable[[int, int], np.ndarray]  # (start, count) -> tokens
+# A row for each token: its id, and the bytes of the text that it stands for.
+Reader = Callable[[int, int], np.ndarray]  # (start, count) -> (count, 2)
 Stream = Callable[[], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Streams:
-    streams: Sequence[Stream]
+    streams: Mapping[str, Stream]  # by name
     layout: str  # "groups" or "validation"
     data: dict[str, Any]  # source, fingerprint
 
 
 def grouped_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
     """Each group of documents is joined and cut into streams of `length` tokens. Its remainder is dropped."""
-    ranks = current_ranks()
-    if ranks.world_size > 1 and limit is None:
+    groups, digests = _cut_groups(corpus, tokenizer, length, limit)
+    if limit is None:
+        streams = {str(number): each for number, each in enumerate(chain.from_iterable(groups.values()))}
+    else:  # The groups that were passed over have unknown counts.
+        named = [
+            [(f"{group}/{place}", each) for place, each in enumerate(own)] for group, own in groups.items()
+        ]
+        streams = dict(spread_over(named, limit))
+    return Streams(
+        streams, "groups", {"source": describe(corpus.source), "fingerprint": fingerprint(digests)}
+    )
+
+
+def _cut_groups(
+    corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None
+) -> tuple[dict[int, list[Stream]], list[str]]:
+    """The streams of each group by its number, and every group's digest. A limit spares tokenising most."""
+    ranks, chosen = current_ranks(), None
+    if limit is not None:
+        chosen = set(spread(range(sum(1 for _ in _groups(corpus))), limit))
+    elif ranks.world_size > 1:
         # Each rank fills its share of the cache first, and then finds the other shares there.
         for texts in islice(_groups(corpus), ranks.rank, None, ranks.world_size):
             _tokens(texts, tokenizer)
-    streams: list[Stream] = []
-    digests, most = [], 0
+    groups: dict[int, list[Stream]] = {}
+    digests, most, owed = [], 0, 0
     with console.progress("tokenising documents", None) as progress:
-        for texts in _groups(corpus):
-            read, count = _tokens(texts, tokenizer)
-            streams += [partial(read, start, length) for start in range(0, count - length + 1, length)]
+        for number, texts in enumerate(_groups(corpus)):
             digests.append(fingerprint(texts))
-            most = max(most, count)
+            owed += chosen is None or number in chosen
+            if owed:  # A group that is too short for a stream hands its turn to the next.
+                read, count = _tokens(texts, tokenizer)
+                groups[number] = [partial(read, at, length) for at in range(0, count - length + 1, length)]
+                most, owed = max(most, count), owed - bool(groups[number])
             progress.advance(len(texts))
-            if limit is not None and len(streams) >= limit:
-                break
-    if not streams:
+    if limit is not None and sum(map(len, groups.values())) < limit and len(groups) < len(digests):
+        return _cut_groups(corpus, tokenizer, length, None)
+    if not any(groups.values()):
         raise UserError(
             f"{corpus.place} gives no stream of {length:,} tokens: its largest group of documents has "
             f"{most:,}. Ask for a shorter --length, or give more text."
         )
-    return Streams(
-        streams[:limit], "groups", {"source": describe(corpus.source), "fingerprint": fingerprint(digests)}
-    )
+    return groups, digests
 
 
 def leading_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
     """The first documents of a training corpus, which `prepare` holds out for validation."""
-    wanted = VALIDATION_TOKENS if limit is None else min(VALIDATION_TOKENS, limit * length + 1)
-    documents = [np.empty(0, TOKEN)]
-    with console.progress("tokenising", wanted) as progress:
+    documents = [np.empty((0, 2), TOKEN)]
+    with console.progress("tokenising", VALIDATION_TOKENS) as progress:
         for document in _documents(corpus.texts(), tokenizer):
             documents.append(document)
-            progress.advance(min(len(document), wanted - progress.done))
-            if progress.done == wanted:
+            progress.advance(min(len(document), VALIDATION_TOKENS - progress.done))
+            if progress.done == VALIDATION_TOKENS:
                 break
     tokens = np.concatenate(documents)
     return _validation(
@@ -89,7 +111,12 @@ def prepared_streams(folder: Path, tokenizer: Tokenizer, length: int, limit: int
         raise UserError(
             f"{folder} was prepared with another tokenizer than the model's. Give --data the text itself."
         )
-    read, count = partial(dataset.read, "validation"), dataset.tokens("validation")
+    sizes, count = stored_token_sizes(tokenizer, folder), dataset.tokens("validation")
+
+    def read(start: int, count: int) -> np.ndarray:
+        ids = dataset.read("validation", start, count)
+        return np.stack([ids, sizes[ids]], axis=1)
+
     return _validation(read, count, length, limit, str(folder.resolve()), str(folder))
 
 
@@ -99,10 +126,10 @@ def _validation(read: Reader, count: int, length: int, limit: int | None, source
         raise UserError(
             f"{place} has no validation tokens. Prepare it with --validation_tokens, or name text."
         )
-    starts = range(0, count - 1, length)[:limit]
-    streams = [partial(read, start, min(length + 1, count - start)) for start in starts]
+    starts = spread(range(0, count - 1, length), limit)
+    streams = {str(start // length): partial(read, start, min(length + 1, count - start)) for start in starts}
     # Of the tokens alone, so that it is the same whatever training text follows them.
-    contents = fingerprint(stream().astype(TOKEN).data for stream in streams)
+    contents = fingerprint(stream()[:, 0].astype(TOKEN).data for stream in streams.values())
     return Streams(streams, "validation", {"source": source, "fingerprint": contents})
 
 
@@ -115,12 +142,12 @@ def _groups(corpus: Corpus) -> Iterator[list[str]]:
 def _tokens(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Reader, int]:
     if sum(map(len, texts)) >= CACHED_CHARACTERS:
         key = fingerprint([tokenizer.fingerprint, str(tokenizer.eos_id), *texts])
-        path = cache_folder("corpus-tokens") / f"{key}.u32"
+        path = cache_folder("corpus-tokens") / f"{key}-sized.u32"
         with suppress(OSError):  # A cache that cannot be written only costs memory.
             if not path.is_file():
                 with atomic_file(path) as draft:
                     np.concatenate([*_documents(texts, tokenizer)]).tofile(draft)
-            return partial(_read_file, path), path.stat().st_size // TOKEN.itemsize
+            return partial(_read_file, path), path.stat().st_size // ROW_BYTES
     tokens = np.concatenate([*_documents(texts, tokenizer)])
     return partial(_slice, tokens), len(tokens)
 
@@ -128,7 +155,8 @@ def _tokens(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Reader, int]:
 def _documents(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     if tokenizer.eos_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no EOS token to put after each document.")
-    return (np.array([*ids, tokenizer.eos_id], TOKEN) for ids in encode_each(texts, tokenizer))
+    end = np.array([[tokenizer.eos_id, 0]], TOKEN)
+    return (np.vstack([np.stack(each, axis=1).astype(TOKEN), end]) for each in encode_each(texts, tokenizer))
 
 
 def _slice(tokens: np.ndarray, start: int, count: int) -> np.ndarray:
@@ -136,4 +164,4 @@ def _slice(tokens: np.ndarray, start: int, count: int) -> np.ndarray:
 
 
 def _read_file(path: Path, start: int, count: int) -> np.ndarray:
-    return np.fromfile(path, TOKEN, count, offset=start * TOKEN.itemsize)
+    return np.fromfile(path, TOKEN, 2 * count, offset=start * ROW_BYTES).reshape(-1, 2)

@@ -53,6 +53,13 @@ def imported_code(module: ModuleType) -> dict[str, SourceFile]:
     return dict(files)
 
 
+def code_digests(module: ModuleType, *, itself: bool = True) -> list[str]:
+    """A digest of each file of `imported_code`, whatever the module is called."""
+    files = imported_code(module)
+    own = files.pop(module.__name__, None)
+    return [file.digest for file in (own if itself else None, *files.values()) if file]
+
+
 def _is_current(name: str, file: SourceFile) -> bool:
     if (module := sys.modules.get(name)) is None or module.__spec__ is file.spec:
         return True
@@ -62,7 +69,7 @@ def _is_current(name: str, file: SourceFile) -> bool:
 def _follow_imports(module: ModuleType, known: dict[str, SourceFile]) -> dict[str, SourceFile]:
     package = module.__name__.partition(".")[0]
     files: dict[str, SourceFile] = {}
-    waiting, seen = _with_parents(module.__name__), set()
+    waiting, seen = _with_parents(module.__name__), set[str]()
     while waiting:
         if (name := waiting.pop()) in seen:
             continue

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 from trapezia.data.tokenizer import Tokenizer
-from trapezia.eval.job import Job, Summary, in_batches
+from trapezia.eval.job import Job, Summary, in_batches, spread
 from trapezia.eval.likelihood import continue_prompts
 from trapezia.eval.longbench.examples import Benchmark, Example
 from trapezia.eval.longbench.metrics import CodeRatio
@@ -28,7 +28,7 @@ def longbench_job(
     batch_size: int,
     limit: int | None = None,
 ) -> Job[Example]:
-    examples = {task: found[:limit] for task, found in benchmark.examples.items()}
+    examples = {task: spread(found, limit) for task, found in benchmark.examples.items()}
     # The prompts count as data: with others, the model has read other text.
     contents = (
         json.dumps([asdict(prompts[task]), asdict(example)])
@@ -46,7 +46,7 @@ def longbench_job(
             for batch in in_batches(((example.name, example) for example in found), batch_size)
         ],
         measure=partial(_measure, prompts, max_prompt_tokens, code_ratio),
-        summarise=partial(_summarise, benchmark, code_ratio),
+        summarise=partial(_summarise, replace(benchmark, examples=examples), code_ratio),
         limit=limit,
     )
 
@@ -98,7 +98,7 @@ def _measure(
 def _summarise(benchmark: Benchmark, code_ratio: CodeRatio, records: list[Record], folder: Path) -> Summary:
     for task, examples in benchmark.examples.items():
         predictions = [record["prediction"] for record in records if record["task"] == task]
-        references = [example.reference for example in examples[: len(predictions)]]
+        references = [example.reference for example in examples]
         write_predictions(folder / PREDICTIONS_FOLDER, task, predictions, references)
     notes = []
     if plain := sum(not name.lower().startswith(f"{task}_e.") for task, name in benchmark.files.items()):

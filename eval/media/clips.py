@@ -1,6 +1,6 @@
 """Documents whose clips are read only when they are scored, from a file or from a prepared set."""
 
-import os
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -10,19 +10,16 @@ import numpy as np
 import torch
 
 from trapezia.data.batch import Batch
+from trapezia.data.digests import file_digests
 from trapezia.data.media.clips import Clip, lay_out
 from trapezia.data.media.parts import MediaPart, unreadable
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import UserError
-from trapezia.eval.results import fingerprint
 from trapezia.eval.subject import Subject
 
 if TYPE_CHECKING:
     from trapezia.data.media.encoding import Encoder
 
-# Uncompressed recordings of one length may differ only in a short event, so samples cannot tell them apart.
-READ_WHOLE_BYTES = 1 << 24
-SAMPLED_BYTES = 1 << 20  # from each of a larger file's start, middle and end
 REMEMBERED_CLIPS = 16  # neighbouring items often ask about one clip
 
 
@@ -134,13 +131,10 @@ def _encoder(recipe: MediaRecipe) -> "Encoder":
 
 
 def _origin(part: MediaPart) -> str:
-    """A fingerprint of the file. Every rank takes it, and a benchmark is many gigabytes."""
-    size = part.check_file().st_size
+    """The `fingerprint` of the file's bytes, from a cached digest: a benchmark is many gigabytes."""
+    part.check_file()
     try:
-        with part.path.open("rb") as file:
-            if size <= READ_WHOLE_BYTES:
-                return fingerprint([file.read()])
-            starts = 0, size // 2, size - SAMPLED_BYTES
-            return fingerprint([str(size), *(os.pread(file.fileno(), SAMPLED_BYTES, at) for at in starts)])
+        [digest] = file_digests([part.path]).values()
     except OSError as error:
         raise unreadable(part.path, error) from error
+    return hashlib.sha256(bytes.fromhex(digest)).hexdigest()[:16]

@@ -1,6 +1,6 @@
 """Perplexity of the text in media documents, each read whole from a zero state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +9,33 @@ from trapezia.errors import UserError
 from trapezia.eval.job import Job, Summary, in_batches
 from trapezia.eval.likelihood import score_documents
 from trapezia.eval.media.clips import LazyDocument, clips_in, contents, laid_out, with_clips_shuffled
+from trapezia.eval.media.documents import Document
 from trapezia.eval.perplexity import bits_per_byte, cell, perplexity
 from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.statistics import ratio_interval
 from trapezia.eval.subject import Subject
 from trapezia.tables import Table
 
-Item = tuple[LazyDocument, LazyDocument | None]  # a document, and the same with other clips
+Item = tuple[Document, LazyDocument | None]  # a document, and the same with other clips
 
 
 def media_corpus_job(
-    documents: Sequence[LazyDocument],
+    documents: Mapping[int, Document],
     source: Any,
     *,
     shuffle_media: bool,
     batch_size: int,
     limit: int | None = None,
 ) -> Job[Item]:
-    controls = with_clips_shuffled(documents) if shuffle_media else [None] * len(documents)
-    items: list[Item] = list(zip(documents, controls, strict=True))
+    parts = [document.parts for document in documents.values()]
+    controls = with_clips_shuffled(parts) if shuffle_media else [None] * len(parts)
+    items: list[Item] = list(zip(documents.values(), controls, strict=True))
     return Job(
         evaluator="corpus",
         name="corpus-media",
         protocol={"corpus": "media", "layout": "documents", "shuffle_media": shuffle_media},
-        data={"source": source, "fingerprint": fingerprint(contents(documents))},
-        batches=in_batches(((str(index), item) for index, item in enumerate(items)), batch_size),
+        data={"source": source, "fingerprint": fingerprint(contents(parts))},
+        batches=in_batches(zip(map(str, documents), items, strict=True), batch_size),
         measure=_measure,
         summarise=_summarise,
         limit=limit,
@@ -42,16 +44,15 @@ def media_corpus_job(
 
 def _measure(subject: Subject, items: Sequence[Item]) -> list[Record]:
     """The figures are lists of one bin, as those of a corpus of text are lists by bin."""
-    rows = [laid_out(subject, document) for document, _ in items]
+    rows = [laid_out(subject, document.parts) for document, _ in items]
     records = []
     for (document, _), row, scores in zip(items, rows, score_documents(subject, rows), strict=True):
-        targets = row.targets[row.targets != NO_LOSS].tolist()
         records.append(
             {
                 "nll": [scores.nll.sum().item()],
-                "tokens": [len(targets)],
-                "bytes": [sum(subject.tokenizer.token_bytes(targets))],
-                "clip": " ".join(clip.origin for clip in clips_in(document)),
+                "tokens": [int((row.targets != NO_LOSS).sum())],
+                "bytes": [document.size],
+                "clip": " ".join(clip.origin for clip in clips_in(document.parts)),
             }
         )
     if controls := [laid_out(subject, control) for _, control in items if control is not None]:

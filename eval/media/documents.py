@@ -1,8 +1,8 @@
 """Media documents to score or to continue: those that files list, or a prepared set's validation split."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +17,14 @@ from trapezia.data.reading import Reader
 from trapezia.data.sources import Source
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
+from trapezia.eval.job import spread
 from trapezia.eval.media.clips import LazyClip, LazyDocument, clip_in_file, fitted, recipe_of
 from trapezia.eval.media.recipes import check_same_media
+from trapezia.eval.perplexity import stored_token_sizes
 from trapezia.eval.results import fingerprint
 from trapezia.eval.subject import Subject
+
+Choose = Callable[[range], Sequence[int]]
 
 
 def tokenised(
@@ -33,26 +37,51 @@ def tokenised(
     ]
 
 
+@dataclass(frozen=True)
+class Document:
+    parts: LazyDocument
+    size: int  # bytes of the text that is scored, which is all but a first token
+
+
 def documents_of(data: Path | Source, subject: Subject, limit: int | None) -> list[LazyDocument]:
     """The first `limit`. A path is a prepared set."""
-    return _prepared(data, subject, limit) if isinstance(data, Path) else _listed(data, subject, limit)
+    found = _read(data, subject, lambda numbers: numbers[:limit])
+    return [document.parts for document in found.values()]
 
 
-def _listed(source: Source, subject: Subject, limit: int | None) -> list[LazyDocument]:
-    """Those that are not blank, each with EOS after it."""
-    recipe_of(subject)
-    tokenizer = subject.tokenizer
-    end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
-    entries = read_media_documents(list_quietly(source), source.text_field, Reader(source.encoding))
-    documents: list[LazyDocument] = []
-    with console.progress("listing documents", None) as progress:
-        for entry in islice((each for each in map(_checked, entries) if each.parts), limit):
-            documents.append([*tokenised(entry.parts, tokenizer, entry.where), end])
+def scored_documents(data: Path | Source, subject: Subject, limit: int | None) -> dict[int, Document]:
+    """At most `limit` from all over the data, by their number."""
+    return _read(data, subject, partial(spread, limit=limit))
+
+
+def _read(data: Path | Source, subject: Subject, choose: Choose) -> dict[int, Document]:
+    count, read = _prepared(data, subject) if isinstance(data, Path) else _listed(data, subject)
+    numbers, documents = choose(range(count)), {}
+    with console.progress("reading documents", len(numbers)) as progress:
+        for number in numbers:
+            documents[number] = read(number)
             progress.advance()
     return documents
 
 
-def _prepared(folder: Path, subject: Subject, limit: int | None) -> list[LazyDocument]:
+def _listed(source: Source, subject: Subject) -> tuple[int, Callable[[int], Document]]:
+    """Those that are not blank, each with EOS after it."""
+    recipe_of(subject)
+    tokenizer = subject.tokenizer
+    end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
+    listed = read_media_documents(list_quietly(source), source.text_field, Reader(source.encoding))
+    entries = [entry for entry in listed if isinstance(entry, Bad) or entry.parts]
+
+    def read(number: int) -> Document:
+        entry = _checked(entries[number])
+        texts = tokenizer.encode_with_bytes([part for part in entry.parts if isinstance(part, str)])
+        size = _scored_bytes([sizes for _, sizes in texts], opens_with_text=isinstance(entry.parts[0], str))
+        return Document([*tokenised(entry.parts, tokenizer, entry.where), end], size)
+
+    return len(entries), read
+
+
+def _prepared(folder: Path, subject: Subject) -> tuple[int, Callable[[int], Document]]:
     """Only their text stays in memory."""
     dataset = open_media_dataset(folder)
     _check_fit(dataset, subject)
@@ -60,17 +89,23 @@ def _prepared(folder: Path, subject: Subject, limit: int | None) -> list[LazyDoc
         raise UserError(
             f"{folder} was prepared with another tokenizer than the model's. Give --data its list of media."
         )
-    if not (indices := range(dataset.documents("validation"))[:limit]):
+    if not (count := dataset.documents("validation")):
         raise UserError(
             f"{folder} has no validation documents. Prepare it with --validation_tokens, or give --data a "
             "list of media."
         )
-    documents = []
-    with console.progress("reading documents", len(indices)) as progress:
-        for index in indices:
-            documents.append(_deferred(dataset, index))
-            progress.advance()
-    return documents
+    sizes = stored_token_sizes(subject.tokenizer, folder)
+
+    def read(number: int) -> Document:
+        parts = _deferred(dataset, number)
+        texts = [sizes[part] for part in parts if isinstance(part, np.ndarray)]
+        return Document(parts, _scored_bytes(texts, opens_with_text=isinstance(parts[0], np.ndarray)))
+
+    return count, read
+
+
+def _scored_bytes(texts: Sequence[np.ndarray], *, opens_with_text: bool) -> int:
+    return int(sum(sizes.sum() for sizes in texts) - (texts[0][:1].sum() if opens_with_text else 0))
 
 
 def _checked(entry: Entry | Bad) -> Entry:

@@ -1,9 +1,9 @@
 """Multiple-choice questions about clips, in MVBench's layout or with a `content` list."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from trapezia.data.media.documents import parse_content
 from trapezia.data.media.parts import MEDIA_TYPES, MediaPart, local_path
 from trapezia.data.reading import NOT_UNICODE, Reader
 from trapezia.errors import UserError
+from trapezia.eval.job import spread
 from trapezia.eval.options import CHOICE_TEMPLATE
 
 MOST_CANDIDATES = 1_000
@@ -56,25 +57,33 @@ def read_questions(
     limit: int | None = None,
     encoding: str | None = None,
 ) -> list[Question]:
-    """The first `limit` of each task. Clips are looked for in the `clips` folders, or beside their file."""
-    questions, counts = [], Counter[str]()
+    """At most `limit` of each task. Clips are looked for in the `clips` folders, or beside their file."""
+    records, places = [], defaultdict[str, list[int]](list)
     for path, where, record in _records(locations, encoding):
-        try:
+        with _blaming(where):
             if not isinstance(record, dict):
                 cause = record.cause if isinstance(record, Bad) else "it is not a JSON object"
                 raise UserError(f"{cause}.")
             task = _text(_field(record, "task") or path.name.split(".")[0], "task")
-            if counts[task] != limit:
-                opening, text = _prompt(record, task, template, clips or [path.parent])
-                questions.append(
-                    Question(f"{task}/{counts[task]}", task, where, opening, text, *_choices(record))
-                )
-                counts[task] += 1
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from error
+        records.append((f"{task}/{len(places[task])}", task, path, where, record))
+        places[task].append(len(records) - 1)
+    questions = []
+    for place in sorted(place for own in places.values() for place in spread(own, limit)):
+        name, task, path, where, record = records[place]
+        with _blaming(where):
+            opening, text = _prompt(record, task, template, clips or [path.parent])
+            questions.append(Question(name, task, where, opening, text, *_choices(record)))
     if not questions:
         raise UserError(f"{' '.join(locations)} holds no questions.")
     return questions
+
+
+@contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
 
 
 def _records(locations: Sequence[str], encoding: str | None) -> Iterator[tuple[Path, str, Any]]:

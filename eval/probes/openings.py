@@ -6,7 +6,7 @@ from trapezia.eval.books import Books, Window
 
 def openings(books: Books, length: int) -> list[Window]:
     found = [
-        Window(book, 0, tokens[:length]) for book, tokens in enumerate(books.tokens) if len(tokens) >= length
+        books.window(book, 0, length) for book, tokens in enumerate(books.tokens) if len(tokens) >= length
     ]
     if not found:
         raise UserError(

@@ -50,8 +50,8 @@ def layer_tasks(flags: Mapping[str, Any]) -> list[str]:
     return flags.get("tasks") or [task for task in LAYER_TASKS if flags.get(task)] or list(LAYER_TASKS)
 
 
-def lambada_source(data: Sequence[str] | None) -> Source:
+def lambada_source(data: Sequence[str] | None, encoding: str | None = None) -> Source:
     """The user's passages, or else the test set that lm-eval's lambada_openai reads."""
     if not data or list(data) == [LAMBADA]:
         return Source((LAMBADA,), "text", "default", "test")
-    return Source(tuple(data))
+    return Source(tuple(data), encoding=encoding)

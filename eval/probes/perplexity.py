@@ -128,7 +128,7 @@ def _measure(conditions: Conditions, scored: int, subject: Subject, trials: list
     rows = {name: row for row, name in enumerate(windows)}
     return [
         {"condition": trial.condition}
-        | window_record(subject, trial.window, losses[trial.condition][rows[trial.window.name]], scored)
+        | window_record(trial.window, losses[trial.condition][rows[trial.window.name]], scored)
         for trial in trials
     ]
 

@@ -3,12 +3,14 @@
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from trapezia import console
 from trapezia.data.sources import Source, describe, read_documents
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
+from trapezia.eval.job import spread, spread_over
 from trapezia.eval.probes.relations import URL, read_relations
 from trapezia.eval.results import fingerprint
 
@@ -45,7 +47,7 @@ class Questions:
 def lambada_questions(source: Source, tokenizer: Tokenizer, limit: int | None = None) -> Questions:
     passages = [document.text.rstrip() for document in read_documents(source)]
     items = []
-    for index, passage in enumerate(passages[:limit]):
+    for index, passage in spread(list(enumerate(passages)), limit):
         prompt = passage.rpartition(" ")[0].rstrip()
         if not prompt:
             raise UserError(
@@ -68,7 +70,8 @@ def relation_questions(
     facts = read_relations(locations)
     start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     items = []
-    for fact in sorted(facts, key=lambda fact: fact.index)[:limit]:
+    relations = [list(own) for _, own in groupby(facts, lambda fact: fact.relation)]
+    for fact in sorted(spread_over(relations, limit), key=lambda fact: fact.index):
         prompt, answer = _encode(tokenizer, fact.prompt, f" {fact.object}")
         name = f"relations/{fact.relation}/{fact.index}"
         items.append(Question(name, "relations", start + prompt, answer, fact.object))

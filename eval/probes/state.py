@@ -15,7 +15,7 @@ from trapezia.eval import plotting
 from trapezia.eval.books import Books, Window
 from trapezia.eval.intervention_limits import ending_at
 from trapezia.eval.interventions import removal
-from trapezia.eval.job import Job, Summary, in_batches
+from trapezia.eval.job import Job, Summary, in_batches, spread
 from trapezia.eval.probes.openings import openings
 from trapezia.eval.probes.options import NATIVE, NO_PHASE, require_scans
 from trapezia.eval.probes.published import published_state
@@ -56,7 +56,7 @@ def state_job(
         conditions[subject.intervention_text] = subject.intervention
     elif config.rotary_pairs:
         conditions["removal"] = removal
-    chosen = openings(books, lengths[-1])[:limit]
+    chosen = spread(openings(books, lengths[-1]), limit)
     trajectories = [[(f"{name}/{one.book}", Trajectory(one, name)) for one in chosen] for name in conditions]
     return Job(
         evaluator="probe state",

@@ -18,7 +18,8 @@ def checkpoint(tmp_path_factory):
 
 
 def counting_books(*lengths):
-    return Books([np.arange(length) + 10**6 * book for book, length in enumerate(lengths)], {}, "books")
+    tokens = [np.arange(length) + 10**6 * book for book, length in enumerate(lengths)]
+    return Books(tokens, [np.ones_like(each) for each in tokens], {}, "books")
 
 
 @pytest.mark.parametrize("condition", ["native", "removal", "tail_b"])

@@ -34,7 +34,7 @@ def configure(parser: ArgumentParser) -> None:
         default=CHOICE_TEMPLATE.replace("\n", r"\n"),
         help=r"The text between the clip and a candidate. \n is a new line.",
     )
-    add("--encoding", help="Of files with no byte-order mark. By default UTF-8, or else a guess.")
+    add("--encoding", help="The encoding of the files, if not UTF-8.")
     add_shuffle_flag(parser)
 
 

@@ -97,10 +97,10 @@ def _run_on_media(args: Namespace, source: Source, prepared: Path | None) -> Res
 
     def plan(subject: Subject) -> Job:
         from trapezia.eval.media.corpus import media_corpus_job
-        from trapezia.eval.media.documents import documents_of
+        from trapezia.eval.media.documents import scored_documents
 
         return media_corpus_job(
-            documents_of(prepared or source, subject, args.limit),
+            scored_documents(prepared or source, subject, args.limit),
             describe(source),
             shuffle_media=args.shuffle_media,
             batch_size=args.batch_size,

@@ -36,6 +36,7 @@ def configure(parser: ArgumentParser) -> None:
         parser, limit="questions of each task", batch_size=BATCH_SIZE, intervention=intervention
     )
     add("--lambada", nargs="+", help=f"Passages, one a record, in files or on the hub. By default {LAMBADA}.")
+    add("--encoding", help="The encoding of those files, if not UTF-8.")
     add("--relations", nargs="+", help="Relations files, or their folder. By default the study's five.")
     add(
         "--tasks", nargs="+", choices=list(LAYER_TASKS), help="By default those whose data is given, or both."
@@ -55,7 +56,7 @@ def run(args: Namespace) -> Result:
         questions = {}
         if "lambada" in tasks:
             questions["lambada"] = lambada_questions(
-                lambada_source(args.lambada), subject.tokenizer, args.limit
+                lambada_source(args.lambada, args.encoding), subject.tokenizer, args.limit
             )
         if "relations" in tasks:
             questions["relations"] = relation_questions(args.relations, subject.tokenizer, args.limit)

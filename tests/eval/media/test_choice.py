@@ -200,7 +200,7 @@ def test_questions_are_read_as_people_save_them(clips, tmp_path):
     }
     path = tmp_path / "Count.JSON"
     path.write_text(
-        json.dumps([row, row | {"ANSWER": 3, "task": "other"}], indent=2), "utf-16", newline="\r\n"
+        json.dumps([row, row | {"ANSWER": 3, "task": "other"}], indent=2), "utf-8-sig", newline="\r\n"
     )
     first, second = read_questions([str(path)], [clips], "{question}")
     assert (first.name, first.text, first.candidates, first.answer) == (

@@ -53,11 +53,11 @@ def test_the_studys_data(shared):
     assert len(facts) == 2359
     assert Fact("country_capital_city", 1, "The capital city of Canada is", "Ottawa") in facts
     few = relation_questions(folder, tokenizer, limit=5).items
-    assert [question.name for question in few] == [f"relations/{name}/0" for name in relations.RELATIONS]
+    assert sorted(question.name.split("/")[1] for question in few) == list(relations.RELATIONS)
     assert {question.prompt[0] for question in few} == {tokenizer.bos_id}
 
     source = Source((str(shared / "data" / "lm_eval" / "lambada_openai_test.jsonl"),))
-    first, second = lambada_questions(source, tokenizer, limit=2).items
+    first, second = lambada_questions(source, tokenizer).items[:2]
     assert [tokenizer.decode(question.answer).strip() for question in (first, second)] == ["signs", "Shane"]
     assert tokenizer.decode(first.prompt).endswith("I don't care about")
     assert first.prompt[0] != tokenizer.bos_id
