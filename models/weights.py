@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
 from trapezia.files import atomic_file
 from trapezia.models.config import ModelConfig
 from trapezia.models.language_model import LanguageModel
@@ -51,7 +51,9 @@ def fails_own_checksum(path: Path) -> bool:
         with safe_open(path, "pt") as file:
             stored = (file.metadata() or {}).get(CHECKSUM)
             return stored is not None and stored != _checksum(map(file.get_tensor, sorted(file.keys())))
-    except (SafetensorError, zipfile.BadZipFile):
+    except (SafetensorError, zipfile.BadZipFile) as error:
+        if is_transient(error):
+            raise
         return False  # `read_weights` reads torch's older format, and says what is wrong with the rest
 
 

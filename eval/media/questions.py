@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from trapezia.data.local_files import local_files
 from trapezia.data.media.documents import parse_content
 from trapezia.data.media.parts import MEDIA_TYPES, MediaPart, local_path
 from trapezia.data.reading import NOT_UNICODE, Reader
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
 from trapezia.eval.job import spread
 from trapezia.eval.options import CHOICE_TEMPLATE
 
@@ -140,13 +140,16 @@ def _find(name: str, task: str, folders: Sequence[Path]) -> Path:
     places = [*(folder / MVBENCH_FOLDERS[task] for folder in folders if task in MVBENCH_FOLDERS), *folders]
     spellings = dict.fromkeys([name, name.replace("\\", "/"), f"{name}.mp4"])
     paths = [local_path(spelling, place) for place in places for spelling in spellings]
-    with suppress(OSError):  # a name too long to be a file's
+    try:
         if found := next(filter(Path.is_file, paths), None):
             return found
         if frames := next(filter(Path.is_dir, paths), None):
             raise UserError(
                 f"{frames} is a folder. Join its frames into a video, {frames.name}.mp4, beside it."
             )
+    except OSError as error:  # A name may be too long to be a file's.
+        if is_transient(error):
+            raise
     raise UserError(f"{name[:200]} is not in {' or '.join(map(str, places))}. Name its folder with --clips.")
 
 

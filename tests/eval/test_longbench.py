@@ -174,3 +174,13 @@ def test_fewer_tasks_are_labelled_and_an_empty_bucket_is_not_zero(cli, tmp_path)
 def test_predictions_that_would_score_a_silent_zero(cli, tmp_path, task, change, message):
     write_rows(tmp_path / f"{task}.jsonl", [ROW | change])
     assert message in cli("score", tmp_path).error
+
+
+def test_a_limit_samples_across_the_examples_and_keeps_each_with_its_answers(longbench, tmp_path):
+    rows = [{**example(0), "answers": [str(number)], "length": number} for number in range(20)]
+    write_rows(tmp_path / "data/qasper_e.jsonl", rows)
+    assert longbench("--tasks", "qasper", "--limit", 2).status == 0
+    numbers = [record["length"] for record in read_result(tmp_path / "out").records]
+    written = map(json.loads, (tmp_path / "out/predictions/qasper.jsonl").read_text().splitlines())
+    assert [number // 10 for number in numbers] == [0, 1]
+    assert [row["answers"] for row in written] == [[str(number)] for number in numbers]

@@ -193,7 +193,8 @@ def _share_node() -> None:
 def _by_step(finished: Mapping[int, Result], unreadable: Mapping[int, UserError]) -> Result:
     if unreadable:
         steps = ", ".join(map(str, unreadable))
-        raise UserError(f"{next(iter(unreadable.values()))}\nSteps not evaluated: {steps}.")
+        first = next(iter(unreadable.values()))
+        raise UserError(f"{first}\nSteps not evaluated: {steps}.") from first
     shown = [part for step, result in finished.items() for part in (f"Step {step:,}", *result.shown)]
     return Result({"steps": {str(step): result.data for step, result in finished.items()}}, shown)
 

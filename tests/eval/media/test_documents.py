@@ -181,3 +181,26 @@ def test_a_text_model_keeps_its_released_fingerprint_and_a_recipe_enters_a_media
     assert identity(copy) == identity(checkpoint.folder)
     replace(checkpoint.encoder.recipe, fps=1.0).save(copy)
     assert identity(copy) != identity(checkpoint.folder)
+
+
+def test_a_limit_samples_across_a_prepared_sets_documents(cli, fitting, prepared):
+    whole = {record["item"]: record for record in scored(cli, fitting.folder, "--data", prepared)[1]}
+    few = scored(cli, fitting.folder, "--data", prepared, "--limit=2")[1]
+    assert [int(record["item"]) // 5 for record in few] == [0, 1]
+    assert all(record["nll"] == pytest.approx(whole[record["item"]]["nll"], rel=1e-4) for record in few)
+
+
+def test_the_bytes_are_those_of_the_captions_less_the_token_that_nothing_predicts(cli, checkpoint, captions):
+    first = checkpoint.tokenizer.decode(checkpoint.tokenizer.encode("A heron")[:1])
+    expected = [[len("A heron" + caption) - len(first)] for caption in CAPTIONS]
+    assert [record["bytes"] for record in scored(cli, checkpoint.folder, "--data", captions)[1]] == expected
+
+
+def test_a_large_clip_is_identified_by_all_of_its_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    part, content = MediaPart("audio", tmp_path / "long.wav"), bytearray(20 << 20)
+    part.path.write_bytes(content)
+    before = lazy_clips.clip_in_file(part, "list")
+    content[5 << 20] = 1
+    part.path.write_bytes(content)
+    assert before.origin != lazy_clips.clip_in_file(part, "list").origin == fingerprint([bytes(content)])
