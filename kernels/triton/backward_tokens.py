@@ -4,7 +4,8 @@
 A token's decay and turn act on every pair of an earlier key and a later query. From one token to the
 next, that set gains one key and loses one query, so their gradients are running sums. Rounding errors
 would pile up along the sequence, so each segment starts again from an anchor: the sum itself, from
-the state and its gradient at the snapshot.
+the state and its gradient at the snapshot. The turn's sum, whose terms cancel more, is also steered to
+end at the next anchor, which takes another factor of √3 off its error.
 
 As the last kernel, it also adds up the walks' shares of the small weights' gradients.
 """
@@ -88,6 +89,22 @@ def _anchors(states, grad_states, WIDTH: tl.constexpr, T: tl.constexpr):
     return tl.sum(tl.sum(of_scale, 1)), tl.sum(of_turn, 0)
 
 
+@triton.jit
+def _load_grad_phases(grad_phases, at, position, T: tl.constexpr):
+    pointers = scratch(grad_phases, at, position[:, None], T.PAIRS, T) + tl.arange(0, T.PAIRS)[None, :]
+    return tl.load(pointers, position[:, None] < at.length, other=0.0)
+
+
+@triton.jit
+def _drift(first, last, grad_phases, segment, at, T: tl.constexpr):
+    """For each token, how far the turn's running sum strays between the anchors at a segment's two ends."""
+    begin, end = segment * T.SEGMENT, segment_end(segment, at, T)
+    total = tl.full([BLOCK, T.PAIRS], 0, tl.float32)
+    for start in range(begin, end, BLOCK):
+        total += _load_grad_phases(grad_phases, at, start + tl.arange(0, BLOCK), T)
+    return (first - tl.sum(total, 0) - last) / (end - begin)
+
+
 @triton.jit(do_not_specialize=["length", "spans"])
 def token_gradients(
     inputs,
@@ -121,6 +138,12 @@ def token_gradients(
         turn_sum = -_anchors(here, grad_here, T.PAIRS, T)[1]
         final = snapshots + at.segments.to(tl.int64) * size
         of_final = _anchors(final, grad_final[0] + at.index * size, T.PAIRS, T)[1]
+        next_sum = -of_final
+        if segment < at.segments - 1:
+            next_sum = -_anchors(here + size, grad_here + tl.num_programs(0).to(tl.int64) * size, T.PAIRS, T)[
+                1
+            ]
+        drift = _drift(turn_sum, next_sum, grad_phases, segment, at, T)
         of_final += tl.load(grad_final[1] + at.index * T.M + pairs, pairs < T.M, other=0.0)
         entering = turn_sum + tl.where(last_reset < 0, of_final, 0.0)
         tl.store(out.phase + at.index * T.M + pairs, entering, (pairs < T.M) & (segment == 0))
@@ -144,8 +167,7 @@ def token_gradients(
         tl.store(out.log_decay + offsets, grad_log_decay, exists)
 
         if T.M > 0:
-            pointers = scratch(grad_phases, at, position[:, None], T.PAIRS, T)
-            grad_phase = tl.load(pointers + pairs[None, :], exists[:, None], other=0.0)
+            grad_phase = _load_grad_phases(grad_phases, at, position, T) + drift[None, :]
             grad_turn = turn_sum[None, :] - (tl.cumsum(grad_phase, 0) - grad_phase)
             turn_sum -= tl.sum(grad_phase, 0)
             grad_turn += tl.where(position[:, None] >= last_reset, of_final[None, :], 0.0)
