@@ -98,13 +98,14 @@ def soak(data: Path, out: Path, kills: int, ranks: int, seed: int) -> dict[str, 
         else:
             kill_in_a_step(start(killed, data, steps, ranks), killed, chance)
         reached, saved = len(killed.read_metrics()), max(killed.checkpoint_steps(), default=0)
-        inside = reached - saved == INTERVAL and any(killed.path.glob("checkpoints/.*.tmp"))
+        inside = reached - saved >= INTERVAL and any(killed.path.glob("checkpoints/.*.tmp"))
         most_lost, cut_saves = max(most_lost, reached - saved), cut_saves + inside
         print(
             f"kill {number + 1}: at step {reached}, saved {saved}{', inside a save' * inside}",
             file=sys.stderr,
         )
-        check(0 <= reached - saved <= INTERVAL, "more than one interval was lost")
+        # Training goes on while a checkpoint is written, but never past the next one.
+        check(0 <= reached - saved <= INTERVAL * (1 + inside), "more than the save under way was lost")
     finish(start(killed, data, steps, ranks), killed)
 
     losses, weights = zip(*(outcome(run, steps) for run in (calm, killed)), strict=True)

@@ -43,14 +43,14 @@ def scan_flops_per_token(config: ModelConfig) -> int:
     return config.n_heads * config.rank * (2 * NOMINAL_CHUNK * (N + P) + 4 * N * P)
 
 
-def training_flops_per_token(config: ModelConfig, context: int = 0) -> int:
-    """Forward and backward, as three times the forward products. Recomputation is not counted.
+def training_flops_per_token(config: ModelConfig, context: int = 0, *, recomputed: bool = False) -> int:
+    """Forward and backward, as three times the forward products; four for blocks that are `recomputed`.
 
     Only attention's work depends on the `context`, of which the mean token sees half.
     """
     blocks = sum(mixer.flops + 2 * _mlp_weights(config) for mixer in _mixers(config))
     attention = len(config.attention_layers) * 2 * context * config.d_model
-    return 3 * (blocks + attention + 2 * config.padded_vocab_size * config.d_model)
+    return (3 + recomputed) * (blocks + attention) + 6 * config.padded_vocab_size * config.d_model
 
 
 def _media_weights(config: ModelConfig) -> int:

@@ -1,41 +1,48 @@
-"""A run's checkpoints: each appears whole, and is checked before it is trusted."""
+"""A run's checkpoints: each is written in the background, appears whole, and is checked before it is used."""
 
 from __future__ import annotations
 
 import secrets
 import shutil
 import time
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trapezia.console import log, warn
-from trapezia.errors import MachineFault, UserError, is_transient
-from trapezia.files import Format, publish, read_json
+from trapezia.console import warn
+from trapezia.errors import UserError
+from trapezia.files import publish, read_json, sync
 from trapezia.lock import Lock
-from trapezia.models.checkpoint import save_model
+from trapezia.models.checkpoint import CHECKPOINT, MANIFEST, describe_files, find_damage, save_model
+from trapezia.models.weights import save_pickled
 from trapezia.runs import DIVERGED, RunFolder
 from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import STATE, sub_group_size
-from trapezia.train.schedule import is_due, tokens_through
+from trapezia.train.schedule import is_due, tokens_through, validates_at
 from trapezia.train.team import Team
 
 if TYPE_CHECKING:
     from trapezia.data.media.recipe import MediaRecipe
     from trapezia.data.tokenizer import Tokenizer
-    from trapezia.train.engine import Engine
+    from trapezia.train.engine import Engine, Snapshot
     from trapezia.train.metrics import MetricsLog
 
-CHECKPOINT = Format("trapezia.checkpoint", 1)
-MANIFEST = "checkpoint.json"
+
+@dataclass(frozen=True)
+class _Save:
+    """One that has begun."""
+
+    step: int
+    draft: Path
+    written: Future[dict[str, Any]]  # the manifest's entries for this rank's files
 
 
 @dataclass
 class Checkpoints:
-    """All ranks call every method but `is_overdue`, `prune` and `standing`."""
+    """All ranks call the methods that begin, finish or find a save. The others need no other rank."""
 
     run: RunFolder
     config: TrainConfig
@@ -45,6 +52,9 @@ class Checkpoints:
     saved_at: float = field(default_factory=time.monotonic)
     prunable: bool = True
     recipe: MediaRecipe | None = None
+    data_order: Mapping[str, Any] | None = None
+    _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    _save: _Save | None = None
 
     @property
     def folder(self) -> Path:
@@ -53,30 +63,55 @@ class Checkpoints:
     def is_overdue(self) -> bool:
         return 0 < self.config.checkpoint.every_minutes * 60 <= time.monotonic() - self.saved_at
 
-    def save(self, engine: Engine, metrics: MetricsLog, step: int) -> None:
-        try:
-            self.team.first(metrics.sync)
-            with self._scratch() as draft:
-                weights = engine.weights()
-                with self.team.together():
-                    own = _describe(engine.save_state(draft), draft)
-                files = {name: entry for found in self.team.gather(own) for name, entry in found.items()}
-                self.team.first(lambda: self._complete(draft, step, weights, files))
-        except OSError as error:
-            raise (MachineFault if is_transient(error) else UserError)(
-                f"Step {step:,} could not be saved in {self.folder}: {error.strerror}. {self.standing()} "
-                "Make room or mend the disk, then run the same command."
-            ) from error
-        self.saved_at, self.prunable = time.monotonic(), True
+    def is_writing(self) -> bool:
+        return self._save is not None and not self._save.written.done()
+
+    def begin_save(self, engine: Engine, metrics: MetricsLog, step: int) -> None:
+        """Copy the state to the host's memory, and leave a thread to write it. One save runs at a time."""
+        assert self._save is None
+        draft = self.team.first(self._scratch_name)  # a name that no earlier job's surviving rank knows
+        with self._explaining_failure(step, draft):
+            snapshot = engine.snapshot(draft)
+        self._save = _Save(step, draft, self._writer.submit(self._write, snapshot, metrics, draft, step))
+        self.saved_at = time.monotonic()
+
+    def finish_save(self) -> int | None:
+        """Wait for the save that has begun, if any, put it in place, and return its step."""
+        save, self._save = self._save, None
+        if save is None:
+            return None
+        with self._explaining_failure(save.step, save.draft):
+            with self.team.together():
+                own = save.written.result()
+            files = {name: entry for found in self.team.gather(own) for name, entry in found.items()}
+            self.team.first(lambda: self._publish(save, files))
+        self.prunable = True
+        return save.step
+
+    def close(self) -> None:
+        """Wait for the disk, and drop a save that an error left unfinished."""
+        if self._save is not None:
+            wait([self._save.written])
+            self._discard(self._save.draft)
+        self._writer.shutdown()
+
+    def unprobed_steps(self) -> list[int]:
+        """The checkpoints that the probe has yet to score."""
+        return [
+            step
+            for step in (self.run.checkpoint_steps() if self.config.probe.data else [])
+            if validates_at(self.config, step)
+            and not any(self.run.evaluation(step).glob("pg19-probe*/result.json"))
+        ]
 
     def prune(self) -> None:
         """Delete what is not to be kept. Call it once the newest checkpoint's weights have proved sound."""
         if self.prunable and self.lock is not None:
-            policy = self.config.checkpoint
+            policy, unprobed = self.config.checkpoint, self.unprobed_steps()
             for step in self.run.checkpoint_steps()[: -policy.keep]:
-                if not is_due(step, policy.milestone_every):
+                if not is_due(step, policy.milestone_every) and step not in unprobed:
                     # Renamed first, so that a kill leaves nothing that looks like a checkpoint.
-                    shutil.rmtree(self.run.checkpoint(step).rename(self._scratch_name()), ignore_errors=True)
+                    self._writer.submit(self._discard, self.run.checkpoint(step).rename(self._scratch_name()))
         self.prunable = False
 
     def latest_sound(self) -> int:
@@ -104,8 +139,8 @@ class Checkpoints:
             )
         return 0
 
-    def needs_conversion(self, step: int) -> bool:
-        """Whether another number of ranks wrote the state. Refuses what cannot be converted."""
+    def check_layout(self, step: int) -> None:
+        """Refuse a state that these ranks cannot take over."""
         checkpoint = self.run.checkpoint(step)
         saved = self.team.first(lambda: CHECKPOINT.read(checkpoint / MANIFEST)["layout"])
         wanted = self._layout()
@@ -117,18 +152,6 @@ class Checkpoints:
                 f"{checkpoint} was saved with {changes}, and ZeRO 3 state does not convert faithfully. "
                 "Resume as it was saved, or start a new run from its weights with --init_from."
             )
-        return saved["ranks"] != wanted["ranks"]
-
-    def load(self, engine: Engine, step: int, *, convert: bool) -> None:
-        checkpoint = self.run.checkpoint(step)
-        if not convert:
-            engine.load_state(checkpoint)
-            return
-        log(f"Converting {checkpoint} for {self.team.ranks.world_size} rank(s).")
-        with self._scratch() as converted:
-            self.team.first(lambda: engine.convert_state(checkpoint, converted))
-            with self.team.together():
-                engine.load_state(converted)
 
     def standing(self) -> str:
         """What a run that ends here leaves behind."""
@@ -143,19 +166,47 @@ class Checkpoints:
             "if you like from a checkpoint with --init_from."
         )
 
-    def _complete(self, draft: Path, step: int, weights: dict[str, Any], files: dict[str, Any]) -> None:
-        if not all(weight.isfinite().all() for weight in weights.values()):
+    def _write(self, snapshot: Snapshot, metrics: MetricsLog, draft: Path, step: int) -> dict[str, Any]:
+        """Write and flush this rank's files, and describe them. It runs beside training."""
+        metrics.sync()
+        if not all(weight.isfinite().all() for weight in snapshot.weights.values()):
             raise self.give_up(step, f"The weights of step {step:,} are not finite, so they were not saved.")
-        save_model(draft, self.config.model, weights, step=step, tokens=tokens_through(self.config, step))
-        if self.tokenizer is not None:
-            self.tokenizer.save(draft)
-        if self.recipe is not None:
-            self.recipe.save(draft)
-        files = files | _describe((path for path in draft.iterdir() if path.is_file()), draft)
-        CHECKPOINT.write(draft / MANIFEST, {"step": step, "layout": self._layout(), "files": files})
+        paths = list(snapshot.files)
+        for path, state in snapshot.files.items():
+            save_pickled(state, path)
+        if self.team.ranks.is_first:
+            model, tokens = self.config.model, tokens_through(self.config, step)
+            save_model(draft, model, snapshot.weights, step=step, tokens=tokens, data_order=self.data_order)
+            for part in (self.tokenizer, self.recipe):
+                if part is not None:
+                    part.save(draft)
+            paths += [path for path in draft.iterdir() if path.is_file()]
+        for path in paths:
+            sync(path)
+        return describe_files(paths, draft)
+
+    def _publish(self, save: _Save, files: dict[str, Any]) -> None:
+        CHECKPOINT.write(save.draft / MANIFEST, {"step": save.step, "layout": self._layout(), "files": files})
         if self.lock is not None:
             self.lock.check()
-        publish(draft, self.run.checkpoint(step))
+        publish(save.draft, self.run.checkpoint(save.step))
+
+    @contextmanager
+    def _explaining_failure(self, step: int, draft: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UserError) as error:
+            self._discard(draft)
+            if isinstance(error, UserError):
+                raise
+            raise UserError(
+                f"Step {step:,} could not be saved in {self.folder}: {error.strerror}. {self.standing()} "
+                "Make room or mend the disk, then run the same command."
+            ) from error
+
+    def _discard(self, path: Path) -> None:
+        if self.team.ranks.is_first:
+            shutil.rmtree(path, ignore_errors=True)
 
     def _layout(self) -> dict[str, Any]:
         """All that decides how DeepSpeed cuts up the optimiser's state."""
@@ -181,22 +232,7 @@ class Checkpoints:
         is_final = checkpoint == self.run.checkpoint(self.config.steps) and self.run.finished.is_file()
         if is_final and not (checkpoint / STATE).exists():  # deleted for room, and never needed again
             files = {name: entry for name, entry in files.items() if not name.startswith(f"{STATE}/")}
-        for name, entry in sorted(files.items())[ranks.rank :: ranks.world_size]:
-            if not (checkpoint / name).is_file():
-                return f"{name} is missing"
-            if _describe([checkpoint / name], checkpoint) != {name: entry}:
-                return f"{name} is not as it was written"
-        return None
-
-    @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        """A name that all ranks share, and that no earlier job's surviving rank knows."""
-        path = self.team.first(self._scratch_name)
-        try:
-            yield path
-        finally:
-            if self.team.ranks.is_first:
-                shutil.rmtree(path, ignore_errors=True)
+        return find_damage(checkpoint, dict(sorted(files.items())[ranks.rank :: ranks.world_size]))
 
     def _scratch_name(self) -> Path:
         return self.folder / f".{secrets.token_hex(4)}.tmp"
@@ -204,17 +240,6 @@ class Checkpoints:
     def _clear_scratch(self) -> None:
         for path in self.folder.glob(".*.tmp"):
             shutil.rmtree(path, ignore_errors=True)
-
-
-def _describe(paths: Iterable[Path], checkpoint: Path) -> dict[str, dict[str, int]]:
-    described = {}
-    for path in paths:
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                checksum = zlib.crc32(block, checksum)
-            described[path.relative_to(checkpoint).as_posix()] = {"bytes": file.tell(), "crc32": checksum}
-    return described
 
 
 def _set_aside(checkpoints: list[Path]) -> None:

@@ -44,12 +44,14 @@ class TrainConfig:
         device: auto is CUDA if there is one, and an error if Slurm gave GPUs that torch cannot see.
         precision: Of the arithmetic; weights and optimiser are always fp32. auto is bf16 on CUDA.
         backend: The scan's back end. A resumed run keeps what auto first chose.
-        compile: Compile each block with torch.compile. Not under ZeRO 3.
+        compile: Compile each block with torch.compile; not under ZeRO 3. auto does for text on CUDA.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         init_from: Take the model and its initial weights from this run, checkpoint or hub id.
+        init_order: The batches after init_from: those that its run would take next, a new order, or the same.
         stop_at: Save at this step and exit as stopped.
         peak_tflops: One device's peak rate, for MFU. Unset, it is looked up or measured.
         trust_code: Import the mixer that the model in init_from or run_dir names as module:Class.
+        allow_edited_mixer: Go on although your own mixer's code was edited, since it computes the same.
     """
 
     run_dir: str | None = None
@@ -60,9 +62,10 @@ class TrainConfig:
     device: Literal["auto", "cuda", "cpu"] = "auto"
     precision: Precision = "auto"
     backend: Backend = "auto"
-    compile: bool = False
+    compile: Literal["auto", True, False] = "auto"
     activation_checkpointing: bool = False
     init_from: str | None = None
+    init_order: Literal["continue", "reshuffle", "repeat"] = "continue"
     stop_at: int | None = None
     peak_tflops: float | None = None
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -75,6 +78,7 @@ class TrainConfig:
     probe: ProbeConfig = field(default_factory=ProbeConfig)
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     trust_code: bool = False
+    allow_edited_mixer: bool = False
     # The keys that the user set, as against a preset. `init_from` may replace only the others.
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     # The keys that grow to hold the data's media: those of ELASTIC that still have `tiny`'s value.
@@ -87,6 +91,11 @@ class TrainConfig:
     def context(self) -> int:
         """Tokens in the longest sample."""
         return self.data.context if self.task.name is None else self.task.last_length
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Whether all micro-batches have one shape. A task's grow, and media lose their padding."""
+        return self.task.name is None and not self.model.takes_media
 
     @property
     def tokens_per_step(self) -> int:
@@ -126,6 +135,14 @@ def to_yaml(config: TrainConfig) -> str:
         section, _, name = key.rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+
+
+def compiles(config: TrainConfig, device: str) -> bool:
+    """Resolve `compile`. By default only where a resumed run is sure to get the same kernels."""
+    if config.compile != "auto":
+        return config.compile
+    suits = config.has_fixed_shapes and not config.model.has_own_mixer and config.deepspeed.zero_stage != 3
+    return device == "cuda" and suits
 
 
 def absolute(path: str) -> str:
@@ -177,9 +194,9 @@ def _check(config: TrainConfig) -> None:
     require("optimizer.warmup_fraction", optimizer.warmup_fraction <= 1, "must be from 0 to 1")
     require("optimizer.betas", all(0 <= beta < 1 for beta in optimizer.betas), "each must lie in [0, 1)")
     require("data.mix", all(weight > 0 for weight in data.mix.values()), "its weights must be above 0")
-    hooked = config.compile and config.deepspeed.zero_stage == 3
+    hooked = config.compile is True and config.deepspeed.zero_stage == 3
     require(
-        "compile", not hooked, "ZeRO 3's hooks would break up every block. Use deepspeed.zero_stage 1 or 2"
+        "compile", not hooked, "ZeRO 3's hooks would break up every block. Use deepspeed.zero_stage 0, 1 or 2"
     )
     require("data.path", not (data.path and data.mix), "data.mix is set too. Keep one")
     has_text = data.path or data.mix or config.probe.data

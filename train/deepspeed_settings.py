@@ -1,5 +1,6 @@
 """The settings that DeepSpeed gets, and which of a user's may be laid over them. Imports no torch."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ from trapezia.errors import UserError
 
 BUCKET_ELEMENTS = 25_000_000
 STATE = "deepspeed"  # the folder of DeepSpeed's files inside a checkpoint
+SECRET = re.compile(r"key$|token$|secret|password|credential", re.IGNORECASE)
 
 # These change speed, memory or logging only. DeepSpeed ignores a key that it does not know.
 FREE_ZERO_KEYS = (
@@ -38,9 +40,14 @@ OURS = {
 }
 
 
-def check_settings(settings: Mapping[str, Any], zero_stage: int) -> None:
+def check_settings(settings: Mapping[str, Any], zero_stage: int | str) -> None:
     """Refuse every setting that is not known to leave the batch, the precision and resuming alone."""
-    for key, _ in _effective(settings, zero_stage):
+    if zero_stage == 0 and tunes_sharding(settings):
+        raise UserError(
+            "deepspeed.settings tunes ZeRO's sharding, and deepspeed.zero_stage 0 shards nothing. Keep only "
+            "overlap_comm and reduce_bucket_size under zero_optimization, or choose another stage."
+        )
+    for key, _ in _effective(settings, 1 if zero_stage == "auto" else zero_stage):
         if not _under(key, FREE):
             advice = next(
                 (advice for keys, advice in OURS.items() if _under(key, keys)),
@@ -55,7 +62,7 @@ def engine_settings(
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": micro,
         "gradient_accumulation_steps": accumulation,
-        "gradient_clipping": clip,
+        "gradient_clipping": clip if zero_stage else 0.0,  # at stage 0 the optimiser clips
         # DeepSpeed switches off any autocast but its own on CUDA, and without the empty list it
         # reduces the gradients of linear layers in bf16.
         "torch_autocast": {"enabled": bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
@@ -76,13 +83,30 @@ def engine_settings(
     return settings
 
 
-def sub_group_size(settings: Mapping[str, Any], zero_stage: int) -> Any:
+def tunes_sharding(settings: Mapping[str, Any]) -> bool:
+    """Whether the settings hold any that stage 0 would ignore."""
+    keys = (key for key, _ in _effective(settings, 0) if _under(key, ("zero_optimization",)))
+    return any(key.split(".")[-1] not in ("overlap_comm", "reduce_bucket_size") for key in keys)
+
+
+def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """For a file that others may read. Monitors take their keys from the environment too."""
+    return {
+        name: without_secrets(value) if isinstance(value, Mapping) else value
+        for name, value in settings.items()
+        if not SECRET.search(str(name))
+    }
+
+
+def sub_group_size(settings: Mapping[str, Any], zero_stage: int | str) -> Any:
     """The one free setting that a saved state depends on, under ZeRO 3; None if it is not set."""
     found = dict(_effective(settings, zero_stage)).get("zero_optimization.sub_group_size")
     return found if zero_stage == 3 else None
 
 
-def _effective(settings: Mapping[str, Any], zero_stage: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _effective(
+    settings: Mapping[str, Any], zero_stage: int | str, prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
     """The dotted keys that ask for something: not "auto", switched off, or what we set anyway."""
     for name, value in settings.items():
         key = f"{prefix}{name}"

@@ -1,12 +1,10 @@
-"""The model and its optimiser inside DeepSpeed. No other module touches DeepSpeed."""
+"""The model and its optimiser inside DeepSpeed."""
 
-import io
 import logging
 import tempfile
 import warnings
-from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +13,17 @@ import deepspeed
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from trapezia.data.batch import Batch
 from trapezia.errors import UserError
-from trapezia.files import sync
 from trapezia.models.initialise import projections
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.media import Media
-from trapezia.models.weights import save_pickled
 from trapezia.train.config import TrainConfig
+from trapezia.train.data_parallel import GradientBuffer, clip_or_skip
 from trapezia.train.deepspeed_settings import STATE, engine_settings
+from trapezia.train.engine_state import MOMENTS, NAMES, SavedState, load_file, read_state
 from trapezia.train.gradient_order import Arrivals
 from trapezia.train.schedule import split_batch
 from trapezia.train.sections import OptimizerConfig
@@ -37,30 +36,42 @@ TORCH_LINEAR = torch.nn.functional.linear
 class Update:
     loss: Tensor  # this rank's share of the global batch's mean
     grad_norm: Tensor | float  # before clipping
-    applied: bool
-    arrivals: tuple[str, ...]  # the weights whose gradients were sent, which all ranks must agree on
+    applied: Tensor | bool
+    arrivals: tuple[str, ...]  # the weights whose gradients ZeRO sent, which all ranks must agree on
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy in the host's memory of what one rank has to save."""
+
+    weights: dict[str, Tensor]  # on the first rank only
+    files: dict[Path, Any]  # what DeepSpeed would write there
 
 
 class Engine:
-    def __init__(self, model: LanguageModel, config: TrainConfig, team: Team, *, universal: bool) -> None:
-        """`universal` says that the state to be loaded will be a converted one."""
-        self.model, self.team = model, team
+    def __init__(self, model: LanguageModel, config: TrainConfig, team: Team) -> None:
+        """The config's `auto` settings have been resolved."""
+        self.model, self.team, self.clip = model, team, config.optimizer.clip
+        self.stage = int(config.deepspeed.zero_stage)
         self.micro, accumulation = split_batch(config.batch, team.ranks.world_size)
         settings = engine_settings(
             config.deepspeed.settings,
-            zero_stage=config.deepspeed.zero_stage,
+            zero_stage=self.stage,
             micro=self.micro,
             accumulation=accumulation,
             clip=config.optimizer.clip,
             bf16=config.precision == "bf16",
         )
-        settings["checkpoint"] = {"load_universal": universal}
         # Left to find out, DeepSpeed runs compilers to probe for every op. On a CPU it then builds this
         # one for a minute, and leaves its buffers in /dev/shm.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         deepspeed.logger.setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)  # by DeepSpeed
         model.to(team.device)
+        if config.compile:
+            # Kernels for one shape are the fastest, and are the same ones whenever the run resumes.
+            model.compile_blocks(dynamic=False if config.has_fixed_shapes else None)
+        self._compiled = bool(config.compile)
         try:
             optimizer = _adamw(model, config.optimizer)
             self.inner, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
@@ -71,26 +82,52 @@ class Engine:
             raise UserError(f"DeepSpeed refuses deepspeed.settings: {cause}") from error
         # DeepSpeed's own group would give up after 10 minutes, whatever the run's time-out.
         self.inner.data_parallel_group.set_timeout(config.deepspeed.collective_timeout)
-        # Only ZeRO 1 without overlap waits for the last gradient, and then sends them in the weights' order.
-        in_order = config.deepspeed.zero_stage > 1 or self.inner.zero_overlap_comm()
-        self._arrivals = Arrivals(model, in_order=in_order)
+        self._gradients: GradientBuffer | None = None
+        if self.stage == 0:
+            self.inner.enable_backward_allreduce = False
+            self._gradients = _gradient_buffer(model, settings["zero_optimization"])
+        else:
+            # Only ZeRO 1 without overlap waits for the last gradient, and sends them in the weights' order.
+            self._arrivals = Arrivals(model, in_order=self.stage > 1 or self.inner.zero_overlap_comm())
 
     def train_step(self, batch: Batch, targets: int, rate: float) -> Update:
         """One update from this rank's share of a global batch that has `targets` targets in all."""
         for group in self.inner.optimizer.param_groups:
             group["lr"] = rate
+        if self._gradients is None:
+            return self._sharded_step(batch, max(targets, 1))
+        return self._replicated_step(batch, max(targets, 1), self._gradients)
+
+    def _replicated_step(self, batch: Batch, targets: int, gradients: GradientBuffer) -> Update:
+        gradients.zero()
+        *earlier, last = self._passes(batch)
+        losses = []
+        for micro_batch in earlier:
+            losses.append(self._backward(self._summed_loss(micro_batch), 1))
+            self.inner.step()  # only counts the micro-batch
+        gradients.reduce_during_backward()
+        losses.append(self._backward(self._summed_loss(last), 1))
+        norm = gradients.finish_reduction()
+        applied = clip_or_skip(self.inner.optimizer, norm, targets, self.clip)
+        self.inner.step()
+        return Update(torch.stack(losses).double().sum() / targets, norm / targets, applied, ())
+
+    def _sharded_step(self, batch: Batch, targets: int) -> Update:
         shares = []
         for micro_batch in self._passes(batch):
-            share = self._summed_loss(micro_batch) / max(targets, 1)
-            shares.append(share.detach())
-            # DeepSpeed averages over the ranks, and skips a step only for a non-finite gradient.
-            # Zero times a non-finite loss makes it so.
-            weight = self.team.ranks.world_size + 0 * shares[-1]
-            self.inner.backward(share * weight, scale_wrt_gas=False)
+            # ZeRO averages over the ranks.
+            shares.append(
+                self._backward(self._summed_loss(micro_batch) / targets, self.team.ranks.world_size)
+            )
             self.inner.step()
         applied = self.inner.was_step_applied()
         grad_norm = self.inner.get_global_grad_norm() if applied else 0
         return Update(torch.stack(shares).sum(), grad_norm, applied, self._arrivals.take())
+
+    def _backward(self, loss: Tensor, scale: int) -> Tensor:
+        # A step is skipped only for a non-finite gradient. Zero times a non-finite loss makes it so.
+        self.inner.backward(loss * (scale + 0 * loss.detach()), scale_wrt_gas=False)
+        return loss.detach()
 
     @torch.no_grad()
     def summed_loss(self, batch: Batch) -> Tensor:
@@ -103,76 +140,74 @@ class Engine:
         with self._evaluating():
             return self.inner(self._to_device(inputs)).logits
 
-    def weights(self) -> dict[str, Tensor]:
-        """The whole weights, on the first rank at least. All ranks call it."""
-        stored = self.model.state_dict(keep_vars=True)  # a user's mixer may have buffers, or tied weights
-        if not self.inner.zero_optimization_partition_weights():
-            return {name: weight.detach() for name, weight in stored.items()}
-        weights = {}
-        for name, weight in stored.items():
-            with deepspeed.zero.GatheredParameters(weight):
-                if self.team.ranks.is_first:
-                    weights[name] = weight.detach().to("cpu", copy=True)
-        return weights
-
-    def save_state(self, checkpoint: Path) -> list[Path]:
-        """Write this rank's files into `checkpoint / STATE`, flush them and list them."""
+    def snapshot(self, checkpoint: Path) -> Snapshot:
+        """Copy all that belongs in a checkpoint, so that training can go on while it is written."""
         self.team.first(lambda: (checkpoint / STATE).mkdir(parents=True))
-        written: list[Path] = []
-        faults: list[OSError] = []
+        copies: dict[tuple[Any, ...], Tensor] = {}  # The weights appear twice, and a tied one four times.
+        files: dict[Path, Any] = {}
 
-        def write(state_dict: Any, path: str) -> None:
-            # Raising here would leave the other ranks at DeepSpeed's next barrier.
-            try:
-                save_pickled(state_dict, Path(path))
-                sync(Path(path))
-                written.append(Path(path))
-            except OSError as error:
-                faults.append(error)
+        def copy(tensor: Tensor) -> Tensor:
+            key = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+            if key not in copies:
+                copies[key] = tensor.detach().to("cpu", copy=True)
+                originals.append(tensor)  # so that its address is not used again
+            return copies[key]
 
-        self.inner.checkpoint_engine.save = write
+        def keep(state_dict: dict[str, Any], path: str) -> None:
+            state_dict.pop("ds_config", None)  # It may hold a monitor's secret, and nothing reads it.
+            files[Path(path)] = tree_map_only(Tensor, copy, state_dict)
+
+        originals: list[Tensor] = []
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        groups = self.inner.optimizer.param_groups if self.stage == 0 else []
+        listed = {NAMES: [names[weight] for group in groups for weight in group["params"]]}
+        self.inner.checkpoint_engine.save = keep
         self.inner._copy_recovery_script = lambda _folder: None  # model.safetensors has the weights
-        self.inner.save_checkpoint(str(checkpoint), STATE, save_latest=False)
-        if faults:
-            raise faults[0]
-        return written
+        try:
+            self.inner.save_checkpoint(str(checkpoint), STATE, listed, save_latest=False)
+        finally:
+            del self.inner.checkpoint_engine.save  # which would keep the copies alive
+        weights = {}
+        # A user's mixer may have buffers, or tied weights.
+        for name, weight in self.model.state_dict(keep_vars=True).items():
+            with deepspeed.zero.GatheredParameters(weight, enabled=self.stage == 3):
+                if self.team.ranks.is_first:
+                    weights[name] = weight.detach().to("cpu", copy=True) if self.stage == 3 else copy(weight)
+        return Snapshot(weights, files)
 
     def load_state(self, checkpoint: Path) -> None:
+        """Stages 0, 1 and 2 read each other's state, from any number of ranks. Stage 3 reads only its own."""
+        if self.stage < 3:
+            self._restore(read_state(checkpoint / STATE))
+            return
+        self.inner.checkpoint_engine.load = load_file
         with _plainly_named(checkpoint) as alias:
             loaded, _ = self.inner.load_checkpoint(str(alias), STATE)
         if loaded is None:
             raise RuntimeError(f"DeepSpeed loaded nothing from {checkpoint / STATE}.")
 
-    @staticmethod
-    def convert_state(checkpoint: Path, converted: Path) -> None:
-        """Rewrite a ZeRO 1 or 2 state so that any number of ranks can load it."""
-        from deepspeed.checkpoint import ds_to_universal
-
-        converted.mkdir()
-        chatter = io.StringIO()
-        with (
-            _plainly_named(checkpoint) as source,
-            _plainly_named(converted) as target,
-            redirect_stdout(chatter),
-            redirect_stderr(chatter),
-        ):
-            # More than one worker would fork a process that holds CUDA and threads.
-            options = Namespace(
-                input_folder=str(source / STATE),
-                output_folder=str(target / STATE),
-                num_extract_workers=1,
-                num_merge_workers=1,
-                keep_temp_folder=False,
-                strict=True,
-                inject_missing_state=True,
-            )
-            try:
-                ds_to_universal.main(options)
-            except (OSError, RuntimeError) as error:  # torch reports a full disk as the second
-                raise UserError(
-                    f"{checkpoint} could not be converted ({str(error).splitlines()[0]}). It is intact. "
-                    "Check that its disk has room for two more checkpoints."
-                ) from error
+    @torch.no_grad()
+    def _restore(self, saved: SavedState) -> None:
+        self.model.load_state_dict(saved.weights)
+        if self.stage > 0:
+            self.inner.optimizer.refresh_fp32_params()
+        adamw = self.inner.basic_optimizer
+        for group in adamw.param_groups:
+            for held in filter(lambda weight: weight.requires_grad, group["params"]):
+                adamw.state[held] = {kind: torch.zeros_like(held) for kind in MOMENTS}
+                adamw.state[held]["step"] = torch.tensor(saved.updates, device=held.device)
+        for name, weight in self.model.named_parameters():
+            # The optimiser holds each weight whole, or under ZeRO one stretch of a group's weights.
+            held, here, there = weight, slice(None), slice(None)
+            if name not in saved.pieces or (self.stage > 0 and weight._hp_mapping is None):
+                continue
+            if self.stage > 0:
+                mapping = weight._hp_mapping
+                [held] = adamw.param_groups[mapping.param_group_index]["params"]
+                places = mapping.hp_fragment_address, mapping.lp_fragment_address
+                here, there = (slice(place.start, place.start + place.numel) for place in places)
+            for kind in MOMENTS:
+                adamw.state[held][kind].view(-1)[here] = saved.moment(name, kind)[there]
 
     def close(self) -> None:
         self.inner.destroy()
@@ -180,10 +215,12 @@ class Engine:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """Only a user's mixer may act otherwise in training, as dropout does."""
+        # Only a user's mixer may act otherwise in training, as dropout does.
         self.model.train(not self.model.config.has_own_mixer)
         try:
-            yield
+            # Validation's shapes vary, and compiling for each would take longer than it does.
+            with torch.compiler.set_stance("force_eager") if self._compiled else nullcontext():
+                yield
         finally:
             self.model.train()
 
@@ -191,14 +228,19 @@ class Engine:
         return (batch[start : start + self.micro] for start in range(0, len(batch), self.micro))
 
     def _summed_loss(self, batch: Batch) -> Tensor:
-        if batch.sizes is not None and batch.resets is None and self.team.ranks.world_size > 1:
+        if batch.sizes is not None and batch.resets is None and self.team.ranks.world_size > 1 and self.stage:
             # Another rank's rows may need joining, and a mixer may build another graph for resets.
             batch = replace(batch, resets=np.zeros(batch.inputs.shape, bool))
         batch = batch.without_padding()
         resets = None if batch.resets is None else self._to_device(batch.resets)
         media = None if batch.media is None else Media(*map(self._to_device, batch.media))
         return self.inner(
-            self._to_device(batch.inputs), resets=resets, targets=self._to_device(batch.targets), media=media
+            self._to_device(batch.inputs),
+            resets=resets,
+            targets=self._to_device(batch.targets),
+            media=media,
+            final_state=False,
+            grads_in_place=self.stage == 0 and torch.is_grad_enabled(),
         ).loss
 
     def _to_device(self, array: np.ndarray) -> Tensor:
@@ -207,6 +249,14 @@ class Engine:
             # A copy from pageable memory would wait for the GPU's queue to drain.
             return tensor.pin_memory().to(self.team.device, non_blocking=True)
         return tensor
+
+
+def _gradient_buffer(model: LanguageModel, settings: dict[str, Any]) -> GradientBuffer:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    in_blocks = set(model.backbone.layers.parameters()) if settings["overlap_comm"] else set()
+    early = [weight for weight in reversed(trained) if weight in in_blocks]
+    late = [weight for weight in trained if weight not in in_blocks]
+    return GradientBuffer(early, late, settings["reduce_bucket_size"])
 
 
 def _adamw(model: LanguageModel, config: OptimizerConfig) -> torch.optim.AdamW:

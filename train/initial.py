@@ -54,14 +54,12 @@ def initial_model(config: TrainConfig, tokenizer: Tokenizer | None, *, resumed: 
     else:
         folder = locate(config.init_from)
         _check_tokenizer(folder, tokenizer)
-        stored = read_model(folder, config.model.has_own_mixer)
+        stored = read_model(folder, config.model.has_own_mixer, config.allow_edited_mixer)
         if stored.config != config.model:  # the data brings media, whose projections start afresh
             weights = build_model(config.model, config.seed).state_dict() | stored.weights
             stored = replace(stored, config=config.model, weights=weights)
         model = assemble(stored)
     model.backend, model.activation_checkpointing = config.backend, config.activation_checkpointing
-    if config.compile:
-        model.compile_blocks()
     return model
 
 

@@ -7,34 +7,40 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from trapezia.caches import local_caches
 from trapezia.console import log, warn
-from trapezia.errors import UserError
+from trapezia.errors import MachineFault, UserError
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.lock import Lock, locked
+from trapezia.models.checkpoint import check_mixer_code
 from trapezia.models.costs import parameter_count
 from trapezia.ranks import current_ranks
 from trapezia.runs import RunFolder
 from trapezia.stopping import StopRequest
 from trapezia.train import hardware, provenance
 from trapezia.train.checkpoints import Checkpoints
-from trapezia.train.config import Backend, TrainConfig, with_absolute_paths
+from trapezia.train.config import Backend, TrainConfig, compiles, with_absolute_paths
 from trapezia.train.corpus import open_corpus, with_room_for_media, with_vocabulary
+from trapezia.train.data_order import with_data_order
 from trapezia.train.feed import Feed
 from trapezia.train.initial import initial_model, with_source_model
 from trapezia.train.interrupts import saving_on_ctrl_c, stopping_with_launcher
 from trapezia.train.loop import Loop
 from trapezia.train.media import recipe_for, with_media
+from trapezia.train.memory import choose_zero_stage, memory_of
 from trapezia.train.metrics import MetricsLog, rewind
 from trapezia.train.provenance import FINISHED, Earlier
 from trapezia.train.schedule import split_batch, tokens_through
 from trapezia.train.team import Team, environment, joined
 from trapezia.train.tracking import open_task
 from trapezia.train.watchdog import Watchdog, watching
+
+if TYPE_CHECKING:
+    from trapezia.train.probe import Probe
 
 VISIBILITY_SECONDS = 90.0  # NFS may take a minute to show another node's new file
 
@@ -74,15 +80,27 @@ def train(
             if feed.recipe is not None and config.model.readout != asked.model.readout:
                 feed = open_feed(config)  # init_from brought a readout, which the batches must follow
 
+        config = _with_speed_settings(config, team)
+
         checkpoints = Checkpoints(run, config, team, lock, feed.tokenizer)
         done = checkpoints.latest_sound()
+        with team.together():
+            if done and not config.allow_edited_mixer:
+                check_mixer_code(run.checkpoint(done), config.model)
         if done == config.steps and team.first(run.finished.is_file):
             log(f"{run.path} is already finished.")
+            unprobed = team.first(checkpoints.unprobed_steps)
+            if unprobed and (probe := _open_probe(config, feed, run, team, resumed=True)):
+                for step in unprobed:
+                    watchdog.expect(f"the probe of step {step:,}", slow=True)
+                    probe.measure(step, stop)
         else:
             team.first(lambda: [mark.unlink(missing_ok=True) for mark in (run.finished, run.diverged)])
             config = replace(config, backend=_backend(config, feed, earlier, team))
-            _train_from(done, config, feed, checkpoints, earlier, watchdog, stop)
-            team.first(lambda: FINISHED.write(run.finished, _summary(run, config)))
+            pauses = _train_from(done, config, feed, checkpoints, earlier, watchdog, stop)
+            team.first(lambda: FINISHED.write(run.finished, _summary(run, config, pauses)))
+            if reason := team.first(run.divergence):
+                warn(f"The run has diverged, and reports will give it no verdict. {reason}")
         return team.first(lambda: FINISHED.read(run.finished))
 
 
@@ -118,11 +136,23 @@ def _settle(
     return config
 
 
+def _with_speed_settings(config: TrainConfig, team: Team) -> TrainConfig:
+    """Resolve `deepspeed.zero_stage` and `compile`, alike on all ranks."""
+    engine = config.deepspeed
+    if engine.zero_stage == "auto":
+        hosts = team.gather(socket.gethostname())
+        room = min(team.gather(memory_of(team.device, hosts.count(socket.gethostname()))))
+        stage = choose_zero_stage(config, team.ranks.world_size, team.device.type, room)
+        config = replace(config, deepspeed=replace(engine, zero_stage=stage))
+    return replace(config, compile=compiles(config, team.device.type))
+
+
 def _backend(config: TrainConfig, feed: Feed, earlier: Earlier | None, team: Team) -> Backend:
     try:
         return hardware.agree_on_backend(config, team, media=feed.recipe is not None)
     except UserError as error:
-        if earlier is None or earlier.config.backend != config.backend:
+        # A node whose kernels are unsound is to be left for another, and is no reason to change the run.
+        if isinstance(error, MachineFault) or earlier is None or earlier.config.backend != config.backend:
             raise
         raise UserError(
             f"{error} The run has used it so far; name another with --backend to go on."
@@ -137,32 +167,26 @@ def _train_from(
     earlier: Earlier | None,
     watchdog: Watchdog,
     stop: StopRequest,
-) -> None:
+) -> dict[str, float]:
+    """Train the remaining steps, and return the loop's `pause_seconds`."""
     run, team = checkpoints.run, checkpoints.team
-    convert = done > 0 and checkpoints.needs_conversion(done)
+    if done:
+        checkpoints.check_layout(done)
     with team.together():
         checkpoints.recipe = recipe_for(config, feed, run.checkpoint(done) if done else None)
+        feed = with_data_order(feed, config, run.checkpoint(done) if done else None)
+        checkpoints.data_order = feed.order
         model = initial_model(config, feed.tokenizer, resumed=done > 0)
-    probe = None
-    if config.probe.data and feed.tokenizer:
-        from trapezia.train.probe import open_probe
-
-        try:
-            with team.together():
-                probe = open_probe(config, feed.tokenizer, run, team)
-        except UserError as error:
-            if not done:
-                raise
-            probe = None  # The books were there when the run began. An outage must not keep it from going on.
-            warn(f"Resuming without the probe. {error}")
+    probe = _open_probe(config, feed, run, team, resumed=done > 0)
     peak_flops = sum(team.gather(hardware.peak_flops(config, team.device)))
 
     from trapezia.train.engine import Engine  # DeepSpeed loads only once nothing is left to refuse
 
-    with closing(Engine(model, config, team, universal=convert)) as engine:
+    with closing(Engine(model, config, team)) as engine:
         if done:
             watchdog.expect(f"loading step {done:,}", slow=True)
-            checkpoints.load(engine, done, convert=convert)
+            with team.together():
+                engine.load_state(run.checkpoint(done))
         facts = {
             "from_step": done,
             "ranks": team.ranks.world_size,
@@ -170,14 +194,33 @@ def _train_from(
             "device": hardware.device_name(team.device),
             "peak_flops": peak_flops,
         }
-        team.first(lambda: provenance.record_attempt(run, config, feed.fingerprint, earlier, facts))
+        team.first(lambda: provenance.record_attempt(run, config, feed, earlier, facts))
         skipped = team.first(lambda: rewind(run, done))
         with team.together():
             metrics = MetricsLog(run, done + 1, writes=team.ranks.is_first)
         log(_announcement(config, team, done))
-        with closing(metrics), saving_on_ctrl_c(stop):
+        with closing(metrics), closing(checkpoints), saving_on_ctrl_c(stop):  # a save flushes the metrics
             loop = Loop(config, team, feed, engine, checkpoints, metrics, probe, watchdog, stop, peak_flops)
             loop.run(done, skipped)
+        return loop.pause_seconds
+
+
+def _open_probe(
+    config: TrainConfig, feed: Feed, run: RunFolder, team: Team, *, resumed: bool
+) -> "Probe | None":
+    if not (config.probe.data and feed.tokenizer):
+        return None
+    from trapezia.train.probe import open_probe
+
+    try:
+        with team.together():
+            return open_probe(config, feed.tokenizer, run, team)
+    except UserError as error:
+        if not resumed:
+            raise
+        # The books were there when the run began. An outage must not keep it from going on.
+        warn(f"Resuming without the probe, whose checkpoints are kept for the next start. {error}")
+        return None
 
 
 def _announcement(config: TrainConfig, team: Team, done: int) -> str:
@@ -186,7 +229,8 @@ def _announcement(config: TrainConfig, team: Team, done: int) -> str:
     context = config.data.context if config.task.name is None else f"at most {config.task.last_length}"
     return (
         f"{parameter_count(config.model):,} parameters on {device}, in {config.precision}, with ZeRO "
-        f"{config.deepspeed.zero_stage} and the {config.backend} scan. A step is {ranks} × {passes} × "
+        f"{config.deepspeed.zero_stage} and the {config.backend} scan{', compiled' * bool(config.compile)}. "
+        f"A step is {ranks} × {passes} × "
         f"{micro} × {context} tokens (ranks × passes × samples × context).\n"
         + (f"Resuming from step {done:,} of {config.steps:,}." if done else f"Starting {config.run_dir}.")
     )
@@ -199,7 +243,8 @@ def _explaining_shortages(config: TrainConfig) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"The device ran out of memory with batch.micro {config.batch.micro}. Lower it, or pass "
-            "--activation_checkpointing; the run stays the same run. `trapezia plan` estimates what fits."
+            "--activation_checkpointing or --deepspeed.zero_stage 2; the run stays the same run. "
+            "`trapezia plan` estimates what fits."
         ) from error
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -209,7 +254,7 @@ def _explaining_shortages(config: TrainConfig) -> Iterator[None]:
         ) from error
 
 
-def _summary(run: RunFolder, config: TrainConfig) -> dict[str, Any]:
+def _summary(run: RunFolder, config: TrainConfig, pause_seconds: dict[str, float]) -> dict[str, Any]:
     records = run.read_metrics() or [{}]
     timed = [record["seconds"] for record in records if "seconds" in record]
     return {
@@ -220,5 +265,6 @@ def _summary(run: RunFolder, config: TrainConfig) -> dict[str, Any]:
         "validation_perplexity": records[-1].get("validation_perplexity"),
         "skipped_steps": sum("skipped" in record for record in records),
         "tokens_per_second": tokens_through(config, len(timed)) / sum(timed) if timed else None,
+        "pause_seconds": pause_seconds,
         "backend": config.backend,
     }

@@ -1,7 +1,10 @@
 """What a run will cost, before it is queued."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import torch
 
 from trapezia.data.dataset import is_prepared
 from trapezia.data.tasks import TASKS
@@ -12,11 +15,11 @@ from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media, wi
 from trapezia.train.gpus import DEFAULT_GPU, DEFAULT_MFU, GPUS, find_gpu
 from trapezia.train.initial import with_source_model
 from trapezia.train.media import with_media
-from trapezia.train.memory import RUNTIME_BYTES, estimate_memory
+from trapezia.train.memory import RUNTIME_BYTES, choose_zero_stage, estimate_memory, memory_of
 from trapezia.train.schedule import split_batch, tokens_through
 
-# fp32 weights in model.safetensors, in DeepSpeed's model file and in its optimiser's, and two moments.
-CHECKPOINT_FLOATS = {1: 5, 2: 5, 3: 4}
+# fp32 weights in model.safetensors, in DeepSpeed's model file and in ZeRO's shards, and two moments.
+CHECKPOINT_FLOATS = {0: 4, 1: 5, 2: 5, 3: 4}
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,12 @@ def make_plan(
     config, warnings = _settled(config, device)
     micro, passes = split_batch(config.batch, ranks)
     parameters, tokens = parameter_count(config.model), tokens_through(config, config.steps)
-    memory = estimate_memory(config, ranks, device)
     known = find_gpu(gpu) if device == "cuda" else None
+    if config.deepspeed.zero_stage == "auto":
+        room = memory_of(torch.device("cpu"), ranks) if device == "cpu" else math.inf
+        stage = choose_zero_stage(config, ranks, device, known.gibibytes * 2**30 if known else room)
+        config = replace(config, deepspeed=replace(config.deepspeed, zero_stage=stage))
+    memory = estimate_memory(config, ranks, device)
     if known and sum(memory.values()) > known.gibibytes * 2**30:
         warnings.append(
             f"This will not fit the {known.gibibytes} GiB of an {known.name}. Lower batch.micro, or set "
@@ -71,13 +78,13 @@ def make_plan(
         )
     rate, basis = _rate(config, ranks, gpu, mfu, tokens_per_second)
     hours = None if rate is None else tokens / rate / 3600
-    checkpoint = 4 * CHECKPOINT_FLOATS[config.deepspeed.zero_stage] * parameters
+    checkpoint = 4 * CHECKPOINT_FLOATS[int(config.deepspeed.zero_stage)] * parameters
     return Plan(
         parameters=parameters,
         steps=config.steps,
         tokens_per_step=config.tokens_per_step,
         tokens=tokens,
-        flops=float(tokens * training_flops_per_token(config.model, config.context)),
+        flops=float(tokens * _flops_per_token(config)),
         ranks=ranks,
         micro_batch=micro,
         passes=passes,
@@ -94,6 +101,7 @@ def make_plan(
             basis,
             f"Memory is for {config.precision} on {device}, ZeRO {config.deepspeed.zero_stage} and our "
             f"fused scan, with {RUNTIME_BYTES[device] / 2**30:g} GiB for the libraries.",
+            *["FLOPs and time count each block's forward pass twice."] * config.activation_checkpointing,
             "Disk is for data that is not repeated, and for the checkpoints kept plus one being written.",
         ],
         warnings=warnings,
@@ -130,9 +138,15 @@ def _rate(
     config: TrainConfig, ranks: int, gpu: str, mfu: float, measured: float | None
 ) -> tuple[float | None, str]:
     """Tokens a second, and where the figure comes from."""
-    leaves_out = "It leaves out validation, saving, restarts and queueing."
     if measured is not None:
-        return measured, f"Time is at the given {measured:,.0f} tokens/s. {leaves_out}"
+        return (
+            measured,
+            f"Time is at the given {measured:,.0f} tokens/s. It leaves out restarts and queueing.",
+        )
+    leaves_out = (
+        "It does not model the network, the size of a micro-batch, the backend, compiling or the ZeRO stage, "
+        "and leaves out validation, saving, restarts and queueing."
+    )
     if config.peak_tflops:
         tflops, whose = config.peak_tflops, "given"
     elif config.device == "cpu" or config.precision == "fp32":
@@ -143,11 +157,15 @@ def _rate(
         raise UserError(
             f"--gpu {gpu} is not one of {', '.join(g.name for g in GPUS)}. Give its --peak_tflops."
         )
-    rate = ranks * mfu * tflops * 1e12 / training_flops_per_token(config.model, config.context)
+    rate = ranks * mfu * tflops * 1e12 / _flops_per_token(config)
     return (
         rate,
         f"Time assumes {mfu:.0%} of the {whose} {tflops:g} TFLOP/s, which is not a measurement. {leaves_out}",
     )
+
+
+def _flops_per_token(config: TrainConfig) -> int:
+    return training_flops_per_token(config.model, config.context, recomputed=config.activation_checkpointing)
 
 
 def _most_checkpoints(config: TrainConfig) -> int:

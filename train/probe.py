@@ -1,6 +1,7 @@
 """The PG-19 probe during training: an ordinary evaluation of a checkpoint that was just saved."""
 
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
 from typing import Any
 
 from trapezia.console import log, warn
@@ -11,26 +12,43 @@ from trapezia.eval.job import Job
 from trapezia.eval.options import SubjectOptions, WindowProtocol, book_source
 from trapezia.eval.pg19 import pg19_job
 from trapezia.eval.runner import run_job
-from trapezia.eval.subject import open_subject
+from trapezia.eval.subject import Subject, place_subject, read_subject
 from trapezia.runs import RunFolder
 from trapezia.stopping import Stopped, StopRequest
 from trapezia.train.config import TrainConfig
 from trapezia.train.team import Team
 
 
-@dataclass(frozen=True)
+@dataclass
 class Probe:
     job: Job[Any]
     options: SubjectOptions
     run: RunFolder
     team: Team
+    reads_ahead: bool
+    _reading: dict[int, Future[Subject]] = field(default_factory=dict)
+
+    def read_ahead(self, step: int) -> None:
+        """Read and check a checkpoint in a thread, so that the devices do not wait for the disk."""
+        if self.reads_ahead:
+            reader = ThreadPoolExecutor(1)
+            self._reading[step] = reader.submit(read_subject, self.run.checkpoint(step), self.options)
+            reader.shutdown(wait=False)
+
+    def is_reading(self) -> bool:
+        return not all(subject.done() for subject in self._reading.values())
+
+    def wait_for_reading(self) -> None:
+        wait(self._reading.values())
 
     def measure(self, step: int, stop: StopRequest) -> dict[str, float]:
         """Perplexity by length, on the first rank. Raises `Stopped` on all ranks or on none."""
         found, stopped, fault = {}, None, None
         try:
             # A model of its own: the ranks make unequal passes, which ZeRO 3 cannot, and carry a state.
-            subject = open_subject(self.run.checkpoint(step), self.options)
+            read = self._reading.pop(step, None)
+            subject = read.result() if read else read_subject(self.run.checkpoint(step), self.options)
+            subject = place_subject(subject, self.options)
             if result := run_job(self.job, subject, self.run.evaluation(step) / self.job.name, stop):
                 found = result.summary["perplexity"]
                 log(
@@ -44,7 +62,7 @@ class Probe:
         for error_elsewhere in filter(None, self.team.gather(stopped)):
             raise error_elsewhere
         if fault := next(filter(None, self.team.gather(fault)), None):
-            warn(f"The probe of step {step:,} failed, and training goes on: {fault}")
+            warn(f"The probe of step {step:,} failed, so its checkpoint is kept for another try: {fault}")
         return found
 
 
@@ -58,7 +76,13 @@ def open_probe(config: TrainConfig, tokenizer: Tokenizer, run: RunFolder, team: 
         raise UserError(f"probe: {error}") from error
     # Upstream's kernels carry no state, and ours have not yet been tried with one on this GPU.
     backend = "auto" if config.backend in ("mamba_ssm", "triton") else config.backend
+    # The checkpoints are this run's own, and resuming has checked the mixer's code.
     options = SubjectOptions(
-        backend=backend, device=str(team.device), precision=config.precision, trust_code=True
-    )  # The checkpoints are this run's own.
-    return Probe(job, options, run, team)
+        backend=backend,
+        device=str(team.device),
+        precision=config.precision,
+        trust_code=True,
+        allow_edited_mixer=True,
+    )
+    # Building a user's mixer draws from the generator that its dropout is using.
+    return Probe(job, options, run, team, reads_ahead=not config.model.has_own_mixer)

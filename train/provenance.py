@@ -16,8 +16,11 @@ from trapezia.console import warn
 from trapezia.errors import UserError
 from trapezia.files import Format, write_text
 from trapezia.models.config import ModelConfig
+from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.runs import RunFolder
 from trapezia.train.config import TrainConfig, absolute, load_config, to_flat, to_yaml
+from trapezia.train.deepspeed_settings import tunes_sharding, without_secrets
+from trapezia.train.feed import Feed
 
 RUN = Format("trapezia.run", 1)
 FINISHED = Format("trapezia.finished", 1)
@@ -25,7 +28,7 @@ PACKAGES = ("torch", "deepspeed", "triton", "mamba-ssm", "numpy")
 
 # These decide what a run learns. The data is held to its fingerprint instead, so its folders may move.
 DEFINING = (
-    *("steps", "seed", "precision", "model.", "batch.size"),
+    *("steps", "seed", "precision", "init_order", "model.", "batch.size"),
     *("data.context", "data.reset_documents", "optimizer.", "task."),
 )
 NOT_DEFINING = ("optimizer.max_skipped",)
@@ -56,9 +59,13 @@ def read_earlier(run: RunFolder) -> Earlier | None:
 
 def inherit(config: TrainConfig, earlier: Earlier) -> TrainConfig:
     """Fill in what the command leaves open as the run first settled it."""
-    before = earlier.config
+    before, engine = earlier.config, config.deepspeed
+    if engine.zero_stage == "auto" and (before.deepspeed.zero_stage or not tunes_sharding(engine.settings)):
+        engine = replace(engine, zero_stage=before.deepspeed.zero_stage)
     return replace(
         config,
+        deepspeed=engine,
+        compile=before.compile if config.compile == "auto" else config.compile,
         precision=before.precision if config.precision == "auto" else config.precision,
         backend=before.backend if config.backend == "auto" else config.backend,
         arm=config.arm or before.arm,
@@ -95,15 +102,34 @@ def check_same_run(run: RunFolder, config: TrainConfig, fingerprint: str, earlie
 
 
 def record_attempt(
-    run: RunFolder, config: TrainConfig, fingerprint: str, earlier: Earlier | None, facts: Mapping[str, Any]
+    run: RunFolder, config: TrainConfig, feed: Feed, earlier: Earlier | None, facts: Mapping[str, Any]
 ) -> None:
     """Write config.yaml, and add this start of the run to run.json."""
-    code = {"versions": _versions(), "commit": commit(), "backend": config.backend}
+    code: dict[str, Any] = {"versions": _versions(), "commit": commit(), "backend": config.backend}
+    if config.model.has_own_mixer:
+        from trapezia.models.own_mixers import mixer_code
+
+        code["mixer_code"] = mixer_code(config.model.mixer)
     attempt = {**facts, **code, "time": time.time(), "slurm_job": os.environ.get("SLURM_JOB_ID")}
     attempts = [*(earlier.provenance["attempts"] if earlier else []), attempt]
-    RUN.write(run.provenance, {**code, "data_fingerprint": fingerprint, "attempts": attempts})
-    init_from = earlier.config.init_from if earlier else config.init_from
-    write_text(run.config, to_yaml(replace(config, stop_at=None, init_from=init_from)))
+    # For reports, which open neither the data nor a user's mixer.
+    samples = config.steps * config.batch.size
+    budget = {
+        "parameters": parameter_count(config.model),
+        "flops_per_token": training_flops_per_token(config.model, config.context),
+        "tokenizer": feed.tokenizer and feed.tokenizer.fingerprint,
+        "data_order": feed.order,
+        "epochs": feed.batches.epochs(samples) if hasattr(feed.batches, "epochs") else None,
+    }
+    RUN.write(run.provenance, {**code, **budget, "data_fingerprint": feed.fingerprint, "attempts": attempts})
+    stored = replace(
+        config,
+        stop_at=None,
+        allow_edited_mixer=False,  # which was said of one edit
+        init_from=earlier.config.init_from if earlier else config.init_from,
+        deepspeed=replace(config.deepspeed, settings=without_secrets(config.deepspeed.settings)),
+    )
+    write_text(run.config, to_yaml(stored))
 
 
 def _same_source(before: str | None, now: str | None) -> bool:

@@ -121,13 +121,13 @@ class DeepSpeedConfig:
     """The engine.
 
     Args:
-        zero_stage: 1 shards the optimiser's state, 2 also the gradients, 3 also the weights.
+        zero_stage: 1 shards the optimiser, 2 also gradients, 3 also weights. auto is 0 if that fits, or 1.
         settings: DeepSpeed settings to lay over ours: a mapping, or the path of a JSON file.
         timeout_minutes: A step that takes longer counts as hung, and ends the job.
-        long_timeout_minutes: The same for start-up, the first step, validation, a save or a conversion.
+        long_timeout_minutes: The same for start-up, the first step, validation, a save or a probe.
     """
 
-    zero_stage: Literal[1, 2, 3] = 1
+    zero_stage: Literal["auto", 0, 1, 2, 3] = "auto"
     settings: dict[str, Any] = field(default_factory=dict)
     timeout_minutes: float = 15.0
     long_timeout_minutes: float = 60.0

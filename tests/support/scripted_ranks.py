@@ -80,10 +80,22 @@ def masked():
         yield
 
 
+def written_at_once():
+    """Let each save be written before the next step, so that a fault which begins later spares it."""
+    begin = checkpoints.Checkpoints.begin_save
+
+    def patched(self, *arguments):
+        begin(self, *arguments)
+        while self.is_writing():
+            time.sleep(0.01)
+
+    return patch.object(checkpoints.Checkpoints, "begin_save", patched)
+
+
 @contextmanager
 def disk_full(step):
     """From `step` on, DeepSpeed's files lead to /dev/full."""
-    current, save = [0], engine.save_pickled
+    current, save = [0], checkpoints.save_pickled
 
     def patched(state, path):
         if current[0] >= step:
@@ -92,21 +104,22 @@ def disk_full(step):
 
     with (
         before_steps(lambda now, _: current.__setitem__(0, now)),
-        patch.object(engine, "save_pickled", patched),
+        patch.object(checkpoints, "save_pickled", patched),
+        written_at_once(),
     ):
         yield
 
 
 @contextmanager
 def slowed(seconds):
-    """Make validation and conversion take long."""
+    """Make validation and loading take long."""
 
     def delayed(work):
         return lambda *arguments: (time.sleep(seconds), work(*arguments))[1]
 
     with (
         patch.object(Sampler, "validation_batch", delayed(Sampler.validation_batch)),
-        patch.object(engine.Engine, "convert_state", staticmethod(delayed(engine.Engine.convert_state))),
+        patch.object(engine.Engine, "load_state", delayed(engine.Engine.load_state)),
     ):
         yield
 

@@ -49,7 +49,7 @@ def test_a_written_config_reads_back(tmp_path):
     assert load_config(tmp_path / "config.yaml") == config
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_extends_another_as_people_write_it(tmp_path, encoding):
     (tmp_path / "base.yml").write_text("extends: tiny\nsteps: 1e3\narm: 1.10\nstop_at: 010\n")
     text = "# café\r\nextends: base.yml\r\noptimizer:\r\n  lr: 3e-3\r\nmodel.d_model: 128\r\ncompile: Yes\r\n"

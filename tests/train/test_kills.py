@@ -20,7 +20,7 @@ SOAK = Path(__file__).parents[2] / "benchmarks" / "kill_soak.py"
 
 
 @pytest.mark.parametrize(("ranks", "kills"), [(1, 5), (2, 2)])
-def test_sigkill_costs_at_most_an_interval_and_changes_no_bit(data, tmp_path, ranks, kills):
+def test_sigkill_costs_at_most_the_save_under_way_and_changes_no_bit(data, tmp_path, ranks, kills):
     flags = [f"--data={data}", f"--out={tmp_path / 'soak'}", f"--kills={kills}", f"--ranks={ranks}"]
     soak = subprocess.run([sys.executable, SOAK, *flags], capture_output=True, text=True)
     assert soak.returncode == 0, soak.stderr

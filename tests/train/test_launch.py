@@ -104,7 +104,7 @@ def test_init_from_starts_a_new_run_that_outlives_its_source(cli, data, finished
     assert cli(*words).status == 75
     shutil.rmtree("source")
     assert cli(*words).status == 0
-    batch = Sampler([open_dataset(data)], context=32, seed=1).batch(range(8))
+    batch = Sampler([open_dataset(data)], context=32, seed=1).batch(range(64, 72))  # after the source's
     loss = trapezia.load(finished)(
         torch.from_numpy(batch.inputs), targets=torch.from_numpy(batch.targets)
     ).loss
@@ -222,10 +222,11 @@ def test_in_a_slurm_job_a_node_without_cuda_is_worth_another_attempt(cli, data, 
 
 def test_neither_a_crashing_probe_nor_its_lost_books_stop_a_run(cli, data, books, tmp_path, monkeypatch):
     own = shutil.copytree(books, tmp_path / "books")
-    words = train_words(data, tmp_path / "run", {"probe.data": own, "probe.lengths": 128, "stop_at": 5})
+    settings = {"probe.data": own, "probe.lengths": 128, "checkpoint.every": 2, "stop_at": 7}
+    words = train_words(data, tmp_path / "run", settings)
     monkeypatch.setattr("trapezia.train.probe.run_job", lambda *_: 1 / 0)
     outcome = cli(*words)
-    assert outcome.status == 75 and "training goes on: ZeroDivisionError" in outcome.err
+    assert outcome.status == 75 and "kept for another try: ZeroDivisionError" in outcome.err
     shutil.move(own, tmp_path / "gone")
     outcome = cli(*words)
     assert outcome.status == 0 and "Resuming without the probe" in outcome.err

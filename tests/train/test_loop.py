@@ -2,9 +2,12 @@
 
 import json
 import math
+import time
 import traceback
 from collections import Counter
 from contextlib import nullcontext
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +22,7 @@ from trapezia.data.sampler import Sampler
 from trapezia.models.initialise import build_model
 from trapezia.runs import RunFolder
 from trapezia.train.config import load_config
+from trapezia.train.engine_state import read_state
 
 NOT_DECAYED = ("embedding", "norm", "dt_bias", ".D", "B_bias", "C_bias")
 
@@ -128,10 +132,10 @@ def test_switches_of_speed_and_memory_leave_the_losses(cli, data, tmp_path, sett
     with before_steps(lambda _, engine: engines.append(engine)):
         assert cli(*train_words(data, switched, STEADY | settings)).status == 0
     assert column(switched, "loss") == pytest.approx(column(plain, "loss"), abs=1e-5)
-    model, zero = engines[0].model, engines[0].inner.optimizer
+    model, bucket_size = engines[0].model, engines[0].inner.zero_reduce_bucket_size()
     assert model.activation_checkpointing == ("activation_checkpointing" in settings)
     assert ("forward" in vars(model.backbone.layers[0])) == ("compile" in settings)
-    assert (zero.reduce_bucket_size == 10_000) == ("deepspeed.settings" in settings)
+    assert (bucket_size == 10_000) == ("deepspeed.settings" in settings)
 
 
 @pytest.mark.parametrize("settings", [{"data.reset_documents": True}, {"model.mixer": "mamba2"}], ids=str)
@@ -157,12 +161,12 @@ def test_a_step_reads_the_device_once(cli, data, tmp_path):
 
     with Counting(), before_steps(lambda now, _: step.__setitem__(0, now)):
         assert cli(*train_words(data, tmp_path, {"steps": 3, "batch.micro": 2})).status == 0
-    assert reads[2, "trapezia"] == 1
-    # It asks whether the norm is finite, and again for each of the two groups that it clips.
-    assert reads[2, "deepspeed"] <= 3
+    assert (reads[2, "trapezia"], reads[2, "deepspeed"]) == (1, 0)
 
 
-@pytest.mark.parametrize(("stage", "only_the_value"), [(1, False), (1, True), (2, False), (3, False)])
+@pytest.mark.parametrize(
+    ("stage", "only_the_value"), [(0, False), (0, True), (1, False), (1, True), (2, False), (3, False)]
+)
 def test_a_non_finite_step_is_logged_and_never_applied(cli, data, finished, tmp_path, stage, only_the_value):
     settings = {"checkpoint.every": 1, "stop_at": 5, "checkpoint.keep": 5, "deepspeed.zero_stage": stage}
     with poisoned([3], only_the_value):
@@ -175,6 +179,33 @@ def test_a_non_finite_step_is_logged_and_never_applied(cli, data, finished, tmp_
         (RunFolder(tmp_path).checkpoint(n) / "model.safetensors").read_bytes() for n in (2, 3, 4)
     )
     assert second == third != fourth
+    if stage < 3:  # nor does it reach the optimiser
+        before, after = (read_state(RunFolder(tmp_path).checkpoint(n) / "deepspeed") for n in (2, 3))
+        assert before.updates == after.updates == 2
+        for name, kind in product(before.pieces, ("exp_avg", "exp_avg_sq")):
+            assert torch.equal(before.moment(name, kind), after.moment(name, kind))
+
+
+def test_logged_time_is_the_whole_wall_clock(cli, data, tmp_path, monkeypatch):
+    from trapezia.train import checkpoints, loop
+
+    clock = [0.0]  # Only the work between steps moves it.
+
+    def taking(seconds, work):
+        return lambda *given: (clock.__setitem__(0, clock[0] + seconds), work(*given))[1]
+
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock[0], time=time.time))
+    for owner, name, seconds in [
+        (checkpoints.Checkpoints, "prune", 1),
+        (checkpoints.Checkpoints, "begin_save", 10),
+        (Sampler, "validation_batch", 100),
+        (loop.Loop, "_take_step", 1000),
+    ]:
+        monkeypatch.setattr(owner, name, taking(seconds, getattr(owner, name)))
+    summary = cli(*train_words(data, tmp_path), "--json").json
+    assert column(tmp_path, "seconds") == [1000, 1001, 1001, 1001, 1111, 1001, 1001, 1001]
+    assert column(tmp_path, "tokens_per_second")[4] == 256 / 1111
+    assert summary["pause_seconds"] == {"validation": 100, "save": 10}
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(cli, data, finished, tmp_path):

@@ -108,3 +108,21 @@ def test_memory_is_within_a_fifth_of_a_measured_run(cli, data, tmp_path):
     plan = cli("plan", *words[1:], "--json").json
     assert plan["memory_parts"]["runtime"] < 0.35 * plan["memory_bytes"]
     assert plan["memory_bytes"] == pytest.approx(column(tmp_path, "memory_bytes")[-1], rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "stage"),
+    [("--config=444m --gpus=32", 0), ("--config=1.5b-mimo --gpus=32 --gpu=rtx_4090", 1)],
+)
+def test_the_optimiser_is_sharded_only_where_it_does_not_fit(cli, flags, stage):
+    assert f"ZeRO {stage} " in " ".join(cli("plan", *flags.split(), "--json").json["assumptions"])
+
+
+def test_recomputation_is_counted(cli):
+    plain, again = (
+        cli("plan", "--config=187m", f"--activation_checkpointing={on}", "--json").json
+        for on in (False, True)
+    )
+    head = 6 * 128_256 * 768 * plain["tokens"]
+    assert again["flops"] - head == pytest.approx((plain["flops"] - head) * 4 / 3)
+    assert again["hours"] / plain["hours"] == pytest.approx(again["flops"] / plain["flops"])

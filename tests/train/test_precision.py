@@ -8,7 +8,7 @@ from support.scripted_ranks import before_steps
 from support.training import column, train_words
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_weights_reduction_and_optimiser_stay_fp32_under_bf16(
     cli, data, finished, tmp_path, monkeypatch, stage
 ):
@@ -43,7 +43,8 @@ def test_weights_reduction_and_optimiser_stay_fp32_under_bf16(
     assert column(tmp_path, "loss") == pytest.approx(column(finished, "loss")[:3], abs=0.02)
 
 
-def test_gradients_are_sent_while_the_backward_pass_runs(cli, data, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stage", [0, 1])
+def test_gradients_are_sent_while_the_backward_pass_runs(cli, data, tmp_path, monkeypatch, stage):
     events, all_reduce = [], deepspeed.comm.all_reduce
     monkeypatch.setattr(
         deepspeed.comm,
@@ -58,6 +59,7 @@ def test_gradients_are_sent_while_the_backward_pass_runs(cli, data, tmp_path, mo
 
     # A bucket must be smaller than the model, as ours is than the paper's.
     settings = {"steps": 1, "deepspeed.settings": "{zero_optimization: {reduce_bucket_size: 30000}}"}
+    settings["deepspeed.zero_stage"] = stage
     with before_steps(listen):
         assert cli(*train_words(data, tmp_path, settings)).status == 0
     assert events.index("sent") < events.index("first layer")

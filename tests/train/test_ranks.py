@@ -1,6 +1,8 @@
 """Two ranks under the `deepspeed` launcher. One pair of processes plays every scene."""
 
 import json
+import subprocess
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load
@@ -8,11 +10,11 @@ from safetensors.torch import load
 from support.own_mixers import working_among_mixers
 from support.scripted_ranks import masked
 from support.tiny_data import tiny_dataset
-from support.training import STEADY, column, final_weights, run_script, train_words
+from support.training import STEADY, column, final_weights, launcher, run_script, train_words
 from trapezia.cli.main import main
 from trapezia.runs import RunFolder
 
-STAGES = (1, 2, 3)
+STAGES = (0, 1, 2, 3)
 # As at the paper's size: several buckets, and an embedding that is larger than one.
 SMALL_BUCKETS = "{zero_optimization: {reduce_bucket_size: 24000}}"
 FICKLE = {"model.mixer": "lab.awkward:Fickle", "steps": 2, "checkpoint.every": 1}
@@ -26,7 +28,7 @@ def runs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def outcomes(data, runs):
-    def words(run, stage=1, **more):
+    def words(run, stage="auto", **more):
         settings = {"batch.micro": 2, "deepspeed.zero_stage": stage, "deepspeed.settings": SMALL_BUCKETS}
         return train_words(data, runs / run, settings | more)
 
@@ -41,14 +43,18 @@ def outcomes(data, runs):
         "masked": (words("masked", **STEADY), [[None, "masked"]]),
         "indivisible": (words("indivisible", **{"batch.size": 7}), []),
         "one slow rank": (words("slow", steps=1), [[1, "without_fused_scan"]]),
-        "full disk": (words("full"), [[1, "disk_full", 5]]),
+        "full disk": (words("full", 1), [[1, "disk_full", 5]]),
         "nan": (words("nan", steps=3), [[1, "poisoned", [2]]]),
         "clock": (words("clock", steps=3), [[1, "overdue"]]),
-        "other order": (words("other order", **FICKLE), []),
-        "other weights": (words("other weights", **FICKLE | NO_OVERLAP | one_layer), []),
-        "any order": (words("any order", **FICKLE | NO_OVERLAP), []),
+        "other order": (words("other order", 1, **FICKLE), []),
+        "other weights": (words("other weights", 1, **FICKLE | NO_OVERLAP | one_layer), []),
+        "any order": (words("any order", 1, **FICKLE | NO_OVERLAP), []),
+        "unsharded order": (words("unsharded order", **FICKLE), []),
+        "unsharded weights": (words("unsharded weights", **FICKLE | one_layer), []),
     }
-    for stage, rank, name in zip(STAGES, (1, 0, 1), ("SIGUSR1", "SIGTERM", "SIGTERM"), strict=True):
+    for stage, rank, name in zip(
+        STAGES, (0, 1, 0, 1), ("SIGUSR1", "SIGUSR1", "SIGTERM", "SIGTERM"), strict=True
+    ):
         assert main(words(f"regrouped{stage}", stage, stop_at=2)) == 75
         scenes |= {
             f"whole{stage}": (words(f"whole{stage}", stage), []),
@@ -56,6 +62,9 @@ def outcomes(data, runs):
             f"resumed{stage}": (words(f"resumed{stage}", stage), []),
             f"regrouped{stage}": (words(f"regrouped{stage}", stage, stop_at=5), []),
         }
+    assert main(words("restaged", 0, stop_at=2)) == 75
+    for stage, stop_at in ((1, 3), (0, 4), (2, 6)):
+        scenes[f"restaged{stage}"] = (words("restaged", stage, stop_at=stop_at), [])
     with working_among_mixers(runs):
         assert main(words("one order", **FICKLE)) == 0
         return run_script(runs / "script", scenes)
@@ -97,11 +106,11 @@ def test_a_signal_to_one_rank_stops_both_and_the_run_resumes_exactly(outcomes, r
     assert final_weights(runs / f"resumed{stage}") == final_weights(runs / f"whole{stage}")
 
 
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [0, 1, 2])
 def test_a_run_moves_from_one_rank_to_two_and_back(outcomes, runs, cli, data, finished, stage):
     run = runs / f"regrouped{stage}"
     assert statuses(outcomes[f"regrouped{stage}"]) == [75, 75]
-    assert "Converting" in cli(*train_words(data, run, {"deepspeed.zero_stage": stage})).err
+    assert "Resuming from step 5" in cli(*train_words(data, run, {"deepspeed.zero_stage": stage})).err
     assert [attempt["ranks"] for attempt in json.loads((run / "run.json").read_text())["attempts"]] == [
         1,
         2,
@@ -119,10 +128,32 @@ def test_ranks_that_would_sum_unlike_gradients_stop_before_saving(outcomes, runs
     assert not RunFolder(runs / scene).checkpoint_steps()
 
 
-def test_without_overlap_the_order_of_the_gradients_is_free(outcomes, runs):
-    assert statuses(outcomes["any order"]) == [0, 0]
+@pytest.mark.parametrize("scene", ["any order", "unsharded order"])
+def test_without_overlap_or_sharding_the_order_of_the_gradients_is_free(outcomes, runs, scene):
+    assert statuses(outcomes[scene]) == [0, 0]
     for name in ("loss", "grad_norm"):
-        assert column(runs / "any order", name) == pytest.approx(column(runs / "one order", name), rel=1e-4)
+        assert column(runs / scene, name) == pytest.approx(column(runs / "one order", name), rel=1e-4)
+
+
+def test_without_sharding_the_ranks_may_use_other_weights(outcomes):
+    assert statuses(outcomes["unsharded weights"]) == [0, 0]
+
+
+def test_a_run_moves_between_stages_0_1_and_2(outcomes, runs, cli, data, finished):
+    assert [statuses(outcomes[f"restaged{stage}"]) for stage in (1, 0, 2)] == [[75, 75]] * 3
+    assert "with ZeRO 0" in cli(*train_words(data, runs / "restaged", {"deepspeed.zero_stage": 0})).err
+    assert column(runs / "restaged", "loss") == pytest.approx(column(finished, "loss"), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_default_step_sends_one_all_reduce_of_the_gradients(data):
+    script = Path(__file__).parents[2] / "benchmarks" / "traffic.py"
+    flags = ["--config=tiny", f"--data.path={data}", "--model.d_model=256", "--batch.micro=2"]
+    done = subprocess.run([*launcher("--num_gpus=2"), script, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    [figures] = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+    assert figures["zero_stage"] == 0
+    assert 1 <= figures["ratio"] <= 1.1
 
 
 def test_zero_3_is_not_resumed_on_another_number_of_ranks(outcomes, runs):

@@ -1,16 +1,23 @@
 """Stopping, resuming, and what a run folder refuses."""
 
 import json
+import os
 import resource
 import shutil
+import threading
 import time
+import zlib
 
 import pytest
+import torch
 
-from support.scripted_ranks import before_steps, signalled
+from support.scripted_ranks import before_steps, signalled, written_at_once
 from support.training import column, final_weights, train_words
+from trapezia.errors import MachineFault
 from trapezia.lock import locked
 from trapezia.runs import RunFolder
+from trapezia.train import checkpoints
+from trapezia.train.config import compiles, load_config
 
 
 @pytest.fixture
@@ -86,7 +93,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
-        ("deepspeed/*optim_states.pt", flip_a_bit),
+        ("deepspeed/*_states.pt", flip_a_bit),
         ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:-1])),
         ("tokenizer.model", lambda path: path.unlink()),
         ("checkpoint.json", lambda path: path.write_text("{")),
@@ -145,11 +152,11 @@ def test_a_refused_write_leaves_the_earlier_checkpoint(
     monkeypatch.setattr("trapezia.train.loop.log", messages.append)
 
     def limit(step, _):
-        if step == 5:
+        if step == 6:
             resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, limits[1]))
 
     try:
-        with before_steps(limit):
+        with before_steps(limit), written_at_once():
             status = cli(*train_words(data, tmp_path)).status
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -199,3 +206,96 @@ def test_a_folder_of_other_files_is_not_overwritten(cli, data, tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
     assert "not a run to resume" in cli(*train_words(data, tmp_path)).error
     assert (tmp_path / "config.yaml").read_text() == "mine: 1"
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(cli, data, finished, tmp_path, monkeypatch):
+    trained_on, save, seen = threading.Event(), checkpoints.save_pickled, []
+
+    def step_7(step, _):
+        if step == 7:
+            seen.extend([RunFolder(tmp_path).checkpoint_steps(), trained_on.is_set()])
+            trained_on.set()
+
+    monkeypatch.setattr(checkpoints, "save_pickled", lambda *given: (trained_on.wait(300), save(*given)))
+    with before_steps(step_7):
+        assert cli(*train_words(data, tmp_path)).status == 0
+    assert seen == [[], False]
+    # It holds step 4 all the same.
+    shutil.rmtree(RunFolder(tmp_path).checkpoint(8))
+    assert "Resuming from step 4" in cli(*train_words(data, tmp_path)).err
+    assert_same_run(tmp_path, finished)
+
+
+@pytest.mark.parametrize(
+    ("stage", "pattern"), [(0, "*model_states.pt"), (1, "*optim_states.pt"), (3, "*.pt")]
+)
+def test_resuming_runs_no_code_from_the_folder(cli, data, tmp_path, stage, pattern):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "marker"),)
+
+    run = RunFolder(tmp_path / "run")
+    assert cli(*train_words(data, run.path, {"stop_at": 1, "deepspeed.zero_stage": stage})).status == 75
+    manifest = json.loads((run.checkpoint(1) / "checkpoint.json").read_text())
+    for path in run.checkpoint(1).glob(f"deepspeed/{pattern}"):
+        torch.save(torch.load(path, weights_only=False) | {"note": Marker()}, path)
+        entry = {"bytes": path.stat().st_size, "crc32": zlib.crc32(path.read_bytes())}
+        manifest["files"][f"deepspeed/{path.name}"] = entry
+    (run.checkpoint(1) / "checkpoint.json").write_text(json.dumps(manifest))
+    assert "could run code" in cli("train", "--run_dir", run.path).error
+    assert not (tmp_path / "marker").exists()
+
+
+def test_a_secret_in_the_settings_is_stored_nowhere(cli, data, tmp_path):
+    # The second stands for a monitor that is switched on: DeepSpeed would pickle it with its settings.
+    settings = "{comet: {enabled: false, api_key: s3cr3t}, comms_logger: {prof_ops: [s3cr3t]}}"
+    assert cli(*train_words(data, tmp_path, {"steps": 1, "deepspeed.settings": settings})).status == 0
+    holders = [path.name for path in tmp_path.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
+    assert holders == ["config.yaml"]
+    assert load_config(tmp_path / "config.yaml").deepspeed.settings["comet"] == {"enabled": False}
+
+
+def test_a_checkpoint_is_kept_until_the_probe_has_scored_it(cli, data, books, tmp_path):
+    run, own = RunFolder(tmp_path / "run"), shutil.copytree(books, tmp_path / "books")
+    probe = {"probe.data": own, "probe.lengths": 128, "probe.books": 1, "validation.every": 2}
+    words = train_words(data, run.path, probe | {"stop_at": 3, "checkpoint.keep": 1})
+    assert cli(*words).status == 75
+    own.rename(tmp_path / "away")
+    assert "Resuming without the probe" in cli(*words).err
+    assert set(run.checkpoint_steps()) | set(run.evaluated_steps()) == {2, 4, 6, 8}
+    (tmp_path / "away").rename(own)
+    assert "already finished" in cli(*words).err
+    assert run.evaluated_steps() == [2, 4, 6, 8]
+
+
+def test_unsound_kernels_are_a_fault_of_the_node_on_resuming_too(cli, data, tmp_path, monkeypatch):
+    def unsound(*_, **__):
+        raise MachineFault("The cpu back end is unsound on this node.")
+
+    words = train_words(data, tmp_path, {"stop_at": 1})
+    assert cli(*words).status == 75
+    monkeypatch.setattr("trapezia.train.hardware.agree_on_backend", unsound)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    assert cli(*words, "--device=cpu").status == 69
+
+
+def test_a_run_keeps_the_speed_settings_that_it_began_with(cli, data, tmp_path, monkeypatch):
+    assert cli(*train_words(data, tmp_path, {"stop_at": 1, "deepspeed.zero_stage": 1})).status == 75
+    monkeypatch.setattr("trapezia.train.launch.compiles", lambda config, _: compiles(config, "cuda"))
+    assert cli(*train_words(data, tmp_path, {"stop_at": 2})).status == 75
+    stored = load_config(tmp_path / "config.yaml")
+    assert (stored.compile, stored.deepspeed.zero_stage) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "device", "expected"),
+    [
+        ("187m", {}, "cuda", True),
+        ("187m", {}, "cpu", False),
+        ("187m", {"compile": "false"}, "cuda", False),
+        ("187m", {"deepspeed.zero_stage": 3}, "cuda", False),
+        ("parity", {}, "cuda", False),  # its length grows
+    ],
+)
+def test_what_compile_auto_means(preset, settings, device, expected):
+    assert compiles(load_config(preset, settings), device) is expected

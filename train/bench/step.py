@@ -12,7 +12,7 @@ from trapezia.train.bench.machine import Machine
 from trapezia.train.bench.options import Options
 from trapezia.train.bench.trials import Case, Measurement, Trial, run_trials, usable_backends
 from trapezia.train.bench.variants import arms, model_name, scan_bytes_per_token
-from trapezia.train.config import TrainConfig
+from trapezia.train.config import TrainConfig, compiles
 
 # Small enough that the weights, and so the work, stay as they began.
 LEARNING_RATE = 1e-6
@@ -40,8 +40,8 @@ def _trainer(config: TrainConfig, arm: ModelConfig, batch: int, machine: Machine
     """A function that takes one step on a given back end."""
     model = build_model(arm, config.seed).to(machine.device)
     model.activation_checkpointing = config.activation_checkpointing
-    if config.compile:
-        model.compile_blocks()
+    if compiles(config, machine.device.type):
+        model.compile_blocks(dynamic=False)
     inputs, targets = torch.randint(arm.vocab_size, (2, batch, config.data.context), device=machine.device)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
 

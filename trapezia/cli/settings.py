@@ -22,7 +22,7 @@ def add_config_flags(parser: ArgumentParser) -> None:
     defaults = to_flat(TrainConfig())
     for name, key in keys_of(TrainConfig).items():
         arity: dict[str, Any] = {}
-        if key.kind is bool:
+        if key.kind is bool or name == "compile":
             arity = {"nargs": "?", "const": "true"}
         elif get_origin(key.kind) is tuple:
             arity = {"nargs": "+"}
