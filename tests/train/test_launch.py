@@ -100,11 +100,12 @@ def test_init_from_starts_a_new_run_that_outlives_its_source(cli, data, finished
     monkeypatch.chdir(tmp_path)
     shutil.copytree(RunFolder(finished).checkpoint(8), "source")
     words = train_words(data, tmp_path / "run", {"init_from": "source", "seed": 1, "steps": 2, "stop_at": 1})
+    words.append("--init_order=repeat")
     assert "model.n_layers is 3, and the model in" in cli(*words, "--model.n_layers=3").error
     assert cli(*words).status == 75
     shutil.rmtree("source")
     assert cli(*words).status == 0
-    batch = Sampler([open_dataset(data)], context=32, seed=1).batch(range(64, 72))  # after the source's
+    batch = Sampler([open_dataset(data)], context=32, seed=1).batch(range(8))
     loss = trapezia.load(finished)(
         torch.from_numpy(batch.inputs), targets=torch.from_numpy(batch.targets)
     ).loss
