@@ -5,20 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 from trapezia import console
+from trapezia.auto_classes import MODEL_AUTO_MAP, TOKENIZER_AUTO_MAP, write_loader
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
-from trapezia.files import draft_of, publish, read_json, write_json, write_text
+from trapezia.files import draft_of, publish, read_json, write_json
 from trapezia.models import official
 from trapezia.models.checkpoint import CONFIG, StoredModel, save_model
 from trapezia.models.weights import EMBEDDING, HEAD, PICKLED, save_pickled
-
-# transformers looks for a custom model's classes in a file beside the weights.
-LOADER = "modeling_trapezia"
-LOADER_SOURCE = """\
-from trapezia.data.huggingface import TrapeziaTokenizer
-from trapezia.models.huggingface import TrapeziaConfig, TrapeziaForCausalLM
-"""
 
 
 def export(
@@ -73,23 +67,27 @@ def _write_official(stored: StoredModel, folder: Path) -> None:
 def _write_transformers(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> None:
     """An ordinary trapezia checkpoint, with what the Auto classes need added."""
     save_model(
-        folder, stored.config, stored.weights, step=stored.step, tokens=stored.tokens, with_checksum=True
+        folder,
+        stored.config,
+        stored.weights,
+        step=stored.step,
+        tokens=stored.tokens,
+        data_order=stored.data_order,
+        with_checksum=True,
     )
-    write_text(folder / f"{LOADER}.py", LOADER_SOURCE)
-    classes = {"AutoConfig": "TrapeziaConfig", "AutoModelForCausalLM": "TrapeziaForCausalLM"}
+    write_loader(folder)
     additions = {
         "model_type": "trapezia",
-        "architectures": [classes["AutoModelForCausalLM"]],
-        "auto_map": {auto: f"{LOADER}.{name}" for auto, name in classes.items()},
+        "architectures": ["TrapeziaForCausalLM"],
+        "auto_map": MODEL_AUTO_MAP,
     }
-    special = {}
+    special, tokens = {}, stored.config.vocab_size
     if tokenizer is not None:
         special = {"eos_token_id": tokenizer.eos_id, "pad_token_id": tokenizer.eos_id}
-        auto_map = {"AutoTokenizer": [f"{LOADER}.TrapeziaTokenizer", None]}
-        write_json(
-            folder / "tokenizer_config.json", {"tokenizer_class": "TrapeziaTokenizer", "auto_map": auto_map}
-        )
+        tokens = tokenizer.vocab_size
+        settings = {"tokenizer_class": "TrapeziaTokenizer", "auto_map": TOKENIZER_AUTO_MAP}
+        write_json(folder / "tokenizer_config.json", settings)
     write_json(folder / CONFIG, read_json(folder / CONFIG) | additions | special)
     # The embedding's spare rows are no tokens.
-    spare = list(range(stored.config.vocab_size, stored.config.padded_vocab_size))
+    spare = list(range(tokens, stored.config.padded_vocab_size))
     write_json(folder / "generation_config.json", {**special, "suppress_tokens": spare or None})

@@ -47,7 +47,11 @@ def generate(
         for prompt, own in zip(prompts, media or [None] * len(prompts), strict=True)
     ]
     hidden, state = torch.cat([last for last, _ in read]), stack_states([state for _, state in read])
-    generators = [_generator(sampling.seed, prompt) for prompt in prompts] if sampling else []
+    generators = (
+        [torch.Generator().manual_seed(prompt_seed(sampling.seed, prompt)) for prompt in prompts]
+        if sampling
+        else []
+    )
     active = list(range(len(prompts)))
 
     for step in range(max_new_tokens):
@@ -70,9 +74,10 @@ def generate(
     return outputs
 
 
-def _generator(seed: int, prompt: Sequence[int]) -> torch.Generator:
+def prompt_seed(seed: int, prompt: Sequence[int]) -> int:
+    """The seed of a prompt's own stream of draws."""
     digest = hashlib.sha256(repr((seed, *map(int, prompt))).encode()).digest()
-    return torch.Generator().manual_seed(int.from_bytes(digest[:4], "little"))
+    return int.from_bytes(digest[:4], "little")
 
 
 def _draw(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> Tensor:

@@ -48,8 +48,15 @@ def _start_stream(seed: int, name: str) -> None:
 
 
 def _reset(module: nn.Module, config: ModelConfig, seed: int, name: str) -> None:
-    if (reset := getattr(module, "reset_parameters", None)) is not None:
+    if hasattr(module, "reset_parameters"):
         _start_stream(seed, name)
+        reset_module(module, config, name)
+
+
+@torch.no_grad()
+def reset_module(module: nn.Module, config: ModelConfig, name: str) -> None:
+    """Draw the initial values of a module's own weights, and not its children's, from torch's generator."""
+    if (reset := getattr(module, "reset_parameters", None)) is not None:
         reset()
         if name.endswith(RESIDUAL_PROJECTIONS):
             module.get_parameter("weight").div_(math.sqrt(config.n_layers))

@@ -14,7 +14,8 @@ from trapezia.ranks import current_ranks
 from trapezia.runs import RunFolder
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-HUB_FILES = (CONFIG, MANIFEST, SAFETENSORS, PICKLED, "tokenizer*", "*_tokens*.json", "media.json")
+MEDIA_RECIPE = "media.json"
+HUB_FILES = (CONFIG, MANIFEST, SAFETENSORS, PICKLED, "tokenizer*", "*_tokens*.json", MEDIA_RECIPE)
 
 
 def load_model(

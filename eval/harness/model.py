@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -14,7 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from trapezia import console
-from trapezia.errors import UserError
+from trapezia.errors import UserError, require
 from trapezia.eval.likelihood import continue_prompts, score_ends
 from trapezia.eval.options import TASK_BATCH_SIZE, TASK_CONTEXT, SubjectOptions
 from trapezia.eval.subject import Subject, open_subject
@@ -23,11 +24,15 @@ from trapezia.models.sampling import Sampling
 
 T = TypeVar("T")
 TokenRequest = tuple[Any, list[int], list[int]]  # the request's arguments, a context, a continuation
+# What our own batched decoding does. Any other setting of a task goes to transformers' `generate`.
+OWN_SETTINGS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+NEUTRAL_SETTINGS = {"num_beams": 1, "repetition_penalty": 1}
+DEFAULT_TOP_K = 50  # transformers', and so that of lm-eval's Hugging Face model
 
 
 @register_model("trapezia")
 class TrapeziaLM(TemplateLM):
-    """Tokenises and truncates as lm-eval's Hugging Face model does, and adds no BOS.
+    """Tokenises, truncates and generates as lm-eval's Hugging Face model does, and adds no BOS.
 
     `pretrained` is whatever `trapezia.load` takes, or a loaded subject. `truncated` gathers the
     arguments of the requests that lost their start to `max_length`.
@@ -77,7 +82,8 @@ class TrapeziaLM(TemplateLM):
                 return token
         raise UserError("This task scores text with no context, and the tokenizer has no BOS or EOS for one.")
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        """The tokenizer has no special tokens to add."""
         return list(self.subject.tokenizer.encode(string))
 
     def _loglikelihood_tokens(
@@ -140,21 +146,46 @@ class TrapeziaLM(TemplateLM):
             raise UserError(
                 f"The task generates {count} tokens, and max_length is {self.max_length}. Raise it."
             )
+        if tokenizer.eos_id is not None and (spelled := tokenizer.vocabulary.token_of(tokenizer.eos_id)):
+            stops.append(spelled)
         sampling = None
         if settings["do_sample"]:
-            top_k, top_p = max(settings.get("top_k") or 0, 0), settings.get("top_p") or 1.0
-            sampling = Sampling(settings.get("temperature") or 1.0, top_k, top_p, seed)
+            top_k, top_p = max(settings.get("top_k", DEFAULT_TOP_K) or 0, 0), settings.get("top_p") or 1.0
+            sampling = Sampling(float(settings.get("temperature") or 1.0), top_k, top_p, seed)
+        prompts = [self._fit(arguments, self.tok_encode(arguments[0]), count) for arguments in batch]
+        others = {
+            name: value
+            for name, value in settings.items()
+            if name not in OWN_SETTINGS and value not in (None, NEUTRAL_SETTINGS.get(name))
+        }
+        with self.subject.computing():
+            if others:
+                outputs = [
+                    self._generator.continue_prompt(ids, count, stops, sampling, others) for ids in prompts
+                ]
+            else:
+                outputs = self._continue_prompts(prompts, count, stops, sampling)
+        return [postprocess_generated_text(tokenizer.decode(ids), stops, None) for ids in outputs]
+
+    @cached_property
+    def _generator(self) -> Any:
+        require("transformers", "hf")
+        from trapezia.eval.harness.generation import SubjectGenerator
+
+        return SubjectGenerator(self.subject)
+
+    def _continue_prompts(
+        self, prompts: Sequence[list[int]], count: int, stops: Sequence[str], sampling: Sampling | None
+    ) -> list[list[int]]:
+        tokenizer = self.subject.tokenizer
         # Stopping at a token that is a whole stop string only saves time: the text is cut there anyway.
         stop_tokens = [
             ids[0] for stop in stops if tokenizer.decode(ids := self.tok_encode(stop)[-1:]) == stop
         ]
         stop_tokens += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        prompts = [self._fit(arguments, self.tok_encode(arguments[0]), count) for arguments in batch]
-        with self.subject.computing():
-            outputs = continue_prompts(
-                self.subject, prompts, max_new_tokens=count, stop_tokens=stop_tokens, sampling=sampling
-            )
-        return [postprocess_generated_text(tokenizer.decode(ids), stops, None) for ids in outputs]
+        return continue_prompts(
+            self.subject, prompts, max_new_tokens=count, stop_tokens=stop_tokens, sampling=sampling
+        )
 
     def _fit(self, arguments: Any, context: list[int], reserved: int) -> list[int]:
         """The end of a context, leaving room for `reserved` more tokens."""
