@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from trapezia.console import warn
-from trapezia.data.batch import NO_LOSS
+from trapezia.data.batch import NO_LOSS, Batch
 from trapezia.data.dataset import Dataset
 from trapezia.data.media.dataset import MediaDataset, is_media_dataset, open_media_dataset
 from trapezia.data.sampler import Sampler, open_set
@@ -79,14 +79,30 @@ def open_corpus(config: TrainConfig) -> Feed:
     )
 
 
-def _reshuffle(config: TrainConfig, sampler: Sampler, shuffle: int, start: int) -> Sampler:
+@dataclass(frozen=True)
+class _LaterSamples:
+    """A sampler's samples from `start` on."""
+
+    sampler: Sampler
+    start: int
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        return self.sampler.batch([self.start + index for index in indices])
+
+    def target_count(self, indices: Sequence[int]) -> int:
+        return self.sampler.target_count([self.start + index for index in indices])
+
+    def epochs(self, total_samples: int) -> float:
+        return self.sampler.epochs(self.start + total_samples)
+
+
+def _reshuffle(config: TrainConfig, sampler: Sampler, shuffle: int, start: int) -> _LaterSamples:
     samples = config.steps * config.batch.size
     if sampler.epochs(samples) <= 1 < (epochs := sampler.epochs(start + samples)):
         warn(f"The run will repeat data: with that of {config.init_from}, it makes {epochs:.2f} epochs.")
-    if not shuffle:
-        return sampler
-    # Seeds lie below 2^63, so this order is no other seed's.
-    return _sampler(config, sampler.datasets, list(config.data.weights.values()), shuffle << 63)
+    if shuffle:  # Seeds lie below 2^63, so this order is no other seed's.
+        sampler = _sampler(config, sampler.datasets, list(config.data.weights.values()), shuffle << 63)
+    return _LaterSamples(sampler, start)
 
 
 def feed_of(sampler: Sampler) -> Feed:

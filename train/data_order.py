@@ -1,10 +1,8 @@
 """Which batches a run takes, so that one that starts from another's weights does not replay its batches."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from trapezia.data.batch import Batch, BatchSource
 from trapezia.errors import UserError
 from trapezia.files import read_json
 from trapezia.models.checkpoint import CONFIG
@@ -41,7 +39,7 @@ def with_data_order(feed: Feed, config: TrainConfig, resumed: Path | None) -> Fe
         order = _read_order(resumed)[0] if resumed else _follow(order, locate(config.init_from), config)
     batches = feed.batches
     if feed.reshuffle is not None and (order.shuffle or order.start):
-        batches = _Skipping(feed.reshuffle(order.shuffle, order.start), order.start)
+        batches = feed.reshuffle(order.shuffle, order.start)
     return replace(feed, batches=batches, order=asdict(order))
 
 
@@ -65,15 +63,3 @@ def _read_order(checkpoint: Path) -> tuple[DataOrder, int]:
         return (replace(order, stream=""), 0) if step is None else (order, step)
     except TypeError as error:
         raise UserError(f"{checkpoint / CONFIG} has a damaged data_order. Restore it from a copy.") from error
-
-
-@dataclass(frozen=True)
-class _Skipping:
-    batches: BatchSource
-    start: int
-
-    def batch(self, indices: Sequence[int]) -> Batch:
-        return self.batches.batch([self.start + index for index in indices])
-
-    def target_count(self, indices: Sequence[int]) -> int:
-        return self.batches.target_count([self.start + index for index in indices])

@@ -26,7 +26,7 @@ class Feed:
         recipe: How the media in the batches were made, or None if they hold none.
         picture_features: Features of their picture tokens.
         sound_features: Features of their sound tokens.
-        reshuffle: Gives the batches in another order, by its number, for a run from a given sample on.
+        reshuffle: Gives the batches in the order of a given number, counted from a given sample.
         order: The fields of the run's `DataOrder`, to save with every checkpoint.
     """
 
