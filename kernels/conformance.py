@@ -1,16 +1,30 @@
 """Compare a back end with the float64 reference, for the tests, `auto` and `trapezia doctor`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, state_shapes
+from trapezia.kernels.cross_entropy import linear_cross_entropy
 from trapezia.kernels.scan import scan
 
-# The largest error allowed, as a share of a tensor's largest magnitude.
+Scan = Callable[[ScanInputs, ScanState | None], tuple[Tensor, ScanState]]
+
+# The largest error allowed, as a share of a tensor's largest magnitude or of a head's norm.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+# The axis along which each result has its heads, or their groups.
+HEAD_AXES = {
+    **dict.fromkeys(("y", "x", "z", "B", "C", "frequency"), -2),
+    **dict.fromkeys(("dt", "log_decay", "trapezoid"), -1),
+    **dict.fromkeys(("B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o"), 0),
+}
+WEIGHTS = ("B_bias", "C_bias", "D", "mimo_x", "mimo_z", "mimo_o")
+SHARED_BY_HEADS = ("B", "C", "frequency")
 
 
 @dataclass(frozen=True)
@@ -87,14 +101,74 @@ def errors(backend: str, problem: Problem, device: torch.device | str = "cpu") -
     return _compare(found, exact)
 
 
-@torch.no_grad()
 def decoding_errors(backend: str, problem: Problem, device: torch.device | str = "cpu") -> dict[str, float]:
     """The errors of one token from a state, which the fused back ends give a kernel of its own."""
     one_token = replace(problem, shape=problem.shape._replace(length=1), initial_state=True)
-    inputs, state = random_scan(one_token, device)
-    found = _outputs(*scan(inputs, state, backend=backend))
-    exact = _outputs(*scan(inputs._replace(x=inputs.x.double()), state, backend="reference"))
-    return {f"decoded {name}": error for name, error in _compare(found, exact).items()}
+    scans = partial(scan, backend=backend), partial(scan, backend="reference")
+    return state_errors(*scans, *random_scan(one_token, device))
+
+
+@torch.no_grad()
+def state_errors(tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState | None) -> dict[str, float]:
+    """The errors of the output and of the final state."""
+    found = _outputs(*tried(inputs, state))
+    wide = state and ScanState._make(part.double() for part in state)
+    return _compare(found, _outputs(*exact(inputs._replace(x=inputs.x.double()), wide)))
+
+
+def errors_by_head(tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState | None) -> dict[str, float]:
+    """The worst head's relative L2 error, in the output and in every input's gradient.
+
+    `tried` sees the inputs as they lie in memory. Where heads share an input, a head's part of its
+    gradient is found by a pass in which only that head's output has a gradient.
+    """
+    heads = inputs.x.shape[2]
+    with torch.no_grad():  # as in validation, which has a kernel of its own
+        y, _ = tried(inputs, state)
+    grad_y = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
+    wanted, found = _exact_by_head(exact, inputs, state, grad_y), _differentiate(tried, inputs, state, grad_y)
+    errors = {"y without gradients": head_error(y, wanted["y"], HEAD_AXES["y"])}
+    shared = {name: found[name].shape[-2] for name in SHARED_BY_HEADS if name in found}  # by their groups
+    for name, tensor in found.items():
+        whole = wanted[name].unflatten(-2, (shared[name], -1)).sum(-2) if name in shared else wanted[name]
+        # D has one number a head, a sum that may cancel, so its heads are judged together.
+        errors[name if name == "y" else f"grad {name}"] = head_error(tensor, whole, HEAD_AXES.get(name))
+
+    parts: dict[str, list[Tensor]] = {name: [] for name in shared}
+    for head, mask in enumerate(torch.eye(heads).to(y)):
+        alone = _differentiate(tried, inputs, state, grad_y * mask.unsqueeze(-1))
+        for name, groups in shared.items():
+            parts[name].append(alone[name].select(-2, head * groups // heads))
+    for name, part in parts.items():
+        by_head = head_error(torch.stack(part, -2), wanted[name], HEAD_AXES[name])
+        errors[f"grad {name}"] = max(errors[f"grad {name}"], by_head)
+    return errors
+
+
+def loss_errors(vocabulary: int, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    """The errors of the loss and its gradients. Its kernel is compiled for the vocabulary and the dtype."""
+    generator = torch.Generator().manual_seed(0)
+    hidden = torch.randn(48, 32, generator=generator).to(device).requires_grad_()
+    weight = (0.2 * torch.randn(vocabulary, 32, generator=generator)).to(device).requires_grad_()
+    targets = torch.randint(vocabulary, (48,), generator=generator).to(device)
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        loss = linear_cross_entropy(hidden, weight, targets)
+    plain = cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
+    found, exact = ([value, *torch.autograd.grad(value, [hidden, weight])] for value in (loss, plain))
+    names = "loss", "loss's grad hidden", "loss's grad weight"
+    return dict(zip(names, map(relative_error, found, exact), strict=True))
+
+
+def head_error(found: Tensor, exact: Tensor, axis: int | None) -> float:
+    """The largest L2 error along `axis`, as a share of that head's own norm. Infinite if not finite."""
+    if found.shape != exact.shape:
+        return math.inf
+
+    def norms(tensor: Tensor) -> Tensor:
+        return tensor.norm() if axis is None else tensor.movedim(axis, 0).flatten(1).norm(dim=1)
+
+    error = norms(found.double() - exact) / norms(exact.double()).clamp(min=1e-6)
+    return error.nan_to_num(math.inf, math.inf).max().item()
 
 
 def relative_error(found: Tensor, exact: Tensor) -> float:
@@ -138,3 +212,35 @@ def _results(
     grads = torch.autograd.grad([torch.as_tensor(loss)], list(leaves.values()), materialize_grads=True)
     outputs |= {f"grad {name}": grad for name, grad in zip(leaves, grads, strict=True)}
     return {name: tensor.detach() for name, tensor in outputs.items()}
+
+
+def _differentiate(
+    scan: Scan, inputs: ScanInputs, state: ScanState | None, grad_y: Tensor
+) -> dict[str, Tensor]:
+    """y, and each input's gradient under the input's name."""
+    present = ((name, tensor) for name, tensor in inputs._asdict().items() if tensor is not None)
+    leaves = {name: t.detach().requires_grad_() for name, t in present if t.is_floating_point()}
+    y, _ = scan(inputs._replace(**leaves), state)
+    grads = torch.autograd.grad(y, list(leaves.values()), grad_y.to(y.dtype), materialize_grads=True)
+    return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
+
+
+def _exact_by_head(
+    exact: Scan, inputs: ScanInputs, state: ScanState | None, grad_y: Tensor
+) -> dict[str, Tensor]:
+    """In float64, with a copy of each shared input for each head. A row at a time, to save memory."""
+    heads, rows = inputs.x.shape[2], []
+    for row in (slice(index, index + 1) for index in range(len(grad_y))):
+        own = {}
+        for name, tensor in inputs._asdict().items():
+            if tensor is not None:
+                tensor = tensor if name in WEIGHTS else tensor[row]
+                if name in SHARED_BY_HEADS:
+                    tensor = tensor.repeat_interleave(heads // tensor.shape[-2], -2)
+                own[name] = tensor.double() if tensor.is_floating_point() else tensor
+        carried = state and ScanState._make(part[row].double() for part in state)
+        rows.append(_differentiate(exact, ScanInputs(**own), carried, grad_y[row]))
+    results = {name: [row[name] for row in rows] for name in rows[0]}
+    return {
+        n: torch.stack(parts).sum(0) if n in WEIGHTS else torch.cat(parts) for n, parts in results.items()
+    }

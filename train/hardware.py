@@ -12,13 +12,14 @@ from typing import cast
 import torch
 
 from trapezia.errors import MachineFault, UserError
-from trapezia.kernels.backends import BACKENDS, FUSED
+from trapezia.kernels.backends import FUSED
 from trapezia.kernels.linear import matmul
-from trapezia.kernels.selection import disagreement, trial_problem
-from trapezia.models.backend import DTYPES, backend_for, scan_shape
+from trapezia.models.backend import DTYPES, check_named, fastest, fault_of_named, try_candidates
 from trapezia.models.loading import default_device
+from trapezia.models.trial import LONG, SHORT, Workload
 from trapezia.train.config import Backend, Precision, TrainConfig
 from trapezia.train.gpus import find_gpu
+from trapezia.train.schedule import split_batch
 from trapezia.train.team import Team
 
 SLURM_GPU_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE")
@@ -59,28 +60,40 @@ def choose_precision(requested: Precision, device: torch.device) -> Precision:
 
 def agree_on_backend(config: TrainConfig, team: Team, *, media: bool = False) -> Backend:
     """One back end for all ranks, which has passed a trial on each of their devices."""
-    device, dtype = team.device, DTYPES[config.precision]
-
-    def resolve(name: str) -> str:
-        resets = media or config.data.reset_documents or config.task.name is not None
-        uses = {"resets": resets, "checkpointing": config.activation_checkpointing}
-        return backend_for(config.model, name, device, dtype, training=True, **uses)
-
+    workload, host = training_workload(config, team, media=media), socket.gethostname()
+    if config.backend != "auto":
+        with team.together():
+            check_named(config.backend, workload)
+            if config.backend in FUSED and (fault := fault_of_named(config.backend, workload)):
+                raise MachineFault(f"The {config.backend} back end is unsound on {host}: {fault}.")
+        return config.backend
     with team.together():
-        own = resolve(config.backend)
-    # BACKENDS lists the plainer ones first, which the ranks that found a faster one can run too.
-    agreed, host = min(team.gather((own, socket.gethostname())), key=lambda found: BACKENDS.index(found[0]))
-    with team.together():
-        if config.backend == "auto" and device.type == "cuda" and agreed not in FUSED:
-            raise MachineFault(
-                f"No fused scan works on a GPU of {host}, and training without one is many times slower. "
-                "`trapezia doctor` there says why; --backend chunked trains all the same."
-            )
-        if agreed in FUSED and (config.backend != "auto" or own != agreed):
-            trial = trial_problem(scan_shape(config.model), dtype, device, training=True)
-            if reason := disagreement(resolve(agreed), trial, device):
-                raise MachineFault(f"The {agreed} back end is unsound on {socket.gethostname()}: {reason}.")
+        verdicts = try_candidates(workload)
+    by_rank, hosts = team.gather(verdicts), team.gather(host)
+    agreed = fastest(by_rank, "training")
+    if team.device.type == "cuda" and agreed not in FUSED:
+        faults = [sum(verdict.fault is not None for verdict in found.values()) for found in by_rank]
+        worst = hosts[faults.index(max(faults))]
+        raise MachineFault(
+            f"No fused scan works on a GPU of {worst}, and training without one is many times slower. "
+            "`trapezia doctor` there says why; --backend chunked trains all the same."
+        )
     return cast(Backend, agreed)
+
+
+def training_workload(config: TrainConfig, team: Team, *, media: bool = False) -> Workload:
+    """What one pass of this run asks of the scan. Its precision must be settled."""
+    micro, _ = split_batch(config.batch, team.ranks.world_size)
+    return Workload(
+        config.model,
+        team.device,
+        DTYPES[config.precision],
+        batch=micro,
+        length=config.context,
+        resets=media or config.data.reset_documents or config.task.name is not None,
+        checkpointing=config.activation_checkpointing,
+        checked_length=LONG if config.context > SHORT else SHORT,
+    )
 
 
 def share_cores(team: Team) -> None:

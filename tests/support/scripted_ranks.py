@@ -17,6 +17,7 @@ import torch
 from trapezia.cli.main import main
 from trapezia.data.batch import NO_LOSS
 from trapezia.data.sampler import Sampler
+from trapezia.models.trial import Verdict
 from trapezia.ranks import current_ranks
 from trapezia.train import checkpoints, engine, hardware, launch, loop
 
@@ -129,14 +130,7 @@ def overdue():
 
 
 def without_fused_scan():
-    choose = hardware.backend_for
-    return patch.object(
-        hardware,
-        "backend_for",
-        lambda model, name, *rest, **options: choose(
-            model, "chunked" if name == "auto" else name, *rest, **options
-        ),
-    )
+    return patch.object(hardware, "try_candidates", lambda _: {"cpu": Verdict("there is no compiler")})
 
 
 def play(folder):

@@ -48,17 +48,34 @@ def compiled_for(capability):
     def compile_only(kernel, *args, grid, warmup, **kwargs):
         launches.append(run(kernel, *args, grid=grid, warmup=True, **kwargs))
 
+    with _pretending(capability), patch.object(JITFunction, "run", compile_only):
+        yield launches
+
+
+@contextmanager
+def keys_for(capability):
+    """Yield a set that receives the name and Triton's cache key of every launch. Nothing is compiled."""
+    keys = set()
+
+    def record(kernel, key, *_):
+        keys.add((kernel.__name__, key))
+
+    with _pretending(capability, "keys"), patch.object(JITFunction, "_do_compile", record):
+        yield keys
+
+
+@contextmanager
+def _pretending(capability, name="sm"):
     driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{capability}",  # Triton keeps a cache for each device
+        get_current_device=lambda: f"{name}_{capability}",  # Triton keeps a cache for each device
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     with (
         patch.object(triton.runtime.driver, "_active", driver),
-        patch.object(JITFunction, "run", compile_only),
         patch.object(tiling, "describe", lambda device: DEVICES[capability]),
     ):
-        yield launches
+        yield
 
 
 def resources(kernel):

@@ -17,6 +17,7 @@ from trapezia.data.dataset import open_dataset
 from trapezia.data.sampler import Sampler
 from trapezia.errors import UserError
 from trapezia.eval.results import read_result
+from trapezia.models.trial import Verdict
 from trapezia.ranks import Ranks
 from trapezia.runs import RunFolder
 from trapezia.stopping import StopRequest
@@ -181,7 +182,7 @@ def test_a_job_on_gpus_stops_without_cuda(cli, data, tmp_path, monkeypatch, devi
 
 
 def test_a_job_on_gpus_stops_without_a_fused_scan_unless_told(monkeypatch):
-    monkeypatch.setattr(hardware, "backend_for", lambda *_, **__: "chunked")
+    monkeypatch.setattr(hardware, "try_candidates", lambda _: {"triton": Verdict("its trial crashed")})
     config, team = load_config("187m", {"precision": "bf16"}), Team(Ranks(), torch.device("cuda", 0))
     with pytest.raises(UserError, match="No fused scan works"):
         hardware.agree_on_backend(config, team)

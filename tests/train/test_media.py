@@ -132,12 +132,10 @@ def test_sizes_that_the_data_cannot_meet_are_refused(cli, data, media, tmp_path)
 
 
 def test_the_back_end_is_chosen_for_resets(cli, media, tmp_path, monkeypatch):
-    asked, choose = [], hardware.backend_for
-    monkeypatch.setattr(
-        hardware, "backend_for", lambda *words, **uses: asked.append(uses) or choose(*words, **uses)
-    )
+    asked, choose = [], hardware.try_candidates
+    monkeypatch.setattr(hardware, "try_candidates", lambda work: asked.append(work) or choose(work))
     assert cli(*media_words({media: 1}, tmp_path, {"steps": 1})).status == 0
-    assert asked and all(uses["resets"] for uses in asked)
+    assert asked and all(work.resets for work in asked)
 
 
 def test_tiny_grows_to_hold_any_media_set_and_plan_agrees(cli, tmp_path):

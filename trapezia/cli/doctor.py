@@ -32,14 +32,14 @@ PACKAGES = {
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--device", type=str, help="cpu, cuda or cuda:N. Unset, a GPU if there is one.")
-    parser.add_argument("--length", type=int, default=275, help="Tokens in each trial.")
+    parser.add_argument("--length", type=int, default=275, help="Tokens in each trial; it takes 16 or more.")
 
 
 def run(args: Namespace) -> Result:
     import torch
 
     from trapezia.kernels.backends import FUSED
-    from trapezia.kernels.diagnosis import diagnose
+    from trapezia.models.diagnosis import diagnose
     from trapezia.models.loading import resolve_device
 
     if args.length < 1:

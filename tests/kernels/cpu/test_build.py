@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from support.scan_cases import problem
 from trapezia.errors import UserError
 from trapezia.kernels.cpu import build, library
-from trapezia.kernels.selection import choose_backend
+from trapezia.models import backend
+from trapezia.models.config import ModelConfig
 
 
 @pytest.fixture
@@ -87,8 +87,9 @@ def test_without_a_compiler_auto_says_so_and_uses_chunked(monkeypatch, capfd, va
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, value)
     monkeypatch.setattr(library, "_load", library._load.__wrapped__)
-    where = problem().shape, torch.float32, torch.device("cpu")
-    assert choose_backend.__wrapped__("auto", *where, training=True) == "chunked"
+    monkeypatch.setattr(backend, "try_backend", backend.try_backend.__wrapped__)
+    choose = backend.backend_for.__wrapped__
+    assert choose(ModelConfig(), "auto", "cpu", torch.float32, training=True) == "chunked"
     assert reason in capfd.readouterr().err
     with pytest.raises(UserError, match="cpu back end cannot run"):
-        choose_backend.__wrapped__("cpu", *where, training=True)
+        choose(ModelConfig(), "cpu", "cpu", torch.float32, training=True)

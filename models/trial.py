@@ -1,0 +1,191 @@
+"""Try a scan back end on what a model's own mixer hands it: is it right, and how fast is it?
+
+A GPU kernel is compiled for its inputs' dtypes and strides, for the number of heads and for the presence
+of resets. So only the real mixer's inputs put to the test the binaries that the model will run.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from trapezia.kernels.conformance import TOLERANCE, errors_by_head, loss_errors, state_errors
+from trapezia.kernels.contract import ScanInputs, ScanState, with_uniform_dtypes
+from trapezia.models.config import ModelConfig
+from trapezia.models.intervention import Scan
+from trapezia.models.mamba2 import Mamba2
+from trapezia.models.mamba3 import Mamba3
+from trapezia.models.media import placement_of
+
+# Neither is a multiple of a chunk. The longer passes a snapshot, and a single row of it is cut into spans.
+SHORT, LONG = 83, 275
+MOST_ROWS = 8  # enough to fill a GPU, so that one program walks through a whole row
+STEPS = (0.01, 4.0)  # the first and the last head's Δ. Rounding is at its worst where Δ is large
+TIMED_ROUNDS, ROUND_SECONDS = 3, 0.3
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a back end is wanted for."""
+
+    config: ModelConfig
+    device: torch.device
+    dtype: torch.dtype
+    batch: int = 1  # the micro-batch, on which it is timed
+    length: int = LONG
+    resets: bool = False
+    carried_state: bool = False  # as in inference
+    checkpointing: bool = False
+    checked_length: int = LONG
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fault: str | None = None  # why the back end must not be used
+    errors: dict[str, float] = field(default_factory=dict)  # by result; empty if it did not run
+    seconds: float = math.inf  # of a forward and backward pass, if it was timed
+
+    @property
+    def worst(self) -> tuple[str, float]:
+        return max(self.errors.items(), key=lambda named: named[1])
+
+
+def try_scan(scan: Scan, exact: Scan, workload: Workload, *, loss: bool, timed: bool) -> Verdict:
+    """Check `scan` against `exact`, and the loss's kernel if asked. Only a sound scan is timed."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            errors = scan_errors(scan, exact, workload) if workload.config.mixer != "attention" else {}
+            if loss and workload.config.vocab_size:
+                errors |= loss_errors(workload.config.padded_vocab_size, workload.dtype, workload.device)
+            verdict = judge(errors, workload.dtype)
+            if timed and verdict.fault is None and workload.config.mixer != "attention":
+                return replace(verdict, seconds=time_scan(scan, workload))
+            return verdict
+    except Exception as error:  # compilers and drivers fail in many ways, and all mean the same here
+        return Verdict(f"it failed a trial run ({type(error).__name__}: {' '.join(str(error).split())})")
+
+
+def judge(errors: dict[str, float], dtype: torch.dtype) -> Verdict:
+    verdict = Verdict(None, errors)
+    if errors and verdict.worst[1] > TOLERANCE[dtype]:
+        name, error = verdict.worst
+        return Verdict(f"its {name} differs from the reference by {error:.1e} of its size", errors)
+    return verdict
+
+
+def scan_errors(scan: Scan, exact: Scan, workload: Workload) -> dict[str, float]:
+    """The worst head's error in each result, over one row and several, without resets and with."""
+    worst: dict[str, float] = {}
+    for resets in {False, workload.resets}:
+        for rows in {1, min(workload.batch, MOST_ROWS)}:
+            inputs = mixer_inputs(workload, rows, workload.checked_length, resets=resets)
+            state, errors = None, {}
+            if workload.carried_state:
+                with torch.no_grad():
+                    state = ScanState._make(part.float() for part in exact(inputs, None)[1])
+                token = mixer_inputs(workload, rows, 1, resets=resets)
+                errors = state_errors(scan, exact, inputs, state)
+                errors |= {f"decoded {n}": e for n, e in state_errors(scan, exact, token, state).items()}
+            errors |= errors_by_head(scan, exact, inputs, state)
+            worst |= {name: max(error, worst.get(name, 0)) for name, error in errors.items()}
+    return worst
+
+
+def time_scan(scan: Scan, workload: Workload) -> float:
+    """Seconds of a forward and backward pass. By the wall clock, as a back end may be slow on the host."""
+    try:
+        work = training_pass(scan, workload)
+        for _ in range(2):  # compiling and tuning
+            work()
+        return statistics.median(_seconds_a_call(work, workload.device) for _ in range(TIMED_ROUNDS))
+    except torch.OutOfMemoryError:  # which says more of the micro-batch than of the back end
+        return math.inf
+
+
+def training_pass(scan: Scan, workload: Workload) -> Callable[[], tuple[Tensor, ...]]:
+    """A function that scans one micro-batch, and returns the output and the gradients."""
+    inputs = mixer_inputs(workload, workload.batch, workload.length, resets=workload.resets)
+    leaves = [t.requires_grad_() for t in inputs if t is not None and t.is_floating_point()]
+    grad_y = torch.randn_like(_output_like(inputs), memory_format=torch.contiguous_format)
+
+    def work() -> tuple[Tensor, ...]:
+        y, _ = scan(inputs, None)
+        return y.detach(), *torch.autograd.grad(y, leaves, grad_y, materialize_grads=True)
+
+    return work
+
+
+def mixer_inputs(workload: Workload, rows: int, length: int, *, resets: bool = False) -> ScanInputs:
+    """What the mixer passes to the scan, strides and all, with weights that differ from head to head.
+
+    A mixer of the user's own is stood in for by Mamba-3 at the config's shapes.
+    """
+    # A high floor would leave no memory to check.
+    config, device = replace(workload.config, decay_floor=ModelConfig.decay_floor), workload.device
+    seen = []
+
+    def record(inputs: ScanInputs, state: None) -> tuple[Tensor, None]:
+        seen.append(with_uniform_dtypes(inputs))
+        return _output_like(inputs), state
+
+    with _own_random_numbers():
+        mixer = _varied_mixer(config).to(device)
+        hidden = torch.randn(rows, length, config.d_model).to(device)
+        starts = (torch.rand(rows, length) < 0.02).to(device)
+    starts[-1, ::64] = True  # the first token, and where chunks and segments meet
+    starts[0, 0] = False  # so that some row reads the state that it is given
+    with torch.autocast(device.type, workload.dtype, enabled=workload.dtype != torch.float32):
+        mixer(hidden, None, starts if resets else None, record, placement_of(config, None, hidden))
+    return ScanInputs._make(None if tensor is None else tensor.detach() for tensor in seen[0])
+
+
+def with_few_heads(workload: Workload, heads: int = 4) -> Workload:
+    """A cheaper workload, for back ends that are not compiled for the number of heads."""
+    config = workload.config
+    if config.mixer != "attention":
+        width = config.n_groups * min(config.n_heads // config.n_groups, heads) * config.head_dim
+        config = replace(config, d_model=width, expand=1, attention_every=0, n_layers=1, vocab_size=0)
+    return replace(workload, config=config, batch=1)
+
+
+@torch.no_grad()
+def _varied_mixer(config: ModelConfig) -> Mamba2 | Mamba3:
+    mixer = Mamba2(config) if config.mixer == "mamba2" else Mamba3(config)
+    # Most start at a constant, with which a kernel could mix up its heads and ranks unseen.
+    for weight in mixer.parameters(recurse=False):
+        weight.mul_(1 + torch.randn_like(weight) / 2)
+    steps = torch.linspace(*map(math.log, STEPS), config.n_heads).exp()
+    mixer.dt_bias.copy_(steps.expm1().log())
+    if isinstance(mixer, Mamba2):
+        mixer.A_log.zero_()  # Mamba-3's rate of about 1, as with 16 the last heads would forget at once
+    return mixer
+
+
+def _output_like(inputs: ScanInputs) -> Tensor:
+    x, rank = inputs.x, inputs.B.shape[2]
+    return x.unsqueeze(2).expand(-1, -1, rank, -1, -1) if inputs.z is None else x
+
+
+def _seconds_a_call(work: Callable[[], object], device: torch.device) -> float:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    started, calls = now(), 0
+    while time.perf_counter() - started < ROUND_SECONDS:
+        work()
+        calls += 1
+    return (now() - started) / calls
+
+
+@contextmanager
+def _own_random_numbers() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        yield
