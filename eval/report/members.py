@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from trapezia import console
 from trapezia.config import read_yaml
 from trapezia.errors import UserError
 from trapezia.eval.report.curves import History, read_history
-from trapezia.eval.results import RESULT_FILE, is_finished
+from trapezia.eval.results import RESULT_FILE, is_finished, matched_names
 from trapezia.files import read_json
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.runs import RunFolder, step_of
@@ -109,17 +109,23 @@ class Member:
         return "" if value is None else printable(str(value))
 
 
-def read_members(paths: Sequence[Path]) -> list[Member]:
+def read_members(paths: Sequence[Path], evaluations: Collection[str] | None = None) -> list[Member]:
+    """`evaluations` names the only result folders to read."""
     resolved = [path.resolve() for path in paths]
     for position, path in enumerate(paths):
         if not path.is_dir():
             raise UserError(f"{path} is not a folder. Give run folders, or folders of evaluation results.")
         if resolved[position] in resolved[:position]:
             raise UserError(f"{path} is given twice. Give each run once.")
-    members = []
+    found = [_result_folders(path) for path in paths]
+    wanted = [each for own in found for each in own if evaluations is None or each.name in evaluations]
+    names, members = matched_names(wanted), []
     with console.progress("reading runs", len(paths)) as progress:
-        for path, name in zip(paths, _short_names(resolved), strict=True):
-            members.append(_read_member(path, name))
+        for path, name, steps in zip(paths, _short_names(resolved), found, strict=True):
+            results: dict[str, dict[int, Path]] = {}
+            for folder in filter(names.__contains__, steps):
+                results.setdefault(names[folder], {})[steps[folder]] = folder
+            members.append(_read_member(path, name, results))
             progress.advance()
     if all(is_finished(path) for path in paths):
         # Single results were picked to be compared, whatever their folders are called.
@@ -156,18 +162,24 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def _read_member(path: Path, name: str) -> Member:
+def _read_member(path: Path, name: str, results: Mapping[str, Mapping[int, Path]]) -> Member:
+    run = RunFolder(path)
+    if not run.exists():
+        return Member(name, path, results)
+    provenance = read_json(run.provenance) if run.provenance.is_file() else {}
+    config, history, divergence = _read_config(run.config), read_history(run), run.divergence()
+    return Member(name, path, results, config, provenance, history, run.finished.is_file(), divergence)
+
+
+def _result_folders(path: Path) -> dict[Path, int]:
+    """Each with its step, which is 0 without a run."""
     run = RunFolder(path)
     if run.exists():
-        results: dict[str, dict[int, Path]] = {}
-        for step in run.evaluated_steps():
-            for folder in _results_in(run.evaluation(step)):
-                results.setdefault(folder.name, {})[step] = folder
-        provenance = read_json(run.provenance) if run.provenance.is_file() else {}
-        config, history, divergence = _read_config(run.config), read_history(run), run.divergence()
-        return Member(name, path, results, config, provenance, history, run.finished.is_file(), divergence)
+        return {
+            folder: step for step in run.evaluated_steps() for folder in _results_in(run.evaluation(step))
+        }
     if folders := [path] if is_finished(path) else _results_in(path):
-        return Member(name, path, {folder.name: {0: folder} for folder in folders})
+        return dict.fromkeys(folders, 0)
     inside = next(
         (file.parent for depth in range(1, 5) for file in path.glob("*/" * depth + "run.json")), None
     )

@@ -1,6 +1,5 @@
 """The state-tracking report: the table beside the published one, accuracy by length, and the pairs."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,7 +22,6 @@ COLUMNS = (
     *("task", "model", "seed", "lr", "step", "validation", "test", "samples", "precision", "finished", "run"),
     *("parameters", "tokens", "flops"),
 )
-NOTE_WIDTH = 100
 METHOD = (
     "Validation samples at the test length choose each run's checkpoint, and then the learning rate with "
     "the best mean over seeds. Only the chosen checkpoints meet the test samples, which no training or "
@@ -50,7 +48,7 @@ def summary_table(results: Sequence[Tested]) -> Table:
         row[place : place + 2] = _score(each.score), "–" if published is None else f"{published:.2f}"
     lengths = " and ".join(map(str, sorted({each.length for each in results})))
     columns = ["model", *(label for task in tasks for label in (task, "published"))]
-    note = textwrap.fill(" ".join(_notes(results)), NOTE_WIDTH, break_on_hyphens=False)
+    note = "\n".join(_notes(results))
     return Table(
         f"Scaled accuracy at length {lengths}", columns, [[m, *row] for m, row in rows.items()], note
     )

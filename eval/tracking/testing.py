@@ -50,9 +50,9 @@ def put_to_test(choice: Choice, samples: int, options: SubjectOptions, stop: Sto
         subject = open_subject(candidate.run.checkpoint(candidate.step).resolve(), options)
         folder = candidate.run.evaluation(candidate.step)
         job = tracking_job(task, "test", tracking_samples(candidate.config["task.test_length"], samples))
-        tests.append(run_job(job, subject, folder / job.name, stop))
+        tests.append(run_job(job, subject, folder / job.name, stop, claim="shared"))
         config = subject.model.config
         if suits("pairs", config) and turns(config) and task.name != "arithmetic":
             probe = pairs_job(task, subject)
-            pairs.append(run_job(probe, subject, folder / probe.name, stop))
+            pairs.append(run_job(probe, subject, folder / probe.name, stop, claim="shared"))
     return Tested(choice, [*filter(None, tests)], [*filter(None, pairs)])

@@ -158,7 +158,8 @@ def test_a_rate_at_which_a_seed_diverged_is_not_chosen(run, tmp_path, cli):
 
     outputs = [f"--out={tmp_path}/report.{suffix}" for suffix in ("html", "csv", "json")]
     assert "diverged" in cli("tracking", tmp_path / "c", tmp_path / "d", *outputs).out
-    assert json.loads((tmp_path / "report.json").read_text())["scaled_accuracy"] == {"mod3": {"rotary": None}}
+    stored = json.loads((tmp_path / "report.json").read_text())
+    assert stored["scaled_accuracy"] == {"mod3": {"underdamped": None}}
     assert "Its loss was not finite." in (tmp_path / "report.html").read_text()
 
 

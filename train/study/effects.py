@@ -12,7 +12,7 @@ from trapezia.errors import UserError
 from trapezia.files import read_json
 from trapezia.train.config import TrainConfig, to_flat
 from trapezia.train.schedule import split_batch, warmup_steps
-from trapezia.train.study.config import COMMAND_LINE, OWNED_BY_STUDY, Overrides, Place, Study
+from trapezia.train.study.config import COMMAND_LINE, OWNED_BY_STUDY, Overrides, Place, Study, StudyData
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.runs import Run
 from trapezia.train.study.steps import Step
@@ -217,7 +217,8 @@ def _check_data(study: Study, steps: Sequence[Step]) -> None:
     if not any(word.endswith(str(study.data.books)) for step in steps for word in step.command):
         unread["books"] = "no evaluation or probe is left to read them"
     for key, reason in unread.items():
-        if study.origins.get(("data", key)) == COMMAND_LINE:
+        is_set = getattr(study.data, key) != getattr(StudyData, key)
+        if is_set and study.origins.get(("data", key)) == COMMAND_LINE:
             raise UserError(f"data.{key} has no effect, because {reason}. Leave it out.")
 
 

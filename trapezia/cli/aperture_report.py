@@ -18,6 +18,7 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", nargs="+", help="Run folders.")
     add("--out", action="append", help="Write the report to this .html, .md, .csv or .json file. Repeatable.")
+    add("--evaluations", nargs="*", help="Read only the results with these names. By default, all.")
 
 
 def run(args: Namespace) -> Result:
@@ -29,7 +30,7 @@ def run(args: Namespace) -> Result:
     paths = [Path(path).expanduser() for path in args.out or ()]
     for path in paths:
         check_destination(path)
-    members = read_members([Path(run).expanduser() for run in args.runs])
+    members = read_members([Path(run).expanduser() for run in args.runs], args.evaluations)
     findings = findings_of(members)
     report.write(findings, members, paths)
     written = [f"Report: {', '.join(map(str, paths))}"] if paths else []

@@ -23,6 +23,7 @@ def configure(parser: ArgumentParser) -> None:
         action="append",
         help="Write the whole report to this .html, .md, .csv or .json file. Repeatable.",
     )
+    add("--evaluations", nargs="*", help="Read only the results with these names. By default, all.")
     add("--title", help="The report's title. By default it names the arms.")
 
 
@@ -36,7 +37,7 @@ def run(args: Namespace) -> Result:
     paths = [Path(path).expanduser() for path in args.out or ()]
     for path in paths:
         check_destination(path)
-    comparisons = compare(read_members([Path(run).expanduser() for run in args.runs]))
+    comparisons = compare(read_members([Path(run).expanduser() for run in args.runs], args.evaluations))
     if not any(comparison.benchmarks for comparison in comparisons):
         raise UserError(f"{args.runs[0]} has no metrics or results yet, nor has any other run. Train first.")
     write_reports(comparisons, paths, args.title)

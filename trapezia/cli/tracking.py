@@ -10,10 +10,10 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.evaluation import add_compute_flags, add_trust_flag
+from trapezia.cli.evaluation import add_compute_flags, add_trust_flag, subject_options
 from trapezia.cli.result import Result
 from trapezia.errors import UserError
-from trapezia.eval.options import TRACKING_PRECISION, TRACKING_TEST_SAMPLES, SubjectOptions
+from trapezia.eval.options import TRACKING_PRECISION, TRACKING_TEST_SAMPLES
 from trapezia.ranks import current_ranks
 from trapezia.stopping import stop_requests
 
@@ -44,7 +44,7 @@ def run(args: Namespace) -> Result:
             check_destination(path)
         members = read_members([Path(run).expanduser() for run in args.runs])
         choices = select(members, unfinished=args.unfinished)
-        options = SubjectOptions(None, args.backend, args.device, args.precision, trust_code=args.trust_code)
+        options = subject_options(args)
         results = [put_to_test(choice, args.samples, options, stop) for choice in choices]
     if not current_ranks().is_first:  # The others measure their shares, and hold no results.
         return Result({}, [])

@@ -10,6 +10,7 @@ import yaml
 from support.simulated_runs import row_of, simulated_run
 from trapezia.eval.report.members import flatten
 from trapezia.eval.report.published import paper_model
+from trapezia.eval.results import read_result, variant_folder
 from trapezia.train.config import load_config, to_yaml
 
 
@@ -71,6 +72,33 @@ def test_results_need_no_run(cli, tmp_path):
     assert (
         row_of(cli("compare", run, results, "--json").json, "pg19", "perplexity/2000")["verdict"] == "equal"
     )
+
+
+def test_only_the_evaluations_that_are_named_are_read(cli, tmp_path):
+    run = simulated_run(tmp_path / "run")
+    run.pg19()
+    run.corpus()
+
+    def read(*names):
+        report = cli("compare", run, "--json", "--evaluations", *names).json
+        return {row["evaluation"] for row in report["differences"]} - {
+            "metrics/loss",
+            "metrics/validation_loss",
+        }
+
+    assert (read("pg19", "absent"), read()) == ({"pg19"}, set())
+
+
+def test_results_are_matched_by_their_settings_whichever_came_first(cli, tmp_path):
+    runs = simulated_run(tmp_path / "a"), simulated_run(tmp_path / "b", 0.05)
+    for run, (first, second) in zip(runs, (("fp32", "bf16"), ("bf16", "fp32")), strict=True):
+        run.pg19(precision=first)
+        run.pg19(precision=second, name="later")
+        later = run.folder.evaluation(40) / "later"
+        later.rename(variant_folder(later.with_name("pg19"), read_result(later)))
+    report = cli("compare", *runs, "--json").json
+    assert len({row["evaluation"] for row in report["differences"] if row["over"] == "books"}) == 2
+    assert report["groups"][0]["differing_settings"] == {}
 
 
 def preset(name, **overrides):
