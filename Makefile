@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/upstream/mamba_ssm
+test-slow: $(addprefix $(VENV)/upstream/,mamba_ssm tilelang nvidia)
 	TRAPEZIA_TEST_UPSTREAM=$(VENV)/upstream $(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -46,3 +46,12 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 $(VENV)/upstream/mamba_ssm: | $(VENV)/.installed-dev
 	MAMBA_SKIP_CUDA_BUILD=TRUE MAMBA_FORCE_BUILD=TRUE $(PIP) --no-deps --no-build-isolation --no-cache-dir \
 		--target $(VENV)/upstream mamba-ssm==2.3.2.post1
+
+# What traces mamba-ssm's MIMO kernels.
+$(VENV)/upstream/tilelang: | $(VENV)/.installed-dev
+	$(PIP) --no-deps --no-compile --target $(VENV)/upstream \
+		tilelang==0.1.8 apache-tvm-ffi==0.1.9 ml-dtypes==0.7.0 z3-solver==4.15.4.0
+
+# A newer ptxas than Triton's.
+$(VENV)/upstream/nvidia: | $(VENV)/.installed-dev
+	$(PIP) --no-deps --target $(VENV)/upstream nvidia-cuda-nvcc==13.3.73

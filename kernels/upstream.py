@@ -2,12 +2,17 @@
 
 They take λ before its sigmoid and the frequency before its π·tanh, so both are undone here. They
 have no non-rotary mode and only some numbers of pairs, so the angles are padded with zeros.
+
+Two faults of mamba-ssm 2.3.2.post1 are worked around as it is imported. Its repository has mended both
+under the same version number, and there the workarounds change nothing.
 """
 
 import importlib
 import math
 import os
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,6 +25,11 @@ from trapezia.kernels.fused import with_defaults
 
 SISO_KERNEL = "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined"
 MIMO_KERNEL = "mamba_ssm.ops.tilelang.mamba3.mamba3_mimo"
+SISO_FORWARD = "mamba_ssm.ops.triton.mamba3.mamba3_siso_fwd"
+MIMO_BUILDERS = {
+    f"{MIMO_KERNEL}_fwd": ("mamba_mimo_fwd",),
+    f"{MIMO_KERNEL}_bwd": ("mamba_mimo_bwd_fwd", "mamba_mimo_bwd_bwd"),
+}
 CHUNK_ROWS = 64
 RESETS, CARRIED_STATE = "state resets", "a carried state, which inference needs"
 # Keeps the inverse of a saturated activation finite.
@@ -43,6 +53,8 @@ def unsupported(shape: ScanShape, dtype: torch.dtype, device: torch.device) -> s
     for name, allowed in sizes.items():
         if getattr(shape, name) not in allowed:
             return f"its {name} must be one of {', '.join(map(str, allowed))}"
+    if shape.rank > 1 and shape.groups not in (1, shape.heads):
+        return "its MIMO backward pass takes one group of B and C, or one for each head"
     return None
 
 
@@ -123,8 +135,42 @@ def _shared_arguments(inputs: ScanInputs, angles: int) -> dict[str, Tensor | Non
 
 
 def _kernel(rank: int) -> Callable[..., Any]:
-    module = SISO_KERNEL if rank == 1 else MIMO_KERNEL
-    return getattr(importlib.import_module(module), module.rpartition(".")[2])
+    name = SISO_KERNEL if rank == 1 else MIMO_KERNEL
+    module = importlib.import_module(name)
+    if rank == 1:
+        _avoid_pipelining_on_blackwell(importlib.import_module(SISO_FORWARD))
+    else:
+        for builders in MIMO_BUILDERS:
+            _avoid_retracing(importlib.import_module(builders))
+    return getattr(module, name.rpartition(".")[2])
+
+
+@cache
+def _avoid_pipelining_on_blackwell(module: ModuleType) -> None:
+    """There the SISO forward kernel is silently wrong with more than one stage (mamba PR 997)."""
+    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10:
+        tuner = module.mamba3_siso_fwd_kernel
+        tuner.configs = [config for config in tuner.configs if config.num_stages == 1]
+
+
+@cache
+def _avoid_retracing(module: ModuleType) -> None:
+    """Each call names its sizes by new symbols, so TileLang's cache misses and it traces for seconds."""
+    for name in MIMO_BUILDERS[module.__name__]:
+        setattr(module, name, _cached_by_text(getattr(module, name)))
+
+
+def _cached_by_text(build: Callable[..., Any]) -> Callable[..., Any]:
+    """A builder takes numbers, flags, strings and symbols, and a symbol prints as its name."""
+    kernels: dict[str, Any] = {}
+
+    def cached(*args: Any, **options: Any) -> Any:
+        key = repr((args, options))
+        if key not in kernels:
+            kernels[key] = build(*args, **options)
+        return kernels[key]
+
+    return cached
 
 
 def _interleaved(vectors: Tensor) -> Tensor:

@@ -1,79 +1,37 @@
-"""The adapter, with upstream's real SISO kernels in Triton's interpreter."""
+"""The adapter, with upstream's real Python, and its SISO kernels in Triton's interpreter."""
 
 import ast
-import importlib
+import json
 import math
 import os
+import subprocess
 import sys
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
 
 import pytest
 import torch
-import triton
-import triton.language as tl
 
+from support.frequency_gradient import BOUND, errors_by_head, mixer_inputs
 from support.scan_cases import assert_conforms, problem
-from support.triton_interpreter import interpreted
+from support.upstream import fetched, upstream_kernels
 from trapezia.errors import UserError
 from trapezia.kernels import reference, upstream
 from trapezia.kernels.conformance import random_scan
-from trapezia.kernels.contract import ScanInputs
+from trapezia.kernels.contract import ScanInputs, shape_of
 from trapezia.kernels.scan import scan
 
 pytestmark = pytest.mark.slow
 
 
-@triton.jit
-def cos_approx(x):
-    return tl.cos(x)
-
-
-@triton.jit
-def sin_approx(x):
-    return tl.sin(x)
-
-
-@triton.jit
-def tanh_approx(x):
-    return 2 * tl.sigmoid(2 * x) - 1
-
-
-@triton.jit
-def sech2_approx(x):
-    return 4 * tl.sigmoid(2 * x) * tl.sigmoid(-2 * x)
-
-
 @pytest.fixture(scope="module")
 def installed(skip_outside_ci):
-    if "TRAPEZIA_TEST_UPSTREAM" not in os.environ:
-        skip_outside_ci("needs mamba-ssm's source, which `make test-slow` fetches")
-    return Path(os.environ["TRAPEZIA_TEST_UPSTREAM"], "mamba_ssm").resolve()
+    return fetched("mamba_ssm", skip_outside_ci)
 
 
 @pytest.fixture
-def siso_kernels(installed, monkeypatch):
-    """Import the kernels without the package's CUDA extension, its checks for CUDA or inline assembly."""
-    before, get_code = set(sys.modules), SourceFileLoader.get_code
-
-    def without_assertions(loader, name):
-        if not name.startswith("mamba_ssm."):
-            return get_code(loader, name)
-        return loader.source_to_code(loader.get_data(loader.path), loader.path, _optimize=1)
-
-    monkeypatch.setattr(SourceFileLoader, "get_code", without_assertions)
-    package = ModuleType("mamba_ssm")
-    package.__path__ = [str(installed)]
-    monkeypatch.setitem(sys.modules, "mamba_ssm", package)
-    helpers = importlib.import_module("mamba_ssm.ops.triton.mamba3.utils")
-    for function in (cos_approx, sin_approx, tanh_approx, sech2_approx):
-        monkeypatch.setattr(helpers, function.__name__, function)
-    with interpreted():
+def siso_kernels(installed):
+    with upstream_kernels(installed):
         yield
-    for name in set(sys.modules) - before:
-        if name.startswith("mamba_ssm."):
-            del sys.modules[name]
 
 
 def bf16_problem(**options):
@@ -93,6 +51,41 @@ def test_a_state_and_resets_are_refused_by_name(siso_kernels):
     for options in ({"initial_state": True}, {"resets": True}):
         with pytest.raises(UserError, match=r"mamba_ssm back end does not work with .*Use triton"):
             scan(*random_scan(bf16_problem(**options)), backend="mamba_ssm")
+
+
+def test_groups_that_mimos_backward_pass_lacks_are_refused(siso_kernels):
+    with pytest.raises(UserError, match="one group of B and C, or one for each head"):
+        scan(*random_scan(bf16_problem(rank=4, heads=4, groups=2)), backend="mamba_ssm")
+
+
+def test_the_noisy_frequency_gradient_rules_out_only_rotary_models(siso_kernels):
+    inputs, _ = mixer_inputs(1)
+    assert errors_by_head(scan, "mamba_ssm", inputs, None)["frequency"].max() > 2 * BOUND
+    assert "frequencies" in upstream.inaccuracy(shape_of(inputs))
+    assert upstream.inaccuracy(shape_of(inputs._replace(frequency=None))) is None
+
+
+@pytest.mark.parametrize(("major", "stages"), [(9, {1, 2, 3}), (10, {1}), (12, {1})])
+def test_siso_is_not_pipelined_on_blackwell(siso_kernels, monkeypatch, major, stages):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (major, 0))
+    assert upstream.unavailable(bf16_problem().shape) is None
+    tuner = sys.modules[upstream.SISO_FORWARD].mamba3_siso_fwd_kernel
+    assert {config.num_stages for config in tuner.configs} == stages
+
+
+def test_mimo_kernels_are_traced_once_for_each_variant(installed, skip_outside_ci, tmp_path):
+    """In a process of its own, as TileLang changes the path and the environment."""
+    fetched("tilelang", skip_outside_ci)
+    done = subprocess.run(
+        [sys.executable, "-m", "support.upstream", installed],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"TILELANG_CACHE_DIR": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    first, another_length, ungated = json.loads(done.stdout.splitlines()[-1])
+    assert (first, another_length, ungated) == (3, 0, 3)
 
 
 @pytest.mark.parametrize("options", [{}, {"fraction": 0}, {"fraction": 0.7, "gated": False}])
