@@ -48,9 +48,10 @@ class Cost:
 
 
 def repeated(texts: list[str], megabytes: float) -> list[str]:
+    """Numbered, since `prepare` would leave out exact copies of validation documents."""
     chosen, size, turns = [], 0, cycle(texts)
     while size < megabytes * 1e6:
-        chosen.append(next(turns))
+        chosen.append(f"{len(chosen)} {next(turns)}")
         size += len(chosen[-1].encode())
     return chosen
 

@@ -70,6 +70,7 @@ class TaskBatches:
     config: TaskConfig
     batch_size: int
     seed: int
+    shuffle: int = 0  # other symbols at the same lengths, for a run that starts from another's weights
 
     def batch(self, indices: Sequence[int]) -> Batch:
         parts = [
@@ -107,7 +108,9 @@ class TaskBatches:
 
     def _step(self, step: int) -> Batch:
         sizes = self._sizes(step)
-        inputs, targets = draw(TASKS[str(self.config.name)], sizes, generator("train", self.seed, step, 1))
+        inputs, targets = draw(
+            TASKS[str(self.config.name)], sizes, generator("train", self.seed, step, 1 + self.shuffle)
+        )
         if self.config.supervision == "last":
             targets[np.arange(targets.shape[1]) < sizes[:, None] - 1] = NO_LOSS
         return Batch(inputs, targets, sizes=sizes)

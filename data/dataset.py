@@ -1,34 +1,20 @@
 """Reading a prepared data set."""
 
-import hashlib
-import os
-import sys
-import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from trapezia import console
-from trapezia.data.manifest import (
-    MANIFEST,
-    TOKEN_TYPES,
-    Manifest,
-    MediaManifest,
-    MediaShard,
-    Shard,
-    read_manifest,
-)
+from trapezia.data.checksums import REPAIR, CheckedFile
+from trapezia.data.digests import read_in_threads
+from trapezia.data.manifest import MANIFEST, TOKEN_TYPES, Manifest, MediaManifest, MediaShard, read_manifest
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
 from trapezia.errors import UserError
 
-BLOCK_BYTES = 1 << 22
+READ_TOKENS = 1 << 20
 CHECKED_ON_OPENING_BYTES = 1 << 26  # Checksums of so little data cost less than an import.
-VERIFYING_THREADS = 8
-REPAIR = "Restore it, or prepare the data again in a new folder."
 
 
 class StoredSet:
@@ -39,8 +25,16 @@ class StoredSet:
         self.vocab_size, self.eos_id = manifest.vocab_size, manifest.eos_id
         self.fingerprint = manifest.fingerprint
         self.dtype = TOKEN_TYPES[manifest.dtype]
-        self.size = sum(map(self.size_of, manifest.shards))
-        self._files = [str(path.absolute() / shard.path) for shard in manifest.shards]
+        self.files = [
+            CheckedFile(
+                path,
+                shard.path,
+                shard.size if isinstance(shard, MediaShard) else shard.tokens * self.dtype.itemsize,
+                shard.sha256,
+            )
+            for shard in manifest.shards
+        ]
+        self.size = sum(file.size for file in self.files)
         self._splits = {
             "validation": range(manifest.validation_tokens),
             "train": range(manifest.validation_tokens, manifest.tokens),
@@ -55,31 +49,6 @@ class StoredSet:
             raise UserError(f"The tokenizer in {self.path} is not the one that made its tokens. {REPAIR}")
         return tokenizer
 
-    def size_of(self, shard: Shard) -> int:
-        return shard.size if isinstance(shard, MediaShard) else shard.tokens * self.dtype.itemsize
-
-    def size_fault(self, shard: Shard) -> str | None:
-        path, expected = self.path / shard.path, self.size_of(shard)
-        if not path.is_file():
-            return f"{path} is missing."
-        if (size := path.stat().st_size) != expected:
-            cause = "truncated" if size < expected else "altered"
-            return f"{path} has been {cause}: it has {size:,} bytes, and should have {expected:,}."
-        return None
-
-    def content_fault(self, shard: Shard, on_read: Callable[[int], None] | None = None) -> str | None:
-        path = self.path / shard.path
-        if fault := self.size_fault(shard):
-            return fault
-        digest = hashlib.sha256()
-        for block in file_blocks(path):
-            digest.update(block)
-            if on_read:
-                on_read(len(block))
-        if digest.hexdigest() != shard.sha256:
-            return f"{path} has been altered: its checksum is not the manifest's."
-        return None
-
 
 class Dataset(StoredSet):
     """One stream of token ids."""
@@ -88,7 +57,12 @@ class Dataset(StoredSet):
         if isinstance(manifest, MediaManifest):
             raise UserError(f"{path} is a set of media documents, and this needs one of text alone.")
         super().__init__(path, manifest)
-        self._starts = [0, *accumulate(shard.tokens for shard in manifest.shards)]
+        self._runs = [
+            (file, run)
+            for file, shard in zip(self.files, manifest.shards, strict=True)
+            for run in shard.runs()
+        ]
+        self._starts = [0, *accumulate(len(run) for _, run in self._runs)]
 
     def read(self, split: str, start: int, count: int) -> np.ndarray:
         """`count` tokens of a split, as int64."""
@@ -98,23 +72,24 @@ class Dataset(StoredSet):
         done = 0
         while done < count:
             position = self._splits[split].start + start + done
-            shard = bisect_right(self._starts, position) - 1
-            wanted = min(count - done, self._starts[shard + 1] - position, BLOCK_BYTES)
-            tokens[done : done + wanted] = self._read_shard(shard, position - self._starts[shard], wanted)
-            done += wanted
+            number = bisect_right(self._starts, position) - 1
+            file, run = self._runs[number]
+            wanted = run[position - self._starts[number] :][: min(count - done, READ_TOKENS)]
+            tokens[done : done + len(wanted)] = self._read_file(file, wanted)
+            done += len(wanted)
         return tokens
 
-    def _read_shard(self, shard: int, start: int, count: int) -> np.ndarray:
-        path, width = self._files[shard], self.dtype.itemsize
-        (data,) = read_spans(path, [(start * width, count * width)])
+    def _read_file(self, file: CheckedFile, wanted: range) -> np.ndarray:
+        width = self.dtype.itemsize
+        (data,) = file.read([(wanted.start * width, len(wanted) * width)])
         tokens = np.frombuffer(data, self.dtype)
         if tokens.max() >= self.vocab_size:
-            raise UserError(f"{path} has been altered: it holds the id {tokens.max():,}. {REPAIR}")
+            raise UserError(f"{file.path} has been altered: it holds the id {tokens.max():,}. {REPAIR}")
         return tokens
 
 
 def open_dataset(path: str | Path) -> Dataset:
-    """Open a folder that `prepare` wrote. Checks every shard's size, and a small set's checksums."""
+    """Open a folder that `prepare` wrote. Checks a small set whole, and a large one as it is read."""
     folder = Path(path).expanduser()
     dataset = Dataset(folder, read_manifest(folder))
     check_shards(dataset)
@@ -123,9 +98,14 @@ def open_dataset(path: str | Path) -> Dataset:
 
 def check_shards(dataset: StoredSet) -> None:
     is_small = dataset.size <= CHECKED_ON_OPENING_BYTES
-    for shard in dataset.manifest.shards:
-        if fault := dataset.content_fault(shard) if is_small else dataset.size_fault(shard):
+    for file in dataset.files:
+        if fault := file.content_fault() if is_small else file.size_fault():
             raise UserError(f"{fault} {REPAIR}")
+    if not is_small and dataset.files[-1].stored_table() is None:
+        console.log(
+            f"{dataset.path} has no block checksums, so each shard is read whole before its first use, once. "
+            "`trapezia verify` does that ahead of a run."
+        )
 
 
 def verify_dataset(folder: Path) -> Dataset:
@@ -136,25 +116,14 @@ def verify_dataset(folder: Path) -> Dataset:
 
 def verify_shards(dataset: StoredSet) -> None:
     """Read every shard, and name all that are damaged."""
-    shards, lock, ended = dataset.manifest.shards, threading.Lock(), threading.Event()
-    total = dataset.size
-    readers = ThreadPoolExecutor(VERIFYING_THREADS)
-    with console.progress("bytes checked", total) as progress:
-
-        def on_read(size: int) -> None:
-            if ended.is_set():  # by Ctrl-C, which reaches only the main thread
-                raise CancelledError
-            with lock:
-                progress.advance(size)
-
-        try:
-            faults = list(
-                filter(None, readers.map(lambda shard: dataset.content_fault(shard, on_read), shards))
-            )
-        finally:
-            ended.set()
-            readers.shutdown(cancel_futures=True)
-    if faults:
+    is_large = dataset.size > CHECKED_ON_OPENING_BYTES
+    found = read_in_threads(
+        lambda file, on_read: file.content_fault(on_read, is_large),
+        dataset.files,
+        "bytes checked",
+        dataset.size,
+    )
+    if faults := list(filter(None, found)):
         raise UserError(
             "\n".join([*faults, "Restore what is damaged, or prepare the data again in a new folder."])
         )
@@ -163,26 +132,3 @@ def verify_shards(dataset: StoredSet) -> None:
 
 def is_prepared(path: str | Path) -> bool:
     return (Path(path).expanduser() / MANIFEST).is_file()
-
-
-def read_spans(path: str, spans: Iterable[tuple[int, int]]) -> list[bytes]:
-    """The bytes at each (start, size) of a shard. A memory map would read far around each."""
-    descriptor, found = os.open(path, os.O_RDONLY), []
-    try:
-        for start, size in spans:
-            data = b""
-            while len(data) < size:
-                if not (more := os.pread(descriptor, size - len(data), start + len(data))):
-                    raise UserError(f"{path} has been truncated. {REPAIR}")
-                data += more
-            found.append(data)
-    finally:
-        os.close(descriptor)
-    return found
-
-
-def file_blocks(path: Path, end: int = sys.maxsize, start: int = 0) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        file.seek(start)
-        while block := file.read(min(BLOCK_BYTES, end - file.tell())):
-            yield block

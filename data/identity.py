@@ -1,16 +1,24 @@
 """What a source holds, as a digest for each file. A hub data set is identified by its commit."""
 
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from trapezia.data import hub
-from trapezia.data.digests import file_digests
+from trapezia.data.containers import FORMATS, suffix_of
+from trapezia.data.digests import describe_change, file_digests
 from trapezia.data.media.documents import Entry, list_quietly, lists_media, read_media_documents
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.reading import Reader, SourceFile
 from trapezia.data.sources import Source, hub_split, is_local
+from trapezia.errors import UserError, is_transient
+from trapezia.files import Format
+
+SOURCES = "sources.json"
+SOURCES_FORMAT = Format("trapezia.sources", 1)
+UNREAD = "unread"  # A file past the budget decides no token, and is known by its size alone.
 
 
 def source_identity(source: Source, with_media: bool = False) -> dict[str, str]:
@@ -20,8 +28,7 @@ def source_identity(source: Source, with_media: bool = False) -> dict[str, str]:
     """
     if is_local(source):
         files = list_quietly(source)
-        clips = _media_paths(source, files) if with_media or lists_media(source) else ()
-        return file_digests([*(file.name for file in files), *clips])
+        return media_identity(source, files) if with_media or lists_media(source) else files_identity(files)
     identity = {}
     for location in source.locations:
         split = hub_split(source, location)
@@ -34,20 +41,79 @@ def source_identity(source: Source, with_media: bool = False) -> dict[str, str]:
     return identity
 
 
-def files_identity(files: Sequence[SourceFile], check: Callable[[], None] = lambda: None) -> dict[str, str]:
-    """As `source_identity`, for files that are already listed."""
-    local = file_digests((file.name for file in files if not file.is_remote), check)
+def files_identity(files: Sequence[SourceFile], digests: Mapping[str, str] | None = None) -> dict[str, str]:
+    """As `source_identity`, for listed files. If `digests` are given, any other local file is unread."""
+    if digests is None:
+        digests = file_digests(file.name for file in files if not file.is_remote)
     identity = {}
     for file in files:
         if file.is_remote:
             repository, commit, _ = hub.split_dataset_url(file.name)
             identity[hub.DATASET_PREFIX + repository] = commit
         else:
-            identity[file.name] = local[file.name]
+            identity[file.name] = digests.get(file.name, f"{UNREAD}, {file.size} bytes")
     return identity
 
 
-def _media_paths(source: Source, files: Sequence[SourceFile]) -> Iterator[Path]:
+def media_identity(
+    source: Source, files: Sequence[SourceFile], check: Callable[[], None] = lambda: None
+) -> dict[str, str]:
+    """The lists, and then each clip that can be read."""
+    return file_digests([*(file.name for file in files), *_clips(source, files, check)], check)
+
+
+def write_identity(folder: Path, identity: Mapping[str, str]) -> None:
+    SOURCES_FORMAT.write(folder / SOURCES, {"files": identity})
+
+
+def read_identity(folder: Path) -> dict[str, str] | None:
+    return SOURCES_FORMAT.read(folder / SOURCES)["files"] if (folder / SOURCES).is_file() else None
+
+
+def change_since(
+    stored: Mapping[str, str], source: Source, is_media: bool, check: Callable[[], None]
+) -> str | None:
+    """How the local files differ from those that were prepared. A location or a clip may be deleted."""
+    local = [location for location in source.locations if not hub_split(source, location)]
+    if not (left := tuple(filter(_holds_files, local))):
+        return None
+    files = list_quietly(Source(left))
+    if is_media:
+        found = media_identity(source, files, check)
+    else:
+        read = (file.name for file in files if not stored.get(file.name, "").startswith(UNREAD))
+        found = files_identity(files, file_digests(read, check))
+
+    def is_expected(name: str) -> bool:
+        may_be_gone = len(left) < len(local) or (is_media and suffix_of(name) not in FORMATS)
+        return not name.startswith(hub.DATASET_PREFIX) and (name in found or not may_be_gone)
+
+    return describe_change({name: digest for name, digest in stored.items() if is_expected(name)}, found)
+
+
+def _holds_files(location: str) -> bool:
+    try:
+        return bool(list_quietly(Source((location,))))
+    except UserError as error:
+        if is_transient(error):
+            raise
+        return False
+
+
+def _clips(source: Source, files: Sequence[SourceFile], check: Callable[[], None]) -> Iterator[Path]:
     for entry in read_media_documents(files, source.text_field, Reader(source.encoding)):
-        parts = entry.parts if isinstance(entry, Entry) else ()
-        yield from (part.path for part in parts if isinstance(part, MediaPart) and part.path.is_file())
+        check()
+        for part in entry.parts if isinstance(entry, Entry) else ():
+            if isinstance(part, MediaPart) and _is_readable(part):
+                yield part.path
+
+
+def _is_readable(part: MediaPart) -> bool:
+    """If not, whatever decodes it says why."""
+    try:
+        part.check_file()
+    except UserError as error:
+        if is_transient(error):
+            raise
+        return False
+    return os.access(part.path, os.R_OK)

@@ -1,7 +1,7 @@
 """The file that describes a prepared data set, and whose presence says that it is finished."""
 
 import hashlib
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,15 @@ class Shard:
     path: str  # relative to the data set's folder; absolute if adopted
     tokens: int
     sha256: str
+    # The (start, end) of tokens that training leaves out. An adopted file is never rewritten without them.
+    omitted: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
+
+    def runs(self) -> list[range]:
+        """The tokens that count."""
+        edges = [0, *(edge for span in self.omitted for edge in span), self.tokens]
+        if edges != sorted(edges):
+            raise ValueError("its omitted spans are impossible")
+        return list(filter(None, map(range, edges[::2], edges[1::2])))
 
 
 @dataclass(frozen=True)
@@ -53,14 +62,19 @@ class Manifest:
     validation_tokens: int
     skipped_blank: int
     skipped_bad: int
-    guessed_encodings: dict[str, str]
     shards: tuple[Shard, ...]
+    # Copies of validation documents that were left out of training. None if they were not looked for.
+    validation_duplicates: int | None = field(default=None, kw_only=True)
+    guessed_encodings: dict[str, str] = field(
+        default_factory=dict, kw_only=True
+    )  # by trapezia 0.2 or earlier
 
     @property
     def fingerprint(self) -> str:
         """Depends on the tokens and their split, not on where they came from or lie."""
         parts = [self.tokenizer_fingerprint, self.dtype, self.eos_id, self.tokens, self.validation_tokens]
         parts += [shard.sha256 for shard in self.shards]
+        parts += [edge for shard in self.shards for span in shard.omitted for edge in span]
         return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
 
 
@@ -79,7 +93,11 @@ class MediaManifest(Manifest):
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     stored_as = MEDIA_MANIFEST_FORMAT if isinstance(manifest, MediaManifest) else MANIFEST_FORMAT
-    stored_as.write(folder / MANIFEST, asdict(manifest))
+    stored = asdict(manifest)
+    for shard in stored["shards"]:
+        if not shard["omitted"]:
+            del shard["omitted"]
+    stored_as.write(folder / MANIFEST, stored)
 
 
 def is_media_dataset(path: str | Path) -> bool:
@@ -103,10 +121,12 @@ def read_manifest(folder: Path) -> Manifest:
     )
     stored = stored_as.read(path)
     try:
-        values = {field.name: stored[field.name] for field in fields(kind)}
+        values = {
+            each.name: stored[each.name] for each in fields(kind) if each.name in stored or not each.kw_only
+        }
         values["shards"] = tuple(shard_kind(**shard) for shard in values["shards"])
         manifest = kind(**values)
-        held = sum(shard.tokens for shard in manifest.shards)
+        held = sum(len(run) for shard in manifest.shards for run in shard.runs())
         if (
             manifest.dtype not in TOKEN_TYPES
             or not 0 <= manifest.validation_tokens <= manifest.tokens <= held

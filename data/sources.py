@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import starmap
+from itertools import groupby, starmap
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ PRESETS = {
     ),
 }
 STAGING_MARGIN = 1.15
+MOST_SINGLE_FILES = 64
 
 
 @dataclass(frozen=True)
@@ -47,19 +48,48 @@ class Document:
     text: str
 
 
-def list_files(source: Source) -> list[SourceFile]:
-    """In reading order. A file that is named twice is read once, or it could be in both splits."""
+@dataclass(frozen=True)
+class FileGroup:
+    """The files of one of a source's locations."""
+
+    name: str
+    files: tuple[SourceFile, ...]
+
+
+def list_groups(source: Source) -> list[FileGroup]:
+    """In reading order. A file that is named twice is read once.
+
+    A great many files, as a shell makes of a pattern, count as one group.
+    """
     if is_local(source) and (source.subset or source.split or source.revision):
         raise UserError(
             f"--subset, --split and --revision choose from a hub data set, and {source.locations[0]} is a "
             "local path. Name the files that you want."
         )
-    files: dict[str, SourceFile] = {}
+    groups, seen = [], set()
     for location in source.locations:
-        split = hub_split(source, location)
+        split, files = hub_split(source, location), []
         for file in list_split(split).files if split else local_files(location):
-            files.setdefault(file.name if split else str(Path(file.name).resolve()), file)
-    return list(files.values())
+            if (key := file.name if split else str(Path(file.name).resolve())) not in seen:
+                seen.add(key)
+                files.append(file)
+        if files:
+            groups.append(FileGroup(location, tuple(files)))
+    if sum(len(group.files) == 1 for group in groups) <= MOST_SINGLE_FILES:
+        return groups
+    merged = []
+    for is_single, neighbours in groupby(groups, key=lambda group: len(group.files) == 1):
+        run = list(neighbours)
+        merged += [FileGroup(f"{run[0].name} and so on", tuple(files_of(run)))] if is_single else run
+    return merged
+
+
+def files_of(groups: Iterable[FileGroup]) -> list[SourceFile]:
+    return [file for group in groups for file in group.files]
+
+
+def list_files(source: Source) -> list[SourceFile]:
+    return files_of(list_groups(source))
 
 
 def read_pieces(source: Source) -> Iterator[Piece | Bad]:
@@ -120,6 +150,11 @@ def is_staged(source: Source, max_tokens: int | None = None) -> bool:
 
 def is_local(source: Source) -> bool:
     return not _hub_splits(source)
+
+
+def is_papers_corpus(source: Source) -> bool:
+    """The `fineweb-edu` preset alone, under either name."""
+    return describe(source)["locations"] == [PRESETS["fineweb-edu"].repository]
 
 
 def hub_split(source: Source, location: str) -> HubSplit | None:

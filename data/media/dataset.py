@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trapezia.data import dataset as text
-from trapezia.data.dataset import REPAIR, StoredSet, check_shards, read_spans, verify_shards
+from trapezia.data.checksums import REPAIR
+from trapezia.data.dataset import StoredSet, check_shards, verify_shards
 from trapezia.data.manifest import MediaManifest, is_media_dataset, read_manifest
 from trapezia.data.media.recipe import RECIPE, read_recipe
 from trapezia.data.media.records import INDEX, INDEX_ROW, Layout, Records
@@ -103,14 +104,14 @@ class MediaDataset(StoredSet):
         return [
             record
             for shard, run in groupby(spans.tolist(), key=lambda span: span[0])
-            for record in read_spans(self._files[shard], (span[1:] for span in run))
+            for record in self.files[shard].read(span[1:] for span in run)
         ]
 
     def _shard_of(self, numbers: Any) -> Any:
         return self._shard_offsets.searchsorted(self._offsets[numbers], side="right") - 1
 
     def _altered(self, number: int, fault: str) -> UserError:
-        return UserError(f"{self._files[self._shard_of(number)]} has been altered: {fault}. {REPAIR}")
+        return UserError(f"{self.files[self._shard_of(number)].path} has been altered: {fault}. {REPAIR}")
 
 
 def open_media_dataset(path: str | Path) -> MediaDataset:

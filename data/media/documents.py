@@ -17,7 +17,7 @@ from trapezia.data.media.content import Part, lacks_header, names_media, parse_c
 from trapezia.data.pieces import Piece
 from trapezia.data.reading import DEFAULT_TEXT_FIELD, Reader, SourceFile
 from trapezia.data.sources import Source, is_local, list_files
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
 
 __all__ = ["Entry", "list_quietly", "lists_media", "parse_content", "read_media_documents"]
 
@@ -67,7 +67,9 @@ def lists_media(source: Source) -> bool:
     try:
         with redirect_stderr(io.StringIO()):  # Whatever then reads the source gives its warnings,
             found = next(_media_rows(source), None) if is_local(source) else None
-    except Exception:  # and reports its faults, if they are in columns that it needs.
+    except Exception as error:  # and reports its faults, if they are in columns that it needs.
+        if is_transient(error):
+            raise
         return False
     if found is None:
         return False

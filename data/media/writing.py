@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trapezia.data.checksums import Checksums
 from trapezia.data.manifest import MediaManifest, MediaShard, write_manifest
 from trapezia.data.media.clips import Document
 from trapezia.data.media.recipe import RECIPE, MediaRecipe
@@ -26,6 +27,7 @@ ORIGIN: dict[str, Any] = {
     "skipped_blank": 0,
     "skipped_bad": 0,
     "guessed_encodings": {},
+    "validation_duplicates": None,
 }
 
 
@@ -121,14 +123,15 @@ def _write_shards(folder: Path, records: Iterable[Records]) -> tuple[list[MediaS
     records = iter(records)
     record = next(records, None)
     while record is not None:
-        name, digest, first = shard_name(len(shards)), hashlib.sha256(), len(index)
+        name, checksums, first = shard_name(len(shards)), Checksums(), len(index)
         with (folder / name).open("wb") as file:
             while record is not None and file.tell() < SHARD_BYTES:
                 content = record.to_bytes()
                 file.write(content)
-                digest.update(content)
+                checksums.update(content)
                 index.append(record.index_row())
                 record = next(records, None)
             tokens = sum(row[0] for row in index[first:])
-            shards.append(MediaShard(name, tokens, digest.hexdigest(), len(index) - first, file.tell()))
+            shards.append(MediaShard(name, tokens, checksums.sha256, len(index) - first, file.tell()))
+        checksums.save(folder)
     return shards, np.array(index, INDEX_ROW)

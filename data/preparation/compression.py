@@ -14,7 +14,8 @@ import torch
 from trapezia import console
 from trapezia.data.aperture.policies import compress
 from trapezia.data.aperture.tokens import Tokens
-from trapezia.data.dataset import REPAIR, is_prepared
+from trapezia.data.checksums import checksums_of
+from trapezia.data.dataset import is_prepared
 from trapezia.data.manifest import COMPRESSION_PLAN, WORK, MediaManifest
 from trapezia.data.media.clips import Clip
 from trapezia.data.media.dataset import MediaDataset, open_media_dataset
@@ -54,11 +55,6 @@ class ShardCompressor:
 
     def write(self, task: Task) -> None:
         source = self.source
-        # The new checksums must not come to vouch for damaged data.
-        if fault := source.content_fault(
-            source.manifest.shards[task.shard.index], lambda _: self.worker.check()
-        ):
-            raise UserError(f"{fault} {REPAIR}")
         with open_shard(task.shard) as files:
             for number in task.shard.records[files.progress.records :]:
                 self.worker.check()
@@ -68,6 +64,7 @@ class ShardCompressor:
                 smaller = [self._clip(part, where) if isinstance(part, Clip) else part for part in parts]
                 add_record(files, source.codec.record(smaller, where, fields))
                 self.worker.report(1)
+            checksums_of(task.shard.path).save(task.shard.out)
             files.progress.is_complete = True
 
     def _clip(self, clip: Clip, where: str) -> Clip:

@@ -7,12 +7,14 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from trapezia import console
 from trapezia.data.containers import COMPRESSED_SUFFIXES, FORMATS
+from trapezia.data.digests import READING_THREADS, describe_change, file_digests
+from trapezia.data.identity import read_identity, write_identity
 from trapezia.data.manifest import TOKEN_TYPES, token_type
-from trapezia.data.preparation.plan import ShardPlan
+from trapezia.data.preparation.plan import ShardPlan, changes_are_allowed, refusal_of_change
 from trapezia.data.preparation.progress import read_progress
 from trapezia.data.preparation.request import Request
 from trapezia.data.preparation.shard_writer import ShardWriter, Task
@@ -35,12 +37,35 @@ class Filler:
     stop: StopRequest
     _rates: dict[str, float] = field(default_factory=dict)
 
-    def check_disk(self, shards: Sequence[ShardPlan], goal: float) -> None:
-        tokens = sum(tokens for _, tokens in self._schedule(shards, goal))
+    def check_sources(self, shards: Sequence[ShardPlan]) -> None:
+        """Refuse to continue from text that has changed. After bad input, its shards are made again."""
+        begun = [shard for shard in shards if (saved := read_progress(shard)).records or saved.is_complete]
+        names = (file.name for shard in begun for file in shard.files if not file.is_remote)
+        digests = file_digests(names, self.stop.check)
+        for shard in begun:
+            files = [file for file in shard.files if not file.is_remote]
+            now = {file.name: digests[file.name] for file in files}
+            if (before := read_identity(shard.work)) is None:  # Trapezia 0.2 recorded only the time.
+                same = (file.name for file in files if Path(file.name).stat().st_mtime_ns == file.modified)
+                before = dict.fromkeys(now, "") | {name: now[name] for name in same}
+                write_identity(shard.work, before)
+            if change := describe_change(before, now):
+                if not changes_are_allowed(shard.out):
+                    raise refusal_of_change(shard.out, change)
+                (shard.work / "progress.json").unlink(missing_ok=True)
+
+    def weigh(self, files: Sequence[SourceFile]) -> float:
+        """About how many tokens the files hold, judged by the first alone, so that every part agrees."""
+        return sum(file.size for file in files) * (self._measure(files[0]) or USUAL_TOKENS_PER_BYTE)
+
+    def check_disk(self, goals: Sequence[tuple[Sequence[ShardPlan], float]]) -> None:
+        """For some lists of shards, each with its tokens. The join holds a few shards twice."""
+        sizes = sorted(tokens for shards, goal in goals for _, tokens in self._schedule(shards, goal))
+        tokens, out = sum(sizes) + sum(sizes[-READING_THREADS:]), goals[0][0][0].out
         needed = tokens * TOKEN_TYPES[token_type(self.tokenizer.vocab_size)].itemsize
-        if needed and needed > (free := shutil.disk_usage(shards[0].out).free):
+        if needed and needed > (free := shutil.disk_usage(out).free):
             raise UserError(
-                f"The tokens need about {needed / 1e6:,.0f} MB, and {shards[0].out} has "
+                f"The tokens need about {needed / 1e6:,.0f} MB, and {out} has "
                 f"{free / 1e6:,.0f} MB free. Make room, choose another --out, or set --max_tokens."
             )
 
@@ -82,11 +107,12 @@ class Filler:
         suffixes = PurePosixPath(file.name.lower()).suffixes[-2:]
         kind = "".join(suffix for suffix in suffixes if suffix in FORMATS or suffix in COMPRESSED_SUFFIXES)
         if kind not in self._rates and file.is_at_hand():
-            source = self.request.source
-            self._rates[kind] = tokens_per_byte(
-                file, source.text_field, source.encoding, self.tokenizer, self.stop.check
-            )
+            self._rates[kind] = self._measure(file)
         return file.size * (self._rates.get(kind) or USUAL_TOKENS_PER_BYTE)
+
+    def _measure(self, file: SourceFile) -> float:
+        source = self.request.source
+        return tokens_per_byte(file, source.text_field, source.encoding, self.tokenizer, self.stop.check)
 
     def _run(self, tasks: Sequence[Task], expected: int) -> Generator[tuple[Task, UserError], None, None]:
         is_large = min(self.cores, len(tasks)) > 1 and expected >= TOKENS_WORTH_PROCESSES

@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from trapezia import console
-from trapezia.data.manifest import WORK
+from trapezia.data.checksums import file_blocks
+from trapezia.data.identity import media_identity, write_identity
+from trapezia.data.manifest import WORK, MediaShard
 from trapezia.data.media.encoding import Encoder
-from trapezia.data.media.records import Layout
+from trapezia.data.media.records import INDEX, INDEX_ROW, Layout
 from trapezia.data.media.storing import Codec
 from trapezia.data.media.writing import finish_dataset
+from trapezia.data.preparation.joining import Edit, Join, begin_join, merge_spans, read_join, rewrite_shards
 from trapezia.data.preparation.media_plan import (
     MediaShardPlan,
     Survey,
@@ -22,15 +27,17 @@ from trapezia.data.preparation.media_plan import (
     survey,
 )
 from trapezia.data.preparation.media_shards import gather
-from trapezia.data.preparation.media_splits import validation_documents, warn_if_sorted, warn_of_leaks
+from trapezia.data.preparation.media_splits import split_documents
 from trapezia.data.preparation.media_writer import MediaTask, MediaWriter
-from trapezia.data.preparation.plan import allow_changes, changes_are_allowed, plan_files
+from trapezia.data.preparation.plan import allow_changes, changes_are_allowed, plan_groups
 from trapezia.data.preparation.progress import Kind, read_progress
 from trapezia.data.preparation.request import Request, files_fingerprint
 from trapezia.data.preparation.workers import Crash, run_in_processes
 from trapezia.data.reading import SourceFile
+from trapezia.data.sources import files_of
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
+from trapezia.files import atomic_file
 from trapezia.lock import locked
 from trapezia.stopping import StopRequest
 
@@ -61,27 +68,58 @@ class MediaPreparation:
     def finish(self, cores: int) -> None:
         request, tokenizer, out = self.request, self.tokenizer, self.out
         with locked(out / WORK):
-            self.fill(self.shards, cores)
-            shards, index, kinds = gather(self.shards)
-            if not len(index):
-                allow_changes(out)
-                raise UserError(f"{' '.join(request.source.locations)} holds no document that can be read.")
-            if not (index["pictures"].any() or index["sounds"].any()):
-                console.warn(f"No document of {' '.join(request.source.locations)} holds any media.")
-            validation = validation_documents(request, index["tokens"])
-            warn_of_leaks(self.found, kinds == Kind.END, validation)
-            for surplus in {*out.glob("documents-?????.bin"), *out.glob("tokens-?????.bin")}:
-                if surplus.name not in {shard.path for shard in shards}:
-                    surplus.unlink()
+            if (join := read_join(out)) is None:
+                self.fill(self.shards, cores)
+                join = self._begin_join()
+            shards = [MediaShard(**shard) for shard in rewrite_shards(out, join, self.stop)]
             origin = {
-                "settings": request.settings(tokenizer),
+                "settings": join.settings,
                 "files_fingerprint": files_fingerprint(self.files) + self.found.fingerprint,
                 "tokenizer": request.tokenizer,
                 "bos_id": tokenizer.bos_id if request.bos else None,
-                "skipped_blank": int((kinds == Kind.BLANK).sum()),
-                "skipped_bad": int((kinds == Kind.BAD).sum()),
+                **join.counts,
             }
+            index, validation = np.fromfile(out / WORK / INDEX, INDEX_ROW), origin.pop("validation_documents")
             finish_dataset(out, shards, index, self.codec, tokenizer, validation, origin)
+
+    def _begin_join(self) -> Join:
+        """Validation goes to the start of the first shard, and leaves the others with its copies."""
+        shards, index, kinds = gather(self.shards)
+        place, out = " ".join(self.request.source.locations), self.out
+        if not len(index):
+            allow_changes(out)
+            raise UserError(f"{place} holds no document that can be read.")
+        if not (index["pictures"].any() or index["sounds"].any()):
+            console.warn(f"No document of {place} holds any media.")
+        held, is_kept = split_documents(self.request, self.found, kinds == Kind.END, index["tokens"])
+        sizes = self.codec.layout.record_sizes(index)
+        owners = np.repeat(np.arange(len(shards)), [shard.documents for shard in shards])
+        starts = sizes.cumsum() - sizes - np.cumsum([0, *(shard.size for shard in shards)])[owners]
+        edits, first = [], 0
+        for shard in shards:
+            own = first + np.flatnonzero(is_kept[first : first + shard.documents])
+            stored = own if first else np.append(held, own)
+            counts = {"tokens": int(index["tokens"][stored].sum()), "documents": len(stored)}
+            counts["size"] = int(sizes[stored].sum())
+            if len(stored):
+                kept = merge_spans(starts[own], starts[own] + sizes[own])
+                edits.append(Edit(shard.path, shard.size, shard.sha256, kept, counts))
+            first += shard.documents
+        with atomic_file(out / WORK / INDEX) as draft:
+            np.concatenate([index[held], index[is_kept]]).tofile(draft)
+        write_identity(out, self.found.digests)
+        counts = {
+            "validation_documents": len(held),
+            "validation_duplicates": int((~is_kept).sum()) - len(held),
+            "skipped_blank": int((kinds == Kind.BLANK).sum()),
+            "skipped_bad": int((kinds == Kind.BAD).sum()),
+        }
+        validation = (
+            block
+            for at in held
+            for block in file_blocks(out / shards[owners[at]].path, starts[at] + sizes[at], starts[at])
+        )
+        return begin_join(out, Join(self.request.settings(self.tokenizer), edits, counts), validation)
 
     def _fill(self, shards: Sequence[MediaShardPlan], cores: int, crashes: set[Path]) -> None:
         saved = [read_progress(shard) for shard in shards]
@@ -116,18 +154,17 @@ def plan_media(request: Request, tokenizer: Tokenizer, out: Path, stop: StopRequ
     encoder = Encoder(request.media)
     layout = Layout(request.media.pairs, encoder.picture_features, encoder.sound_features)
     may_change = changes_are_allowed(out)
-    files = plan_files(request, tokenizer, out)
-    found = survey(request.source, files, stop)
+    groups = plan_groups(request, tokenizer, out)
+    files = files_of(groups)
+    found = survey(request.source, groups, media_identity(request.source, files, stop.check), stop)
     if found.faults and not request.skip_bad:
         allow_changes(out)
         rest = found.fault_count - len(found.faults)
         more = f"{rest:,} more are like these. " if rest else ""
         advice = f"{more}Fix {'them' if found.fault_count > 1 else 'it'}, or add --skip_bad."
         raise UserError("\n".join([*(f"{fault}." for fault in found.faults), advice]))
-    warn_if_sorted(request, found)
     shards = plan_media_shards(found, request.token_settings(tokenizer), out)
-    if not may_change:
-        check_media_unchanged(shards, request.source, files, found)
+    check_media_unchanged(shards, found, out, may_change)
     codec = Codec(request.media, layout, tokenizer.vocab_size)
     preparation = MediaPreparation(request, tokenizer, codec, out, files, found, shards, stop)
     preparation.check_disk()

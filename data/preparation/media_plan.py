@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -12,15 +12,17 @@ import numpy as np
 
 from trapezia import console
 from trapezia.data.decoding import Bad
-from trapezia.data.manifest import Manifest
+from trapezia.data.digests import describe_change
+from trapezia.data.identity import read_identity, write_identity
+from trapezia.data.manifest import WORK, Manifest
 from trapezia.data.media.documents import Entry, read_media_documents
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.media.records import INDEX_ROW, shard_name
-from trapezia.data.preparation.plan import GROUPS_WANTED, ShardPlan
+from trapezia.data.preparation.plan import GROUPS_WANTED, ShardPlan, refusal_of_change
 from trapezia.data.preparation.progress import saved_key
 from trapezia.data.reading import Reader, SourceFile
-from trapezia.data.sources import Source
-from trapezia.errors import MachineFault, UserError
+from trapezia.data.sources import FileGroup, Source
+from trapezia.errors import UserError, is_transient
 from trapezia.stopping import StopRequest
 
 # Rough shares of the work. They ignore the files, so that mending one leaves the groups as they were.
@@ -32,7 +34,7 @@ DIGEST_BYTES = 8
 
 @dataclass(frozen=True)
 class MediaShardPlan(ShardPlan):
-    """Its key is that of its records and the settings, a dash, and that of the media's sizes and times."""
+    """Its key is that of its records and the settings, a dash, and that of the media's contents."""
 
     records: range = range(0)
 
@@ -47,9 +49,11 @@ class MediaShardPlan(ShardPlan):
 class Survey:
     """What a look at every record and every media file found, with nothing decoded."""
 
+    digests: Mapping[str, str]  # of the lists and the clips
+    groups: array = field(default_factory=lambda: array("I"))  # which source each record is from
     work: list[int] = field(default_factory=list)
     listed: bytearray = field(default_factory=bytearray)  # a digest of each record
-    found: bytearray = field(default_factory=bytearray)  # and of the state of its files
+    found: bytearray = field(default_factory=bytearray)  # and of its files' contents
     texts: array = field(default_factory=lambda: array("Q"))  # a digest of each record's text
     clips: array = field(default_factory=lambda: array("Q"))  # and of its media parts; 0 for none
     sizes: Any = field(default_factory=hashlib.sha256)  # of all the media's names and sizes
@@ -57,27 +61,28 @@ class Survey:
     faults: list[str] = field(default_factory=list)  # the first few
     fault_count: int = 0
 
-    def add(self, entry: Entry | Bad) -> None:
-        parts, states = media_of(entry), []
+    def add(self, entry: Entry | Bad, group: int) -> None:
+        parts, clips = media_of(entry), []
         fault = entry.cause if isinstance(entry, Bad) else None
         for part in parts:
             self.parts[part.type] += 1
             try:
                 status = part.check_file()
-            except MachineFault:
-                raise
             except UserError as error:
+                if is_transient(error):
+                    raise
                 assert isinstance(entry, Entry)
                 fault = fault or f"{entry.where}: {str(error).rstrip('.')}"
             else:
-                states.append((status.st_size, status.st_mtime_ns))
+                clips.append((part.type, self.digests.get(str(part.path)), part.span))
                 self.sizes.update(ascii((part.path, status.st_size)).encode())
         self.work.append(sum(WORK_OF[part.type] for part in parts) or 1)
+        self.groups.append(group)
         self.listed += _digest(entry)
-        self.found += _digest(states)
+        self.found += _digest(clips)
         texts = [part for part in entry.parts if isinstance(part, str)] if isinstance(entry, Entry) else []
         self.texts.frombytes(_digest(texts))
-        self.clips.frombytes(_digest(parts) if parts else bytes(DIGEST_BYTES))
+        self.clips.frombytes(_digest(clips) if parts else bytes(DIGEST_BYTES))
         if fault:
             self.fault_count += 1
             self.faults += [fault][: FAULTS_SHOWN - len(self.faults)]
@@ -93,13 +98,16 @@ class Survey:
         return self.found[records.start * DIGEST_BYTES : records.stop * DIGEST_BYTES]
 
 
-def survey(source: Source, files: Sequence[SourceFile], stop: StopRequest) -> Survey:
-    found = Survey()
+def survey(
+    source: Source, groups: Sequence[FileGroup], digests: Mapping[str, str], stop: StopRequest
+) -> Survey:
+    found = Survey(digests)
     with console.progress("records checked", None) as progress:
-        for entry in read_media_documents(files, source.text_field, Reader(source.encoding)):
-            found.add(entry)
-            progress.advance()
-            stop.check()
+        for number, group in enumerate(groups):
+            for entry in read_media_documents(group.files, source.text_field, Reader(source.encoding)):
+                found.add(entry, number)
+                progress.advance()
+                stop.check()
     return found
 
 
@@ -136,27 +144,22 @@ def entries_of(
 
 
 def check_media_unchanged(
-    shards: Sequence[MediaShardPlan], source: Source, files: Sequence[SourceFile], found: Survey
+    shards: Sequence[MediaShardPlan], found: Survey, out: Path, may_change: bool
 ) -> None:
-    """Refuse to continue a shard whose records are as they were, and whose media are not."""
-    for shard in shards:
-        key = saved_key(shard)
-        if key and key != shard.key and key.split("-")[0] == shard.key.split("-")[0]:
-            (entries,) = entries_of([shard], source, files, found)
-            paths = [part.path for entry in entries for part in media_of(entry)]
-            gone = [path for path in paths if not path.exists()]
-            changed = gone[0] if gone else max(paths, key=lambda path: path.stat().st_ctime_ns)
-            raise UserError(
-                f"{shard.out} holds an unfinished preparation, and {changed} has changed since it began. "
-                f"Undo that, or delete {shard.work} to make that shard again."
-            )
+    """Refuse to continue a shard whose records or media have changed. After bad input it is made again."""
+    before = read_identity(out / WORK)
+    change = before and describe_change(before, found.digests)
+    if change and not may_change and any(saved_key(shard) not in (None, shard.key) for shard in shards):
+        raise refusal_of_change(out, change)
+    if before != found.digests:
+        write_identity(out / WORK, found.digests)
 
 
 def have_media_changed(
     source: Source, files: Sequence[SourceFile], manifest: Manifest, stop: StopRequest
 ) -> bool:
-    """Since the set was finished. The media may be deleted by then, which is no change."""
-    found = survey(source, files, stop)
+    """In size, since the set was finished. The media may be deleted by then, which is no change."""
+    found = survey(source, [FileGroup("", tuple(files))], {}, stop)
     return found.fault_count <= manifest.skipped_bad and not manifest.files_fingerprint.endswith(
         found.fingerprint
     )

@@ -1,43 +1,59 @@
-"""Validation is a list's first documents. Some orders of the list would make its loss misleading."""
+"""Choosing validation among media documents. All that ask about one clip go to the same split."""
 
 import numpy as np
 
 from trapezia import console
 from trapezia.data.preparation.media_plan import Survey
 from trapezia.data.preparation.request import Request
-from trapezia.data.preparation.splits import split_sizes
-
-LEAK_WORTH_A_WARNING = 0.1  # of the validation documents. One clip's may always lie across the boundary.
+from trapezia.data.preparation.splits import validation_goal
 
 
-def validation_documents(request: Request, tokens: np.ndarray) -> int:
-    if len(tokens) == 1:
-        console.warn("The source is one document, which is left for training. There is no validation.")
-        return 0
-    ends = tokens.cumsum()
-    held_out, _ = split_sizes(request, map(int, ends), int(ends[-1]))
-    return int(ends.searchsorted(held_out, side="right"))
+def split_documents(
+    request: Request, found: Survey, is_stored: np.ndarray, tokens: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the validation documents, and a mask of those for training, which has no copy of them.
 
-
-def warn_if_sorted(request: Request, found: Survey) -> None:
-    """Sorted means that neighbours share their text at least half-way from chance to always."""
-    texts = np.asarray(found.texts)[np.asarray(found.clips) != 0]
-    if request.validation_tokens == 0 or len(texts) < 2:
-        return
-    chance = np.square(np.unique(texts, return_counts=True)[1] / len(texts)).sum()
-    if (texts[1:] == texts[:-1]).mean() > (1 + chance) / 2:
+    `is_stored` says which records became documents. They are drawn in the order of their digests, which is
+    as good as a shuffle, and is the same for the same list under any recipe.
+    """
+    texts, clips, sources = (np.asarray(each)[is_stored] for each in (found.texts, found.clips, found.groups))
+    contents, is_original = texts ^ clips, np.zeros(len(tokens), bool)
+    is_original[np.unique(contents, return_index=True)[1]] = True
+    goal = validation_goal(request, int(tokens.sum()))
+    # A clip that most documents share cannot be held out, so those go one by one.
+    _, same_clip = np.unique(clips, return_inverse=True)
+    is_common = np.bincount(same_clip, is_original)[same_clip] > is_original.sum() / 2
+    keys = np.where(is_common | (clips == 0), contents, clips)
+    _, firsts, bundles = np.unique(keys, return_index=True, return_inverse=True)
+    ranks = _draw(
+        goal, np.bincount(bundles, tokens * is_original), np.bincount(bundles, is_original), sources[firsts]
+    )[bundles]
+    held = np.flatnonzero((ranks >= 0) & is_original)
+    held, is_kept = held[np.argsort(ranks[held], kind="stable")], ranks < 0
+    if goal and not len(held):
         console.warn(
-            f"{' '.join(request.source.locations)} is in order of its labels. Validation is the first "
-            "documents, so it will hold only the first labels, and training may lack them. Shuffle the list."
+            "No source has two different documents, so all are left for training. There is no validation."
         )
-
-
-def warn_of_leaks(found: Survey, is_stored: np.ndarray, validation: int) -> None:
-    """`is_stored` says which records became documents."""
-    held_out, train = np.split(np.asarray(found.clips)[is_stored], [validation])
-    leaked = np.count_nonzero(np.isin(held_out[held_out != 0], train))
-    if leaked > LEAK_WORTH_A_WARNING * validation:
+    if shared := np.count_nonzero(np.isin(clips[held], clips[is_kept & (clips != 0)])):
         console.warn(
-            f"{leaked:,} of the {validation:,} validation documents have media that training has too. For "
-            "a loss on unseen media, keep the documents about one clip together in the list."
+            f"Most documents have the same media, so {shared:,} in validation share it with training."
         )
+    return held, is_kept
+
+
+def _draw(goal: int, tokens: np.ndarray, documents: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """For each bundle of documents, its place in validation or -1. Each source gives one, and keeps one."""
+    ranks, left = np.full(len(tokens), -1), np.bincount(sources)
+    # A bundle that is larger than the whole split comes last.
+    order = np.argsort(
+        np.maximum(documents, goal * documents.sum() / tokens.sum()).clip(min=1), kind="stable"
+    )
+    leaders = order[np.sort(np.unique(sources[order], return_index=True)[1])]
+    held = 0
+    for place, bundle in enumerate(np.append(leaders, order[~np.isin(order, leaders)]) if goal else ()):
+        if held >= goal and place >= len(leaders):
+            break
+        if left[sources[bundle]] > 1:
+            left[sources[bundle]] -= 1
+            ranks[bundle], held = place, held + tokens[bundle]
+    return ranks

@@ -24,7 +24,7 @@ from trapezia.data.preparation.request import Request
 from trapezia.data.preparation.shard_files import open_shard
 from trapezia.data.preparation.workers import Decoding, Worker
 from trapezia.data.tokenizer import Tokenizer
-from trapezia.errors import MachineFault, UserError
+from trapezia.errors import MachineFault, UserError, is_transient
 
 CLIPS_KEPT = 8  # Neighbouring documents often ask about the same clip.
 
@@ -49,9 +49,9 @@ class MediaWriter:
                 self.worker.check()
                 try:
                     record = self._record(entry)
-                except MachineFault:
-                    raise
                 except UserError as error:
+                    if isinstance(error, MachineFault) or is_transient(error):
+                        raise
                     if not self.request.skip_bad:
                         allow_changes(task.shard.out)
                         raise UserError(f"{error}\nFix it, or add --skip_bad.") from error

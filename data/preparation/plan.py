@@ -2,20 +2,23 @@
 
 import errno
 import hashlib
+import io
 import shutil
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stderr
 from dataclasses import asdict, dataclass
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from trapezia.data.identity import SOURCES
 from trapezia.data.manifest import COMPRESSION_PLAN, WORK, is_media_dataset
-from trapezia.data.media.documents import list_quietly
 from trapezia.data.media.parts import SUFFIXES
 from trapezia.data.preparation.request import Request, difference
 from trapezia.data.reading import SourceFile
-from trapezia.data.sources import list_files
+from trapezia.data.sources import FileGroup, files_of, list_groups
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import Format, draft_of, publish
@@ -25,6 +28,7 @@ PLAN_FORMAT = Format("trapezia.preparation", 1)
 SMALLEST_GROUP_BYTES = 1 << 20
 LARGEST_GROUP_BYTES = 1 << 26
 GROUPS_WANTED = 256
+ADOPTED_VALIDATION = "validation-tokens.bin"
 LEDGER_ROW = np.dtype([("tokens", "<u4"), ("kind", "u1")])
 
 
@@ -46,31 +50,35 @@ class ShardPlan:
         return self.out / WORK / f"{self.index:05d}"
 
 
-def plan_files(request: Request, tokenizer: Tokenizer, out: Path) -> list[SourceFile]:
-    """The files to read, which on a restart must be those of the first start."""
+def plan_groups(request: Request, tokenizer: Tokenizer, out: Path) -> list[FileGroup]:
+    """The files to read. On a restart they must have the names and sizes that they had at the first start."""
     settings, path = request.token_settings(tokenizer), out / WORK / "plan.json"
-    list_source = list_quietly if request.media else list_files
     if not path.is_file():
-        files = list_source(request.source)
-        _check_not_media(files, request)
-        _check_folder(out, files, request)
-        if _create(path, settings, files):
-            return files
+        groups = _list_groups(request)
+        _check_not_media(files_of(groups), request)
+        _check_folder(out, files_of(groups), request)
+        if _create(path, settings, groups):
+            return groups
     stored = PLAN_FORMAT.read(path)
-    planned = [SourceFile(**file) for file in stored["files"]]
+    files = (SourceFile(**file) for file in stored["files"])
+    counts = stored.get("groups") or [(" ".join(request.source.locations), len(stored["files"]))]
+    planned = [FileGroup(name, tuple(islice(files, size))) for name, size in counts]
     change = difference(stored["settings"], settings)
-    if change is None and all(file.is_remote for file in planned):
+    if change is None and all(file.is_remote for file in files_of(planned)):
         return planned  # They are pinned to a commit.
-    files = list_source(request.source)
-    if change := change or _changed_file(planned, files):
-        if any(path.parent.glob("*/progress.json")) and not changes_are_allowed(out):
-            raise UserError(
-                f"{out} holds an unfinished preparation, and {change}. Undo that, or use another --out."
-            )
-        _check_folder(out, files, request)
-        _write(path, settings, files)
-        _rejection_mark(out).unlink(missing_ok=True)
-    return files
+    groups = _list_groups(request)
+    if not (change := change or _changed_file(files_of(planned), files_of(groups))):
+        return planned
+    if any(path.parent.glob("*/progress.json")) and not changes_are_allowed(out):
+        raise refusal_of_change(out, change)
+    _check_folder(out, files_of(groups), request)
+    _write(path, settings, groups)
+    _rejection_mark(out).unlink(missing_ok=True)
+    return groups
+
+
+def refusal_of_change(out: Path, change: str) -> UserError:
+    return UserError(f"{out} holds an unfinished preparation, and {change}. Undo that, or use another --out.")
 
 
 def allow_changes(out: Path) -> None:
@@ -96,39 +104,55 @@ def remove_leftovers(out: Path) -> None:
             leftover.unlink(missing_ok=True)
 
 
-def plan_shards(files: Sequence[SourceFile], settings: dict[str, Any], out: Path) -> list[ShardPlan]:
-    # A power of two, so that mending one file leaves the other groups as they were.
-    share = 1 << (sum(file.size for file in files) // GROUPS_WANTED).bit_length()
+def plan_shards(groups: Sequence[FileGroup], settings: dict[str, Any], out: Path) -> list[list[ShardPlan]]:
+    """The shards of each group, numbered through all of them."""
+    # A power of two, so that mending one file leaves the other shards as they were.
+    share = 1 << (sum(file.size for file in files_of(groups)) // GROUPS_WANTED).bit_length()
     limit = min(max(share, SMALLEST_GROUP_BYTES), LARGEST_GROUP_BYTES)
-    groups: list[list[SourceFile]] = []
+    shared = {name: value for name, value in settings.items() if name != "locations"}
+    numbers = count()
+
+    def shard_of(files: list[SourceFile]) -> ShardPlan:
+        key = hashlib.sha256(ascii((shared, files)).encode()).hexdigest()[:16]
+        return ShardPlan(out, next(numbers), tuple(files), key)
+
+    return [list(map(shard_of, _batches(group.files, limit))) for group in groups]
+
+
+def _batches(files: Sequence[SourceFile], most_bytes: int) -> list[list[SourceFile]]:
+    batches: list[list[SourceFile]] = []
     size = 0
     for file in files:
-        if not groups or size + file.size > limit:
-            groups.append([])
+        if not batches or size + file.size > most_bytes:
+            batches.append([])
             size = 0
-        groups[-1].append(file)
+        batches[-1].append(file)
         size += file.size
-    shared = {name: value for name, value in settings.items() if name != "locations"}
-    return [
-        ShardPlan(out, index, tuple(group), hashlib.sha256(ascii((shared, group)).encode()).hexdigest()[:16])
-        for index, group in enumerate(groups)
-    ]
+    return batches
+
+
+def _list_groups(request: Request) -> list[FileGroup]:
+    """A folder's other files are its media, and need no warning."""
+    with redirect_stderr(io.StringIO()) if request.media else nullcontext():
+        return list_groups(request.source)
 
 
 def _rejection_mark(out: Path) -> Path:
     return out / WORK / "rejected-input"
 
 
-def _write(path: Path, settings: dict[str, Any], files: Sequence[SourceFile]) -> None:
-    PLAN_FORMAT.write(path, {"settings": settings, "files": [asdict(file) for file in files]})
+def _write(path: Path, settings: dict[str, Any], groups: Sequence[FileGroup]) -> None:
+    files = [asdict(file) for file in files_of(groups)]
+    counts = [(group.name, len(group.files)) for group in groups]
+    PLAN_FORMAT.write(path, {"settings": settings, "files": files, "groups": counts})
 
 
-def _create(path: Path, settings: dict[str, Any], files: Sequence[SourceFile]) -> bool:
+def _create(path: Path, settings: dict[str, Any], groups: Sequence[FileGroup]) -> bool:
     """False if another part came first: a folder cannot be renamed onto one that holds a file."""
     work = path.parent
     draft = draft_of(work)
     try:
-        _write(draft / path.name, settings, files)
+        _write(draft / path.name, settings, groups)
         publish(draft, work)
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
@@ -148,20 +172,20 @@ def _check_not_media(files: Sequence[SourceFile], request: Request) -> None:
 
 
 def _check_folder(out: Path, files: Sequence[SourceFile], request: Request) -> None:
-    if request.adopt:
-        return
-    if inside := next((file for file in files if Path(file.name).is_relative_to(out)), None):
+    inside = next((file for file in files if Path(file.name).is_relative_to(out)), None)
+    if inside and not request.adopt:
         raise UserError(f"{inside.name} lies inside --out. Give the prepared data a folder of its own.")
     if (out / WORK / COMPRESSION_PLAN).exists():
         raise UserError(f"{out} holds an unfinished compression. Use another --out.")
-    shards = [*out.glob("tokens-*.bin"), *out.glob("documents-*.bin")]
-    if shards and not (out / WORK).is_dir():
-        raise UserError(f"{out} holds token files that would be overwritten. Use another --out.")
+    shards = [ADOPTED_VALIDATION] if request.adopt else ["tokens-*.bin", "documents-*.bin"]
+    taken = next((path for name in (*shards, SOURCES) for path in out.glob(name)), None)
+    if taken and not (out / WORK).is_dir():
+        raise UserError(f"{taken} would be overwritten. Use another --out.")
 
 
 def _changed_file(planned: Sequence[SourceFile], files: Sequence[SourceFile]) -> str | None:
-    before = {file.name: file for file in planned}
+    before = {file.name: file.size for file in planned}
     for file in files:
-        if before.pop(file.name, None) != file:
+        if before.pop(file.name, None) != file.size:
             return f"{file.name} has changed or appeared since it began"
     return next((f"{name} has gone since it began" for name in before), None)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from trapezia import console
-from trapezia.data.dataset import file_blocks
+from trapezia.data.checksums import file_blocks
 from trapezia.data.preparation.plan import ShardPlan
 from trapezia.data.preparation.progress import (
     ShardProgress,

@@ -4,11 +4,14 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from trapezia import console
 from trapezia.data.decoding import Bad
+from trapezia.data.digests import read_digests
+from trapezia.data.identity import write_identity
 from trapezia.data.manifest import TOKEN_TYPES, token_type
 from trapezia.data.pieces import Piece
 from trapezia.data.preparation.plan import LEDGER_ROW, ShardPlan, allow_changes
@@ -41,6 +44,9 @@ class ShardWriter:
         with open_shard(task.shard) as files:
             progress = files.progress
             self.worker.check()
+            if not progress.records:
+                paths = (Path(file.name) for file in task.shard.files if not file.is_remote)
+                write_identity(task.shard.work, read_digests(paths, lambda _: self.worker.check()))
             for ids, rows in self._encoded(self._records(task.shard, progress)):
                 files.add(ids, rows)
                 self.worker.report(len(ids))

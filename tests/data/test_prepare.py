@@ -4,23 +4,25 @@ import os
 import random
 import shutil
 import signal
+import struct
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tokenizers
 
-from support.prepared import plain_ids, snapshot, stored_ids
+from support.prepared import plain_ids, snapshot, stored_documents, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
 from trapezia.cli.source_flags import count_of
-from trapezia.data import pieces
+from trapezia.data import digests, pieces
 from trapezia.data.dataset import open_dataset
 from trapezia.data.preparation import filling, plan, shard_files, shard_writer
-from trapezia.data.preparation.prepare import is_part_finished
 from trapezia.data.preparation.shard_writer import ShardWriter
 from trapezia.lock import locked
 
 EOS = 2
+NO_VALIDATION = "--validation_tokens", 0
 
 
 @pytest.fixture
@@ -51,22 +53,23 @@ def interrupt_at(monkeypatch, batch, interruption):
     monkeypatch.setattr(shard_files, "_append", counted)
 
 
-def test_the_tokens_are_the_documents_in_order_each_with_eos(corpus, tmp_path):
+def test_the_tokens_are_the_documents_each_with_eos_and_training_keeps_their_order(corpus, tmp_path):
     result = corpus.prepare("out", "--validation_tokens", 3000).json
-    assert stored_ids(tmp_path / "out") == corpus.ids
     counts = {"documents": 65, "tokens": len(corpus.ids), "media_tokens": 0, "skipped_blank": 18, "shards": 6}
     assert {key: result[key] for key in counts} == counts
-    assert result["validation_tokens"] == corpus.ids.index(EOS, 2999) + 1
+    documents = [tuple(plain_ids(corpus.model, [text])) for text in corpus.texts]
+    validation, train = (stored_documents(tmp_path / "out", split) for split in ("validation", "train"))
+    assert set(validation) < set(documents) and train == [
+        each for each in documents if each not in validation
+    ]
     dataset = open_dataset(tmp_path / "out")
-    validation, train = (
-        dataset.read(split, 0, dataset.tokens(split)).tolist() for split in ("validation", "train")
-    )
-    assert validation + train == corpus.ids and validation[-1] == EOS
+    read = [dataset.read(split, 0, dataset.tokens(split)) for split in ("validation", "train")]
+    assert np.concatenate(read).tolist() == stored_ids(tmp_path / "out")
 
 
 def test_bos_is_added_only_on_request_and_recorded(corpus, tmp_path):
     assert (
-        corpus.prepare("with", "--bos").json["bos_id"] == 1
+        corpus.prepare("with", "--bos", *NO_VALIDATION).json["bos_id"] == 1
         and corpus.prepare("without").json["bos_id"] is None
     )
     assert stored_ids(tmp_path / "with") == plain_ids(corpus.model, corpus.texts, bos=True)
@@ -76,12 +79,14 @@ def test_bos_is_added_only_on_request_and_recorded(corpus, tmp_path):
 def test_the_bytes_do_not_depend_on_parts_or_their_order(corpus, tmp_path, budget):
     flags = ["--validation_tokens", 1000, *(["--max_tokens", budget] if budget else [])]
     result = corpus.prepare("whole", *flags, "--workers", 1).json
-    kept = corpus.ids[: budget and result["validation_tokens"] + budget]
-    assert stored_ids(tmp_path / "whole") == kept and result["documents"] == kept[:-1].count(EOS) + 1
+    validation = stored_documents(tmp_path / "whole", "validation")
+    others = [text for text in corpus.texts if tuple(plain_ids(corpus.model, [text])) not in validation]
+    kept = plain_ids(corpus.model, others)[:budget]
+    assert stored_ids(tmp_path / "whole")[result["validation_tokens"] :] == kept
+    assert result["documents"] == len(validation) + kept[:-1].count(EOS) + 1
     for number, parts in enumerate([("1/2", "0/2"), ("2/4",), ("7/9", "1/3", "0/2", "0/2")]):
         for part in parts:
             assert corpus.prepare(f"{number}", *flags, "--part", part).status == 0
-            assert is_part_finished(tmp_path / f"{number}", *map(int, part.split("/")))
         assert not (tmp_path / f"{number}/manifest.json").exists()
         assert corpus.prepare(f"{number}", *flags, "--workers", 3).status == 0
         assert snapshot(tmp_path / f"{number}") == snapshot(tmp_path / "whole")
@@ -159,7 +164,7 @@ def test_unfinished_shards_that_were_damaged_are_made_again(corpus, tmp_path):
     os.truncate(tmp_path / "out/tokens-00000.bin", 10)
     unfinished = tmp_path / "out/tokens-00002.bin"
     unfinished.write_bytes(b"\7\0" + unfinished.read_bytes()[2:])
-    assert "tokens-00002.bin was altered" in corpus.prepare("out").err
+    assert "tokens-00002.bin was altered" in corpus.prepare("out", *NO_VALIDATION).err
     assert stored_ids(tmp_path / "out") == corpus.ids
 
 
@@ -170,12 +175,78 @@ def test_a_source_or_setting_that_changed_under_a_restart_is_named_and_refused(c
     assert "2.jsonl has changed" in corpus.prepare("out").error
 
 
+@pytest.mark.parametrize("flags", [(), ("--part", "0/2")])
+def test_a_source_is_known_by_its_content_and_not_by_its_size_or_date(corpus, tmp_path, flags):
+    corpus.prepare("out", *flags)
+    path = tmp_path / "text/2.jsonl"
+    content, status = path.read_bytes(), path.stat()
+    path.write_bytes(content.replace(b"heron", b"raven"))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert f"{path} has changed" in corpus.prepare("out").error
+    path.write_bytes(content)
+    outcome = corpus.prepare("out")
+    assert outcome.status == corpus.prepare("clean").status == 0 and "warning" not in outcome.err
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "clean")
+
+
+def test_a_deleted_source_does_not_hide_a_change_in_another(corpus, tmp_path, cli):
+    sources = [tmp_path / f"text/{number}.jsonl" for number in (0, 2)]
+    words = "prepare", *sources, "--tokenizer", corpus.model, "--out", tmp_path / "out"
+    cli(*words)
+    sources[0].unlink()
+    assert cli(*words).status == 0
+    sources[1].write_text(sources[1].read_text().replace("heron", "raven"))
+    assert "2.jsonl has changed" in cli(*words).error
+
+
+def test_an_unfinished_set_without_digests_continues(corpus, tmp_path):
+    corpus.prepare("out", "--part", "0/2")
+    for path in tmp_path.glob("out/unfinished/*/progress.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"guesses": {}}))
+        path.with_name("sources.json").unlink()
+    shutil.copytree(tmp_path / "out", tmp_path / "other")
+    assert corpus.prepare("out").status == corpus.prepare("clean").status == 0
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "clean")
+    os.utime(tmp_path / "text/2.jsonl", ns=(0, 0))
+    assert "2.jsonl has changed" in corpus.prepare("other").error
+
+
+def test_a_join_that_is_interrupted_at_any_renaming_gives_the_same_bytes(corpus, tmp_path, monkeypatch):
+    flags, replace = ("--validation_tokens", 3000), os.replace
+    corpus.prepare("clean", *flags)
+    corpus.prepare("out", *flags, "--part", "0/1")
+    monkeypatch.setattr(digests, "READING_THREADS", 1)
+    refusals, seen = [], set()
+
+    def fail_once(draft, path):
+        if path not in seen:
+            seen.add(path)
+            raise KeyboardInterrupt
+        replace(draft, path)
+
+    monkeypatch.setattr(Path, "replace", fail_once)
+    while (status := corpus.prepare("out", *flags).status) == 130:
+        if (tmp_path / "out/unfinished/join.json").exists() and not refusals:
+            refusals.append(corpus.prepare("out").error)
+    assert status == 0 and len(seen) > 25 and "partly joined, and --validation_tokens was 3000" in refusals[0]
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "clean")
+
+
+def test_a_complete_shard_that_was_damaged_is_not_joined(corpus, tmp_path):
+    corpus.prepare("out", "--part", "0/1")
+    shard = tmp_path / "out/tokens-00003.bin"
+    shard.write_bytes(b"\7\0" + shard.read_bytes()[2:])
+    assert "tokens-00003.bin was altered" in corpus.prepare("out").error
+    shard.unlink()
+    assert corpus.prepare("out", *NO_VALIDATION).status == 0 and stored_ids(tmp_path / "out") == corpus.ids
+
+
 def test_a_finished_set_is_left_alone(corpus, tmp_path):
     first, before = corpus.prepare("out").json, snapshot(tmp_path / "out")
     assert corpus.prepare("out").json == first and corpus.prepare("out", "--part", "0/2").status == 0
     assert "--max_tokens was None, and is now 5" in corpus.prepare("out", "--max_tokens", 5).error
     write_jsonl(tmp_path / "text/9.jsonl", ["more"])
-    assert "have changed since" in corpus.prepare("out").error
+    assert "9.jsonl is new" in corpus.prepare("out").error
     shutil.rmtree(tmp_path / "text")
     assert corpus.prepare("out").json == first and snapshot(tmp_path / "out") == before
 
@@ -188,7 +259,7 @@ def test_a_broken_line_stops_the_work_which_goes_on_once_it_is_skipped_or_mended
     assert f"{path}, line 11: it is not valid JSON" in corpus.prepare("out").error
     if cure == "mend":
         path.write_text(sound)
-    result = corpus.prepare("out", *(["--skip_bad"] if cure == "skip" else [])).json
+    result = corpus.prepare("out", *NO_VALIDATION, *(["--skip_bad"] if cure == "skip" else [])).json
     assert (
         result["skipped_bad"] == (2 if cure == "skip" else 0) and stored_ids(tmp_path / "out") == corpus.ids
     )
@@ -197,7 +268,8 @@ def test_a_broken_line_stops_the_work_which_goes_on_once_it_is_skipped_or_mended
 def test_a_wrong_column_can_be_put_right_in_the_same_folder(corpus, tmp_path):
     assert "no column 'body' (columns found: 'text'" in corpus.prepare("out", "--text_field", "body").error
     assert "holds no text" in corpus.prepare("out", "--text_field", "body", "--skip_bad").error
-    assert corpus.prepare("out").json["skipped_bad"] == 0 and stored_ids(tmp_path / "out") == corpus.ids
+    assert corpus.prepare("out", *NO_VALIDATION).json["skipped_bad"] == 0
+    assert stored_ids(tmp_path / "out") == corpus.ids
 
 
 def test_a_broken_line_past_the_budget_does_not_matter(corpus, tmp_path):
@@ -216,10 +288,10 @@ def test_the_join_refuses_while_a_part_is_at_work(corpus, tmp_path):
 
 
 def test_free_space_is_checked_first(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1.7 * len(corpus.ids)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=3.4 * len(corpus.ids)))
     assert "MB free" in corpus.prepare("out", "--part", "0/4").error
     assert "MB free" in corpus.prepare("out").error and not list(tmp_path.glob("out/*.bin"))
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2.3 * len(corpus.ids)))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=4.6 * len(corpus.ids)))
     assert corpus.prepare("out").status == 0
 
 
@@ -238,16 +310,13 @@ def test_a_disk_that_fills_is_reported_and_the_work_continues(corpus, tmp_path, 
     with monkeypatch.context() as patch:
         interrupt_at(patch, 9, fill_disk)
         assert "tokens-00002.bin: No space left" in corpus.prepare("out").error
-    assert corpus.prepare("out").status == 0 and stored_ids(tmp_path / "out") == corpus.ids
+    assert corpus.prepare("out", *NO_VALIDATION).status == 0 and stored_ids(tmp_path / "out") == corpus.ids
 
 
 def test_validation_never_takes_all_the_text(corpus, tmp_path):
     assert "leaves none for training" in corpus.prepare("out", "--validation_tokens", "10M").error
     result = corpus.prepare("out", "--validation_tokens", len(corpus.ids) - 1).json
-    assert result["train_tokens"] == len(plain_ids(corpus.model, corpus.texts[-1:]))
-    (tmp_path / "one.txt").write_text(" ".join(corpus.texts), encoding="utf-8")
-    single = corpus.prepare("single", source=tmp_path / "one.txt")
-    assert "one document" in single.err and single.json["validation_tokens"] == single.json["tokens"] // 100
+    assert 0 < result["train_tokens"] < 1000
 
 
 @pytest.mark.parametrize("kind", ["ours", "space first", "byte level"])
@@ -273,23 +342,25 @@ def test_a_long_document_gives_the_tokens_that_it_would_whole(
         "--tokenizer",
         model,
         "--bos",
+        *NO_VALIDATION,
     )
     result = cli(*words, "--out", tmp_path / "out", "--json").json
     assert stored_ids(tmp_path / "out") == whole * 2
-    assert (result["documents"], result["validation_tokens"]) == (2, len(whole))
+    assert result["documents"] == 2
     cut = cli(*words, "--out", tmp_path / "cut", "--max_tokens", 1000, "--json").json
-    assert (cut["documents"], cut["validation_tokens"], cut["train_tokens"]) == (2, len(whole), 1000)
+    assert (cut["documents"], cut["train_tokens"]) == (2, 1000)
 
 
 def test_the_users_own_files_are_never_overwritten_or_read_back(corpus, tmp_path):
     assert "lies inside --out" in corpus.prepare("text").error
     assert "which is a file" in corpus.prepare("tiny.model").error
-    for name in "tokenizer.model", "tokens-00000.bin":
+    for name in "tokenizer.model", "tokens-00000.bin", "sources.json":
         (tmp_path / f"has {name}").mkdir()
         (tmp_path / f"has {name}" / name).write_text("mine")
         assert "would be overwritten" in corpus.prepare(f"has {name}").error
     corpus.prepare("text/prepared", "--part", "0/2")
-    assert corpus.prepare("text/prepared").json == corpus.prepare("text/prepared").json
+    first, second = (corpus.prepare("text/prepared", *NO_VALIDATION).json for _ in range(2))
+    assert first == second
     assert stored_ids(tmp_path / "text/prepared") == corpus.ids
 
 
@@ -322,12 +393,44 @@ def test_token_files_are_adopted_where_they_lie(corpus, tmp_path, cli, dtype):
     made = corpus.prepare("made", *flags).json
     assert all(adopted[key] == made[key] for key in ("documents", "tokens", "validation_tokens"))
     first, second = (open_dataset(tmp_path / name).read("train", 0, 12_000) for name in ("adopted", "made"))
-    assert np.array_equal(first, second) and not list(tmp_path.glob("adopted/*.bin"))
-    assert json.loads((tmp_path / "adopted/manifest.json").read_text())["shards"][1]["path"] == str(
+    assert np.array_equal(first, second)
+    assert [path.name for path in tmp_path.glob("adopted/*.bin")] == ["validation-tokens.bin"]
+    assert json.loads((tmp_path / "adopted/manifest.json").read_text())["shards"][2]["path"] == str(
         tmp_path / "b.bin"
     )
     np.array(corpus.ids[cut:][::-1], dtype).tofile(tmp_path / "b.bin")
     assert "b.bin has been altered" in cli("verify", tmp_path / "adopted").error
+
+
+def test_an_adopted_validation_file_stays_the_split_and_its_copies_leave_training(corpus, tmp_path):
+    held, rest = plain_ids(corpus.model, corpus.texts[3:6]), corpus.texts[:3] + corpus.texts[6:]
+    for name, ids in ("val.bin", held), ("z.bin", corpus.ids):
+        np.array(ids, "<u2").tofile(tmp_path / name)
+    flags = "--adopt", "uint16", "--validation_tokens", len(held)
+    result = corpus.prepare("out", *flags, source=tmp_path / "*.bin").json
+    assert (result["validation_tokens"], result["validation_duplicates"], result["documents"]) == (
+        len(held),
+        3,
+        65,
+    )
+    dataset = open_dataset(tmp_path / "out")
+    assert dataset.read("validation", 0, len(held)).tolist() == held
+    assert dataset.read("train", 0, dataset.tokens("train")).tolist() == plain_ids(corpus.model, rest)
+    assert np.fromfile(tmp_path / "z.bin", "<u2").tolist() == corpus.ids
+
+
+def test_a_type_too_narrow_for_the_vocabulary_is_refused(tmp_path, cli):
+    words = {f"w{number}": number for number in range(1 << 16)} | {"</s>": 1 << 16}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(
+        str(model := tmp_path / "tokenizer.json")
+    )
+    np.arange(60_000, 70_000).astype("<u2").tofile(ids := tmp_path / "ids.bin")
+    outcome = cli("prepare", ids, "--adopt", "uint16", "--tokenizer", model, "--out", tmp_path / "out")
+    assert "has 65,537 ids, and uint16 cannot hold" in outcome.error
+
+
+def after(header):
+    return lambda ids, file: file.write(header + ids.tobytes())
 
 
 @pytest.mark.parametrize(
@@ -337,6 +440,16 @@ def test_token_files_are_adopted_where_they_lie(corpus, tmp_path, cli, dtype):
         (lambda ids, file: ids.tofile(file), ["--adopt", "uint32"], "holds the id"),
         (lambda ids, file: file.write(ids.tobytes()[:-1]), ["--adopt", "uint16"], "truncated"),
         (lambda ids, file: np.save(file, ids), ["--adopt", "uint16"], ".npy header"),
+        (lambda ids, file: ids.astype("<i8").tofile(file), ["--adopt", "uint16"], "holds 64-bit ids"),
+        (lambda ids, file: ids.astype("<i8").tofile(file), ["--adopt", "uint32"], "holds 64-bit ids"),
+        (after(b"LITPKDS" + struct.pack("<QBQ", 1, 8, 5000)), ["--adopt", "uint16"], "LitGPT header"),
+        (
+            after(struct.pack("<3i", 20240520, 1, 5000).ljust(1024, b"\0")),
+            ["--adopt", "uint16"],
+            "llm.c header",
+        ),
+        (after(struct.pack("<I", 5000)), ["--adopt", "uint16"], "seems to have a header"),
+        (after(struct.pack("<QQ", 1, 2)), ["--adopt", "uint16"], "seems to have a header"),
         (lambda ids, file: ids.tofile(file), [], "add --adopt"),
     ],
 )

@@ -132,5 +132,5 @@ def test_a_text_file_longer_than_a_piece_gives_its_plain_ids(work, tmp_path):
     text = " ".join(tiny_documents(4200))
     assert len(text) > 1 << 22
     (tmp_path / "long.txt").write_text(text, encoding="utf-8")
-    assert start(work, tmp_path / "out", source=tmp_path / "long.txt").wait() == 0
+    assert start(work, tmp_path / "out", "--validation_tokens", 0, source=tmp_path / "long.txt").wait() == 0
     assert stored_ids(tmp_path / "out") == plain_ids(work / "tiny.model", [text])

@@ -18,8 +18,21 @@ def plain_ids(model, texts, bos=False):
 
 def stored_ids(folder):
     manifest = json.loads(Path(folder, "manifest.json").read_text())
-    shards = [np.fromfile(Path(folder, shard["path"]), manifest["dtype"]) for shard in manifest["shards"]]
+    shards = [
+        np.delete(
+            np.fromfile(Path(folder, shard["path"]), manifest["dtype"]),
+            [place for span in shard.get("omitted", ()) for place in range(*span)],
+        )
+        for shard in manifest["shards"]
+    ]
     return np.concatenate(shards).tolist()
+
+
+def stored_documents(folder, split, eos_id=2):
+    """A split's ids as the manifest lays them out, cut after each EOS."""
+    manifest, ids = json.loads(Path(folder, "manifest.json").read_text()), np.array(stored_ids(folder))
+    own = np.split(ids, [manifest["validation_tokens"]])[split == "train"]
+    return [tuple(part.tolist()) for part in np.split(own, np.flatnonzero(own == eos_id) + 1) if len(part)]
 
 
 def snapshot(folder):
@@ -53,7 +66,6 @@ def dataset_of(folder, ids, shard_tokens, validation_tokens=0, eos_id=0, vocab_s
         validation_tokens=validation_tokens,
         skipped_blank=0,
         skipped_bad=0,
-        guessed_encodings={},
         shards=tuple(shards),
     )
     write_manifest(folder, manifest)

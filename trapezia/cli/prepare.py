@@ -33,6 +33,7 @@ COUNTS = (
     "tokens",
     "train_tokens",
     "validation_tokens",
+    "validation_duplicates",
     "skipped_blank",
     "skipped_bad",
     "shards",
@@ -44,8 +45,11 @@ def configure(parser: ArgumentParser) -> None:
     add_source_arguments(parser)
     add("--tokenizer", required=True, help="A .model or tokenizer.json file, a folder, or a hub model.")
     add("--out", required=True, help="The folder to write.")
-    add("--validation_tokens", help="Held out, as whole documents. By default a hundredth, at most 10M.")
-    add("--max_tokens", help="Stop after so many training tokens, such as 100B.")
+    add(
+        "--validation_tokens",
+        help="About how many to hold out, from all sources. By default a hundredth, at most 10M.",
+    )
+    add("--max_tokens", help="So many training tokens, such as 100B, shared by the sources' sizes.")
     add("--bos", action="store_true", help="Put BOS before each document. EOS always follows it.")
     add("--eos_token", help="The spelling of the token that ends a document, if not the tokenizer's EOS.")
     add_workers_argument(parser)
@@ -124,7 +128,7 @@ def summary(out: Path, manifest: Manifest) -> Result:
         "media_tokens": stored.get("media_tokens", 0),
         "shards": len(manifest.shards),
     }
-    rows = [(name.replace("_", " "), f"{data[name]:,}") for name in COUNTS]
+    rows = [(name.replace("_", " "), f"{data[name]:,}") for name in COUNTS if data[name] is not None]
     if data["media_tokens"]:
         rows.insert(2, ("of which media", f"{data['media_tokens']:,}"))
     rows += [

@@ -123,6 +123,16 @@ def test_verify_names_a_damaged_file(tmp_path, cli, name, damage):
     assert name in result.err
 
 
+def test_a_changed_feature_of_a_large_set_is_refused_when_it_is_read(write, monkeypatch):
+    monkeypatch.setattr(text_sets, "CHECKED_ON_OPENING_BYTES", 0)
+    clip = tiny_clip()
+    shard = write([(clip, np.array([2]))]).path / "documents-00000.bin"
+    shard.write_bytes(shard.read_bytes().replace(clip.picture.features.numpy().tobytes()[:8], bytes(8), 1))
+    large = open_media_dataset(shard.parent)
+    with pytest.raises(UserError, match=r"documents-00000\.bin has been altered"):
+        large.read("train", 0)
+
+
 def test_each_kind_of_set_is_refused_where_the_other_is_needed(tmp_path):
     media, text = tiny_media_dataset(tmp_path, documents=6), tiny_dataset(tmp_path)
     assert (is_media_dataset(media), is_media_dataset(text), is_media_dataset(tmp_path)) == (

@@ -1,6 +1,7 @@
 """`prepare` and `aperture compress`, with the work done in this process."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -76,8 +77,12 @@ def test_documents_hold_the_encoder_s_clips_and_the_tokenizer_s_ids(prepare, sou
     texts = [*(f"seven apples {number}" for number in range(6)), "A heron", "The miller mends"]
     assert (result["documents"], result["skipped_blank"], result["media_tokens"]) == (8, 1, 6 * 16 + 4)
     assert result["tokens"] == len(plain_ids(model, texts, bos=True)) + result["media_tokens"]
-    assert (dataset.documents("validation"), dataset.fields("train", 1)) == (2, {"id": 3})
-    start, clip, text = dataset.read("train", 1)
+    places = [
+        (split, index) for split in ("validation", "train") for index in range(dataset.documents(split))
+    ]
+    ids = [dataset.fields(*place).get("id") for place in places]
+    assert 30 <= result["validation_tokens"] < 60 and sorted(ids, key=str) == [*range(6), None, None]
+    start, clip, text = dataset.read(*places[ids.index(3)])
     assert [*start, *text] == plain_ids(model, texts[3:4], bos=True)
     direct = Encoder(dataset.recipe).encode(MediaPart("video", source / "3.mkv"))
     for found, expected in ((clip.picture, direct.picture), (clip.sound, direct.sound)):
@@ -107,20 +112,39 @@ def test_a_set_has_no_features_of_a_kind_that_it_lacks(prepare, source, tmp_path
     assert Sampler([dataset], context=32, seed=0).batch([0]).media.features.shape[1] == max(widths)
 
 
-@pytest.mark.parametrize(
-    ("files", "labels", "warning"),
-    [
-        ("012345", "aaabbb", "in order of its labels"),
-        ("012345", "ababab", None),
-        ("012345", "aaaaaa", None),
-        ("012301", "abcdef", "1 of the 1 validation documents"),
-    ],
-)
-def test_a_split_that_would_mislead_is_warned_of(prepare, source, files, labels, warning):
-    rows = "".join(f"{file}.mkv,{label}\n" for file, label in zip(files, labels, strict=True))
-    (source / "a.csv").write_text(f"path,label\n5.mkv,\n{rows}")
-    result = prepare("out", "--validation_tokens", 1, listing="a.csv")
-    assert result.status == 0 and (warning in result.err if warning else "warning" not in result.err)
+def listed(folder, split):
+    dataset = open_media_dataset(folder)
+    return [dataset.fields(split, index)["row"] for index in range(dataset.documents(split))]
+
+
+def write_rows(path, rows):
+    records = ({"path": f"{row[0]}.mkv", "label": row[1:], "row": row} for row in rows)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def test_a_held_out_clip_is_in_no_training_document_under_any_name(prepare, source, tmp_path):
+    for name, copy in zip("012", "xyz", strict=True):
+        shutil.copy(source / f"{name}.mkv", source / f"{copy}.mkv")
+    write_rows(source / "a.jsonl", ["0a", "1a", "2a", "0b", "1b", "2b", "xa", "ya", "za"])
+    result = prepare("out", "--validation_tokens", 1, listing="a.jsonl").json
+    validation, train = (listed(tmp_path / "out", split) for split in ("validation", "train"))
+    held = validation[0][0]
+    assert validation == [f"{held}a", f"{held}b"] and result["validation_duplicates"] == 1
+    assert len(train) == 6 and not {held, "xyz"[int(held)]} & {row[0] for row in train}
+
+
+def test_validation_has_each_list_of_documents(prepare, source, tmp_path, cli):
+    write_rows(source / "a.jsonl", ["0a", "1a", "2b", "3b"])
+    write_rows(source / "b.jsonl", ["4c", "5c"])
+    words = "--tokenizer", source / "tiny.model", "--out", tmp_path / "out", "--validation_tokens", 1
+    assert cli("prepare", source / "a.jsonl", source / "b.jsonl", *words, *FLAGS).status == 0
+    assert sorted(row[1] == "c" for row in listed(tmp_path / "out", "validation")) == [False, True]
+
+
+def test_documents_that_all_share_one_clip_are_split_with_a_warning(prepare, source, tmp_path):
+    write_rows(source / "a.jsonl", ["0a", "0b", "0c"])
+    assert "1 in validation share it" in prepare("out", "--validation_tokens", 1, listing="a.jsonl").err
+    assert len(listed(tmp_path / "out", "train")) == 2
 
 
 def test_media_files_are_not_taken_for_their_list(prepare, source, tmp_path, cli):
@@ -194,12 +218,16 @@ def test_other_settings_lists_or_media_are_refused(prepare, source, tmp_path, fi
     prepare("out", *([] if finished else ["--part", "0/2"]))
     before = snapshot(tmp_path / "out")
     assert "--media.fps was 2.0, and is now 1.0" in prepare("out", "--media.fps", 1).error
-    with (source / "1.mkv").open("ab") as clip:
-        clip.write(b"\0")
-    assert ("have changed" if finished else "1.mkv has changed") in prepare("out").error
+    clip = source / "1.mkv"
+    content, status = clip.read_bytes(), clip.stat()
+    clip.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    os.utime(clip, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert "1.mkv has changed" in prepare("out").error
+    clip.write_bytes(content)
+    assert prepare("out", "--part", "0/2").status == 0
     with (source / "list.jsonl").open("a") as listing:
         listing.write('"More."\n')
-    assert ("have changed" if finished else "list.jsonl has changed") in prepare("out").error
+    assert "list.jsonl has changed" in prepare("out").error
     assert snapshot(tmp_path / "out") == before
 
 
