@@ -79,7 +79,7 @@ def unlike_contents(first: Member, second: Member) -> list[str]:
 
 def edited_between(first: Member, second: Member) -> str:
     """What has one name in two runs, and was changed between them; empty if nothing was."""
-    names = {
+    names: dict[str, list[Any]] = {
         "training data": [(each.data_weights, each.config.get("task.name")) for each in (first, second)],
         "mixer code": [each.config.get("model.mixer") for each in (first, second)],
     }
