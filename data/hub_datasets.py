@@ -18,6 +18,7 @@ from trapezia.files import Format
 from trapezia.stopping import stop_requests
 
 LISTING_FORMAT = Format("trapezia.staged-split", 1)
+HELD_OUT = "held-out"  # stands for the test or validation split, or the only one
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,9 @@ def _ask_hub(split: HubSplit) -> Listing:
         raise ConnectionError("the list of files did not arrive")
     splits = {str(name): urls for name, urls in builder.config.data_files.items()}
     name = split.split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if name == HELD_OUT:
+        only = list(splits) if len(splits) == 1 else []
+        name = next((each for each in ("test", "validation", *only) if each in splits), name)
     if not splits.get(name):
         raise UserError(
             f"{split.repository} has no split {name!r}. Choose a --split from: {', '.join(splits)}."

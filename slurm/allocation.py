@@ -5,7 +5,6 @@ import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 from trapezia.console import warn
 from trapezia.ports import free_port
@@ -29,7 +28,7 @@ REQUEST_VARIABLES = {
     "SLURM_MEM_PER_CPU": "mem-per-cpu",
     "SLURM_ARRAY_TASK_ID": "array",
 }
-REQUEST_FIELDS = {"TimeLimit": "time", "Feature": "constraint", "WorkDir": "chdir"}
+REQUEST_FIELDS = {"TimeLimit": "time", "Feature": "constraint", "WorkDir": "chdir", "Comment": "comment"}
 
 
 def job_id() -> str:
@@ -69,32 +68,57 @@ def fate() -> str:
     return "ours" if job["State"] == "RUNNING" or ended_by_slurm else "cancelled"
 
 
-def requeue() -> bool:
+def requeue(avoided: str | None = None) -> bool:
     """False where the site or the job does not allow it."""
     try:
         client.call("scontrol", "requeue", job_id())
     except SlurmError:
         return fate() == "requeued"
+    if avoided:  # Only a pending job's nodes can be changed.
+        with suppress(SlurmError):
+            client.call("scontrol", "update", f"JobId={job_id()}", f"ExcNodeList={avoided}")
     return True
 
 
-def submit_successor(variables: Mapping[str, str]) -> str:
+def excluded_nodes(*more: str) -> str | None:
+    """The nodes that the job keeps off, and these too if Slurm can still place it then."""
+    with suppress(SlurmError):
+        shown = re.search(r"ExcNodeList=([^(\s]\S*)", client.call("scontrol", "show", "job", job_id()))
+        before = shown[1] if shown else None
+        if more:
+            nodes = ",".join(filter(None, [before, *more]))
+            with suppress(SlurmError):
+                options, script = _request()
+                client.call("sbatch", "--test-only", *options, f"--exclude={nodes}", script=script)
+                return nodes
+        return before
+    return None
+
+
+def submit_successor(variables: Mapping[str, str], avoided: str | None = None) -> str:
     """A held job with this one's script and resources, which those that wait for this one now wait for."""
+    options, script = _request()
+    options += [f"--exclude={avoided}"] if avoided else []
+    # While this job's ranks live, they hold the run's lock.
+    options += [f"--dependency=afterany:{job_id()}"]
+    successor = client.submit("--hold", "--export=ALL", *options, script=script, variables=variables)
+    if index := os.environ.get("SLURM_ARRAY_TASK_ID"):
+        successor += f"_{index}"
+    _hand_over(job_id(), successor)
+    return successor
+
+
+def _request() -> tuple[list[str], str]:
+    """The sbatch options and the script that ask for this job again."""
     request = {flag: os.environ.get(name) for name, flag in REQUEST_VARIABLES.items()}
     job = describe(*REQUEST_FIELDS, "STDOUT", "Requeue")
     request |= {flag: job[field] for field, flag in REQUEST_FIELDS.items() if job[field] != "(null)"}
     script = client.call("scontrol", "write", "batch_script", os.environ["SLURM_JOB_ID"], "-")
-    if not re.search(r"^#SBATCH +--output", script, re.MULTILINE) and Path(job["STDOUT"]).is_file():
+    # Unlike Path.is_file, this outlasts a failing disk.
+    if not re.search(r"^#SBATCH +--output", script, re.MULTILINE) and os.path.isfile(job["STDOUT"]):  # noqa: PTH113
         request |= {"output": job["STDOUT"].replace("%", "%%"), "open-mode": "append"}
     options = [f"--{flag}={value}" for flag, value in request.items() if value]
-    options += ["--no-requeue"] if job["Requeue"] == "0" else []
-    # While this job's ranks live, they hold the run's lock.
-    options += [f"--dependency=afterany:{job_id()}"]
-    successor = client.submit("--hold", *options, script=script, variables=variables)
-    if index := request["array"]:
-        successor += f"_{index}"
-    _hand_over(job_id(), successor)
-    return successor
+    return [*options, *(["--no-requeue"] if job["Requeue"] == "0" else [])], script
 
 
 def _hand_over(old: str, new: str) -> None:

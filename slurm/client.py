@@ -1,26 +1,39 @@
 """Slurm's own commands."""
 
 import os
+import re
 import shutil
+import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from trapezia.errors import UserError
+from trapezia.console import warn
+from trapezia.errors import MachineFault, UserError
 from trapezia.lock import locked
 from trapezia.stopping import DEADLINE_VARIABLE
 
-# Variables that begin so would leak from this shell or job into a new job, or filter what Slurm shows.
-WITHHELD = (
-    *("SLURM_", "SQUEUE_", "SCANCEL_", "SCONTROL_"),
-    *("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", DEADLINE_VARIABLE),
+# These would leak from this shell or job into a new job, undo its options, or filter what Slurm shows.
+WITHHELD = re.compile(
+    r"(SLURM|SQUEUE|SCANCEL|SCONTROL)_.*|SBATCH_(EXPORT|GET_USER_ENV|WAIT|ARRAY_INX|ERROR|CLUSTERS|GPUS.*)"
+    rf"|MASTER_ADDR|MASTER_PORT|WORLD_SIZE|{DEADLINE_VARIABLE}"
 )
 CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
-CONTROLLER_BUSY = ("Socket timed out", "Unable to contact slurm controller", "Zero Bytes were transmitted")
-BUSY_TRIES = 5
-BUSY_TRIES_IN_JOB = 25  # five minutes: a job that cannot requeue itself takes the study's later jobs with it
+# The controller has answered, and done nothing.
+NOT_READY = re.compile("standby mode|Unable to create job record|not be altered now|not available right now")
+NO_ANSWER = re.compile(
+    "Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted|Munge encode failed"
+    "|Communication (connection|shutdown) failure|Resource temporarily unavailable"
+)
+LONGEST_PAUSE_SECONDS = 15
+SILENT_TRIES = 5
+FAILOVER_TRIES = 30  # five minutes; by default a backup controller takes over after two
+TRIES_IN_JOB = 6000  # a day: a job that cannot requeue itself takes the study's later jobs with it
+LAUNCH_FAILED = re.compile(
+    "failed.requeued.held"
+)  # the reason of a job that Slurm held after a failed prolog
 SEPARATOR = "\x1f"
 LOCK_SECONDS = 300
 
@@ -29,28 +42,50 @@ class SlurmError(UserError):
     """One of Slurm's commands refused. The message is Slurm's own."""
 
 
+class SlurmUnavailable(SlurmError, MachineFault):
+    """The controller does not answer, or is not ready."""
+
+
 def require(program: str) -> None:
     if shutil.which(program) is None:
         raise SlurmError(f"{program} is not on the PATH. Run this on a Slurm login node.")
 
 
 def call(*words: str, script: str = "", variables: Mapping[str, str] | None = None) -> str:
+    """Run a command and give what it printed, waiting for a controller that is busy or failing over."""
     require(words[0])
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name in CONNECTION_VARIABLES or not name.startswith(WITHHELD)
+        if name in CONNECTION_VARIABLES or not WITHHELD.fullmatch(name)
     }
     environment |= variables or {}
-    for pause in range(BUSY_TRIES_IN_JOB if "SLURM_JOB_ID" in os.environ else BUSY_TRIES):
-        time.sleep(pause)
+    attempt = 0
+    while True:
         done = subprocess.run(words, input=script, capture_output=True, text=True, env=environment)
         if done.returncode == 0:
             return done.stdout
-        # A submission that timed out may have gone through.
-        if words[0] == "sbatch" or not any(text in done.stderr for text in CONTROLLER_BUSY):
-            break
-    raise SlurmError(" ".join((done.stderr or done.stdout).split()) or f"{words[0]} failed.")
+        said = " ".join((done.stderr or done.stdout).split()) or f"{words[0]} failed."
+        # When a job ends, Slurm's TERM also reaches the commands that its script has under way.
+        if not (NOT_READY.search(said) or NO_ANSWER.search(said) or done.returncode == -signal.SIGTERM):
+            raise SlurmError(said)
+        attempt += 1
+        if attempt >= _tries(words[0], said):
+            raise SlurmUnavailable(said)
+        if attempt == SILENT_TRIES:
+            warn(f"Waiting for Slurm's controller. {said}")
+        time.sleep(min(attempt, LONGEST_PAUSE_SECONDS))
+
+
+def _tries(program: str, said: str) -> int:
+    if (
+        "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
+    ):  # a batch script, not a user's shell
+        return TRIES_IN_JOB
+    if NOT_READY.search(said):
+        return FAILOVER_TRIES
+    may_have_gone_through = program == "sbatch" and "connect failure" not in said
+    return 1 if may_have_gone_through else SILENT_TRIES
 
 
 def submit(*arguments: str, script: str = "", variables: Mapping[str, str] | None = None) -> str:
@@ -65,6 +100,16 @@ def queue(fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
     arguments = "--noheader", "--all", "--array", f"--Format={columns}", *filters
     lines = call("squeue", *arguments, variables={"SLURM_TIME_FORMAT": "%s"}).split("\n")
     return [dict(zip(("id", *fields), line.split(SEPARATOR), strict=False)) for line in lines if line]
+
+
+def count_event(job: str, event: str) -> int:
+    """How often this has now befallen the job. The count is kept in its comment, which needs no disk."""
+    comment = queue(("Comment",), "--states=all", f"--jobs={job}")[0]["Comment"].replace("(null)", "")
+    earlier = re.search(rf" ?trapezia-{event}=(\d+)", comment)
+    count, rest = (int(earlier[1]) + 1, comment.replace(earlier[0], "")) if earlier else (1, comment)
+    with suppress(SlurmError):  # A site may forbid it.
+        call("scontrol", "update", f"JobId={job}", "Comment=" + f"{rest} trapezia-{event}={count}".strip())
+    return count
 
 
 @contextmanager

@@ -16,4 +16,5 @@
 #
 # The tasks share the items, and finished items are kept when the job is requeued.
 
+unset SRUN_CPUS_PER_TASK OMP_NUM_THREADS MKL_NUM_THREADS  # the submitting shell's
 exec python -m trapezia.slurm "$@"

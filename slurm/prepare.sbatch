@@ -15,6 +15,7 @@
 #   parts=$(sbatch --parsable --array=0-31 slurm/prepare.sbatch "$@")
 #   sbatch --dependency="afterok:$parts" slurm/prepare.sbatch "$@"
 
+unset SRUN_CPUS_PER_TASK OMP_NUM_THREADS MKL_NUM_THREADS  # the submitting shell's
 if [ -n "$SLURM_ARRAY_TASK_ID" ]; then
   set -- "$@" --part "$SLURM_ARRAY_TASK_ID/$((SLURM_ARRAY_TASK_MAX + 1))"
 fi

@@ -16,4 +16,5 @@
 # One task runs on each GPU. The run saves before the time limit and when it is pre-empted, and
 # the job comes back until the run is finished.
 
+unset SRUN_CPUS_PER_TASK OMP_NUM_THREADS MKL_NUM_THREADS  # the submitting shell's
 exec python -m trapezia.slurm train "$@"

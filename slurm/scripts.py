@@ -9,22 +9,16 @@ from pathlib import Path
 from trapezia.errors import UserError
 from trapezia.files import write_text
 from trapezia.slurm.site import Site, memory_of, option_words
+from trapezia.slurm.snapshot import Snapshot
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.steps import Step, read_record
 
 PLAIN = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
 KEEP_PYTHONPATH = "${PYTHONPATH:+:$PYTHONPATH}"
+UNSET_THREADS = "unset SRUN_CPUS_PER_TASK OMP_NUM_THREADS MKL_NUM_THREADS  # the submitting shell's"
 WIDTH = 100
 SMOKE_MINUTES = 60  # A short job fits the gaps in a busy queue.
 LONGEST_ARRAY = 1000  # Slurm's default MaxArraySize
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A copy of the package, which jobs run in place of the installed one."""
-
-    path: Path
-    commit: str | None = None
 
 
 @dataclass(frozen=True)
@@ -79,14 +73,16 @@ def write_script(job: Job, site: Site, folder: StudyFolder, into: Path, code: Sn
     if needs := job.needs:
         after = ", ".join(needs) if len(needs) <= 3 else f"{needs[0]} and {len(needs) - 1} more steps"
         header.append(f"# Submitted to start after {after}.")
-    setup = ["set -e", *site.setup, f"export PYTHONPATH={shlex.quote(str(code.path))}{KEEP_PYTHONPATH}"]
-    if code.commit:
-        setup.append(f"export TRAPEZIA_COMMIT={shlex.quote(code.commit)}")
+    setup = ["set -e", UNSET_THREADS, *site.setup]
+    setup.append(f"export PYTHONPATH={shlex.quote(str(code.path))}{KEEP_PYTHONPATH}")
+    variables = {"TRAPEZIA_SNAPSHOT": str(code.path), "TRAPEZIA_COMMIT": code.commit, **folder.variables}
+    setup += [f"export {name}={shlex.quote(value)}" for name, value in variables.items() if value]
     if site.offline:
         setup.append("export HF_HUB_OFFLINE=1 HF_DATASETS_OFFLINE=1")
     paragraphs = ["#!/bin/bash", *header], setup, _body(job, site, folder)
     path = into / f"{job.name}.sbatch"
-    write_text(path, "\n\n".join("\n".join(lines) for lines in paragraphs) + "\n")
+    # The site's lines and options may hold a token.
+    write_text(path, "\n\n".join("\n".join(lines) for lines in paragraphs) + "\n", private=True)
     return path
 
 
@@ -117,6 +113,7 @@ def options_of(job: Job, site: Site, folder: StudyFolder) -> list[list[str]]:
         "chdir": Path.cwd(),
         "output": f"{str(folder.logs).replace('%', '%%')}/{log}",
         "open-mode": "append",
+        "export": "ALL",
     }
     extra = [
         option_words(text) for text in (*site.options, *(site.gpu_options if ranks else site.cpu_options))
@@ -125,6 +122,8 @@ def options_of(job: Job, site: Site, folder: StudyFolder) -> list[list[str]]:
     # Slurm refuses two ways of asking for one thing.
     if given & {"--mem-per-cpu", "--mem-per-gpu"}:
         values["mem"] = None
+    if "--export" in given:
+        values["export"] = None
     if any(re.search(r"(^|[=,])gpu(:|$)", word) for words in extra if "--gres" in words[0] for word in words):
         values["gpus-per-node"] = None
     own = [[f"--{name}={value}"] for name, value in values.items() if value is not None]

@@ -7,12 +7,13 @@ import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from trapezia.config import read_yaml
 from trapezia.errors import UserError
-from trapezia.train import schema
 from trapezia.train.study.config import typed_settings
 
 TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|unlimited|infinite", re.IGNORECASE)
 MEMORY = re.compile(r"(\d+) ?([KMGT])i?B?", re.IGNORECASE)
+SECRET = re.compile(r"token|key|secret|passw|credential|auth|login|://[^/\s]*@", re.IGNORECASE)
 # The executor relies on these, or sets them from other keys.
 OWNED_OPTIONS = (
     *("--array", "--dependency", "--job-name", "--output", "--error", "--open-mode", "--chdir", "--wrap"),
@@ -93,6 +94,11 @@ class Site:
         return (24 * int(days or 0) + hours) * 60 + minutes + seconds / 60 or math.inf
 
     @property
+    def has_secrets(self) -> bool:
+        """Whether a set-up line seems to hold one, which the shell may echo into the log."""
+        return any(map(SECRET.search, self.setup))
+
+    @property
     def interpreter(self) -> str:
         return str(Path(self.python).expanduser()) if self.python else sys.executable
 
@@ -100,7 +106,7 @@ class Site:
 def load_site(path: str | None) -> Site:
     if path is None:
         return Site()
-    tree = schema.read_yaml(Path(path).expanduser())
+    tree = read_yaml(Path(path).expanduser())
     try:
         return Site(**typed_settings(Site, tree))
     except UserError as error:

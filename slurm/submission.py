@@ -1,30 +1,27 @@
 """The executor that submits a study's steps to Slurm."""
 
 import shutil
-import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain
 from pathlib import Path
-from types import ModuleType
 
-import trapezia
 from trapezia import console
 from trapezia.errors import UserError
 from trapezia.slurm import client
-from trapezia.slurm.client import SlurmError
-from trapezia.slurm.scripts import Job, Snapshot, jobs_of, options_of, write_script
+from trapezia.slurm.client import SlurmError, SlurmUnavailable
+from trapezia.slurm.scripts import Job, jobs_of, options_of, write_script
 from trapezia.slurm.site import Site
+from trapezia.slurm.snapshot import Snapshot, take_snapshot
 from trapezia.stopping import stop_requests
-from trapezia.train.provenance import commit
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.logs import begin_attempt
 from trapezia.train.study.steps import Record, Step, due_steps, read_record, write_record
 
 ENDING_SECONDS = 300
-# What a wheel holds. In a checkout, data/ and eval/ are parts of the package, and may hold a user's data too.
-CODE_SUFFIXES = (".py", ".yaml", ".sbatch", ".sh", ".cpp", ".h", ".html", ".jinja", ".css", ".typed")
+UNFINISHED = "unfinished"  # marks a submission until its jobs are released
 
 
 def write_dry_run(steps: Sequence[Step], site: Site, folder: StudyFolder) -> list[Path]:
@@ -47,14 +44,24 @@ def queued_jobs(steps: Sequence[Step], folder: StudyFolder) -> dict[str, dict[st
 
 def job_states(steps: Sequence[Step], folder: StudyFolder) -> dict[str, tuple[str, str]]:
     """The state of each step that Slurm holds, in a study's words, and why it waits."""
-    return {
-        name: ("queued", job["Reason"]) if job["State"] == "PENDING" else (job["State"].lower(), "")
-        for name, job in queued_jobs(steps, folder).items()
-    }
+
+    def state_of(job: Mapping[str, str]) -> tuple[str, str]:
+        if _is_held_by_slurm(job):
+            return "held", f"{job['Reason']}; submit the study again"
+        return ("queued", job["Reason"]) if job["State"] == "PENDING" else (job["State"].lower(), "")
+
+    return {name: state_of(job) for name, job in queued_jobs(steps, folder).items()}
 
 
 def submit(steps: Sequence[Step], site: Site, folder: StudyFolder) -> dict[str, str]:
-    """Submit what is neither finished nor queued, all of it or none. Returns each new step's job."""
+    """Submit what is neither finished nor queued, all of it or none, and release what Slurm has held.
+
+    Returns the job of each such step. The caller holds the study's lock.
+    """
+    for marker in folder.submissions.glob(f"*/{UNFINISHED}"):  # of a command that was killed outright
+        if any(job["Reason"] == "JobHeldUser" for job in _jobs_from(marker.parent)):
+            _withdraw(marker.parent)
+        marker.unlink(missing_ok=True)
     _wait_for_ending_jobs(steps, folder)
     with client.changing_jobs(folder.records):
         # The queue first: a job that ends between the two looks then counts as finished, not as lost.
@@ -62,12 +69,19 @@ def submit(steps: Sequence[Step], site: Site, folder: StudyFolder) -> dict[str, 
         due = due_steps(steps, folder)
         waiting = {step.name: queued[step.name] for step in due if step.name in queued}
         new = _to_submit(due, waiting, folder)
-        if not new:
-            return {}
         replaced = [waiting.pop(step.name)["id"] for step in new if step.name in waiting]
         ids = {name: job["id"] for name, job in waiting.items()}
-        _submit_all(jobs_of(steps, new, folder), ids, replaced, site, folder, _own_modules(steps))
-    return {step.name: ids[step.name] for step in new}
+        if new:
+            _submit_all(jobs_of(steps, new, folder), ids, replaced, site, folder)
+        held = [name for name, job in waiting.items() if _is_held_by_slurm(job)]
+        for name in held:
+            console.log(f"Releasing {name}, job {ids[name]}: {waiting[name]['Reason']}.")
+            client.call("scontrol", "release", ids[name])
+    return {name: ids[name] for name in [*held, *(step.name for step in new)]}
+
+
+def _is_held_by_slurm(job: Mapping[str, str]) -> bool:
+    return job["Reason"] == "JobHoldMaxRequeue" or bool(client.LAUNCH_FAILED.search(job["Reason"]))
 
 
 def _wait_for_ending_jobs(steps: Sequence[Step], folder: StudyFolder) -> None:
@@ -109,18 +123,15 @@ def _to_submit(
 
 
 def _submit_all(
-    jobs: Sequence[Job],
-    ids: dict[str, str],
-    replaced: list[str],
-    site: Site,
-    folder: StudyFolder,
-    modules: Sequence[ModuleType],
+    jobs: Sequence[Job], ids: dict[str, str], replaced: list[str], site: Site, folder: StudyFolder
 ) -> None:
     """Jobs are held until Slurm has accepted every one. Adds them to `ids`."""
     place, accepted = _next_submission(folder), []
+    place.mkdir(mode=0o700, parents=True)  # The user's code may come from a folder that others cannot enter.
+    (place / UNFINISHED).touch()
     with stop_requests() as stop, console.progress("submitting", len(jobs)) as progress:
         try:
-            code = _snapshot(place / "code", modules)
+            code = take_snapshot(place / "code", [step for job in jobs for step in job.steps.values()])
             for job in jobs:
                 stop.check()
                 script = write_script(job, site, folder, place, code)
@@ -131,21 +142,35 @@ def _submit_all(
             if replaced:
                 client.call("scancel", "--quiet", *replaced)
             for job in jobs:
-                _record(job, ids, folder)
+                _record(job, ids, site, folder)
             client.call("scontrol", "release", ",".join(accepted))
+            (place / UNFINISHED).unlink()
         except BaseException:
-            if accepted:
-                client.call("scancel", "--quiet", *reversed(accepted))
-            shutil.rmtree(place, ignore_errors=True)
+            with suppress(SlurmError):  # The next submission withdraws them then.
+                _withdraw(place)
             raise
 
 
-def _record(job: Job, ids: Mapping[str, str], folder: StudyFolder) -> None:
+def _withdraw(place: Path) -> None:
+    if jobs := _jobs_from(place):
+        client.call("scancel", "--quiet", *(job["id"] for job in jobs))
+    shutil.rmtree(place, ignore_errors=True)
+
+
+def _jobs_from(place: Path) -> list[dict[str, str]]:
+    """A submission's jobs go by their scripts, since Slurm may accept one without answering."""
+    return [
+        job for job in client.queue(("Command", "Reason"), "--me") if Path(job["Command"]).parent == place
+    ]
+
+
+def _record(job: Job, ids: Mapping[str, str], site: Site, folder: StudyFolder) -> None:
     for index, step in job.steps.items():
         record = Record(key=step.key(folder), stamps=step.stamps, log=job.log_name(index))
         record = replace(record, job=ids[step.name], job_name=job.name)
         write_record(folder.record(step.name), record)
-        begin_attempt(folder.logs / job.log_name(index), f"submitted as job {record.job}")
+        is_private = site.has_secrets or bool(step.private)
+        begin_attempt(folder.logs / job.log_name(index), f"submitted as job {record.job}", private=is_private)
 
 
 def _submit_held(job: Job, options: Sequence[Sequence[str]], script: Path, ids: Mapping[str, str]) -> str:
@@ -154,12 +179,9 @@ def _submit_held(job: Job, options: Sequence[Sequence[str]], script: Path, ids: 
     try:
         # The script's options again: SBATCH_PARTITION and its like would override them there, but not here.
         return client.submit("--hold", *chain.from_iterable(options), *after, str(script))
+    except SlurmUnavailable as error:
+        raise UserError(f"Slurm did not answer for {job.name}: {error}\nSubmit again later.") from error
     except SlurmError as error:
-        if any(text in str(error) for text in client.CONTROLLER_BUSY):
-            raise UserError(
-                f"Slurm did not answer for {job.name}: {error}\nSubmit again later. If squeue shows a held "
-                "job of that name, `scancel` it."
-            ) from error
         raise UserError(
             f"Slurm refused {job.name}: {error}\nNothing was submitted. Mend the site file; --dry_run shows "
             "what each job asks for."
@@ -169,45 +191,3 @@ def _submit_held(job: Job, options: Sequence[Sequence[str]], script: Path, ids: 
 def _next_submission(folder: StudyFolder) -> Path:
     numbers = [int(entry.name) for entry in folder.submissions.glob("*") if entry.name.isdecimal()]
     return folder.submissions / str(max(numbers, default=0) + 1)
-
-
-def _own_modules(steps: Sequence[Step]) -> list[ModuleType]:
-    """The modules of the mixers that the user wrote, with the packages around them."""
-    named = {value for step in steps for flag, value in pairwise(step.command) if flag == "--model.mixer"}
-    found = []
-    for name in sorted(name for name in named if ":" in name):
-        from trapezia.models.own_mixers import mixer_module
-
-        parts = mixer_module(name).__name__.split(".")
-        found += [sys.modules[".".join(parts[: end + 1])] for end in range(len(parts))]
-    return found
-
-
-def _snapshot(destination: Path, modules: Sequence[ModuleType] = ()) -> Snapshot:
-    """The links to the top-level folders become real folders."""
-    shutil.copytree(Path(trapezia.__file__).parent, destination / "trapezia", ignore=_not_code)
-    for module in modules:
-        _copy_module(module, destination)
-    return Snapshot(destination, commit())
-
-
-def _copy_module(module: ModuleType, destination: Path) -> None:
-    """So that jobs find a user's mixer, and as it was. An installed library stays where it is."""
-    file, parts = Path(getattr(module, "__file__", None) or ""), module.__name__.split(".")
-    if file.suffix != ".py" or parts[0] == "trapezia" or {"site-packages", "dist-packages"} & {*file.parts}:
-        return
-    copy = destination.joinpath(*parts)
-    if file.stem == "__init__":
-        shutil.copytree(file.parent, copy, ignore=_not_code, dirs_exist_ok=True)
-    else:
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy.with_suffix(".py"))
-
-
-def _not_code(parent: str, names: list[str]) -> list[str]:
-    def is_code(path: Path) -> bool:
-        if path.name.startswith(".") or path.name == "__pycache__":
-            return False
-        return not StudyFolder(path).description.exists() if path.is_dir() else path.suffix in CODE_SUFFIXES
-
-    return [name for name in names if not is_code(Path(parent, name))]

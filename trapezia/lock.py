@@ -70,9 +70,11 @@ def locked(folder: Path, silence_seconds: float = SILENCE_SECONDS) -> Iterator[L
     finally:
         released.set()
         heart.join()
-        with suppress(OSError):
+        # A lock that cannot be dropped must end this process, which others would take for a live owner.
+        with suppress(FileNotFoundError):
             file.unlink()
-            file.parent.rmdir()
+            with suppress(OSError):
+                file.parent.rmdir()
 
 
 def _create(file: Path) -> bool:

@@ -17,6 +17,7 @@ from trapezia.eval.job import Job, in_batches
 from trapezia.eval.options import SEVEN_TASKS
 from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.subject import Subject
+from trapezia.models.imported_code import code_digests
 
 Requests = Sequence[Any]  # lm-eval's instances for one example
 SCORING_KEYS = ("filter_list", "metric_list", "process_results", "repeats")
@@ -64,6 +65,9 @@ def _scoring_fingerprint(suite: Suite) -> str:
     def stable(value: Any) -> Any:
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
+        module = inspect.getmodule(value) if inspect.isfunction(value) else None
+        if module and not module.__name__.startswith("lm_eval."):
+            return [value.__qualname__, code_digests(module)]
         with suppress(OSError, TypeError):
             return inspect.getsource(value)
         return vars(value) if is_dataclass(value) else getattr(value, "__name__", type(value).__name__)

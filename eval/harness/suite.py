@@ -16,6 +16,7 @@ from trapezia import console
 from trapezia.data import hub
 from trapezia.errors import UserError, require
 from trapezia.eval.harness.local_data import check_answers, stand_in
+from trapezia.eval.job import spread
 from trapezia.eval.options import SEVEN_TASKS
 
 SEVEN_FOLDERS = ("lambada", "hellaswag", "piqa", "arc", "winogrande", "openbookqa")
@@ -67,10 +68,11 @@ def load_suite(
 def requests_by_example(name: str, task: Any, limit: int | None) -> dict[int, list[Any]]:
     advice = "Check its records, and --num_fewshot."
     with _as_user_error(f"lm-eval could not make prompts for {name}", advice), redirect_stderr(io.StringIO()):
-        task.build_all_requests(limit=limit)
+        chosen = spread(range(len(task.eval_docs)), limit)  # not the first: HellaSwag is sorted by source
+        task.build_all_requests(samples=None if limit is None else chosen)
     examples: dict[int, list[Any]] = {}
     for request in task.instances:
-        examples.setdefault(request.doc_id, []).append(request)
+        examples.setdefault(chosen[request.doc_id], []).append(request)
     return {number: sorted(found, key=lambda request: request.idx) for number, found in examples.items()}
 
 

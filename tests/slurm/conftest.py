@@ -16,3 +16,4 @@ def cluster(daemons, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     yield daemons
     daemons.cancel_all()
+    daemons.resume_nodes()

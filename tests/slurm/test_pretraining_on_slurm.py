@@ -24,7 +24,7 @@ extends: tiny
 train: {{steps: {STEPS}, checkpoint.every: 0, validation.every: 0, batch.size: 2, data.context: 32}}
 arms:
   undisturbed: {{}}
-  signalled: {{}}
+  signalled: {{checkpoint.keep: 2}}
 """
 SITE = "gpus_per_node: 0\ncpus_per_rank: 1\ncpu_job_cpus: 1\noffline: true\n"
 

@@ -10,7 +10,7 @@ import trapezia.slurm
 from trapezia.errors import UserError
 from trapezia.slurm.scripts import jobs_of, layout, options_of
 from trapezia.slurm.site import Site, load_site
-from trapezia.slurm.submission import CODE_SUFFIXES
+from trapezia.slurm.snapshot import CODE_SUFFIXES
 from trapezia.train.study.commands import steps_of
 from trapezia.train.study.config import load_study
 from trapezia.train.study.folder import StudyFolder
@@ -159,3 +159,8 @@ def test_slurm_s_absence_is_said_before_anything_is_written(cli, tmp_path, monke
     monkeypatch.setenv("PATH", "")
     refused = cli("study", "--config", "tiny", "--out", tmp_path / "out", "--slurm")
     assert "sbatch is not on the PATH" in refused.error and not (tmp_path / "out").exists()
+
+
+def test_only_their_owner_can_read_scripts_which_may_hold_a_token(cli, tmp_path):
+    scripts = dry_run(cli, tmp_path, "setup: export HF_TOKEN=hf_made_up").json["scripts"]
+    assert {Path(path).stat().st_mode & 0o077 for path in scripts} == {0}

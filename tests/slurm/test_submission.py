@@ -9,6 +9,7 @@ import pytest
 
 import trapezia
 from support.own_mixers import AWKWARD, example, working_among_mixers
+from support.tiny_checkpoints import tiny_checkpoint
 from support.tiny_data import tiny_dataset
 
 pytestmark = pytest.mark.slow
@@ -107,6 +108,14 @@ def test_a_queued_job_runs_the_code_as_it_was_submitted(cluster, tmp_path):
     cluster.call("scontrol", "update", f"JobId={job}", "Partition=main")
     cluster.drain(job)
     assert (tmp_path / "out/data/manifest.json").exists(), (tmp_path / "out/logs/prepare.log").read_text()
+
+
+def test_jobs_get_a_copy_of_a_mixer_that_only_init_from_names(submit, tmp_path):
+    with working_among_mixers(tmp_path):
+        tiny_checkpoint(tmp_path / "source", mixer="my_mixers:Gated")
+        arms = "arms={tuned: {init_from: source, trust_code: true}}"
+        assert submit("--set", arms).json["submitted"]
+    assert (tmp_path / "out/slurm/1/code/my_mixers.py").read_text() == example("my_mixers.py")
 
 
 def test_jobs_get_a_copy_of_the_users_mixers(submit, tmp_path):

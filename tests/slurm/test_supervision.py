@@ -1,5 +1,6 @@
 """What happens to a job that stops, crashes, is cancelled or is pre-empted, on real Slurm daemons."""
 
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ NO_REQUEUE = replace(CPUS, options=("--no-requeue",))
 
 @pytest.fixture
 def folder(cluster, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(SITE))
+    monkeypatch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
     return study_folder(tmp_path / "study")
 
 
@@ -155,7 +156,7 @@ def test_a_pre_empted_job_saves_and_returns_and_can_still_be_cancelled(cluster, 
 def test_tasks_get_a_deadline_a_port_of_their_own_and_the_site_s_text_unchanged(
     cluster, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("PYTHONPATH", str(SITE))
+    monkeypatch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
     monkeypatch.setenv("MASTER_ADDR", "left-over")
     odd = tmp_path / 'it\'s "50%j" $(touch injected) #é'
     folder = study_folder(odd / "study")

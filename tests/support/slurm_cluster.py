@@ -29,6 +29,7 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
+Prolog={folder}/prolog
 MpiDefault=none
 MailProg=/bin/true
 MessageTimeout=30
@@ -82,6 +83,14 @@ class Cluster:
             lambda: self.call("squeue"),
             pause=1,
         )
+
+    def fail_next_prolog(self, job):
+        """Slurm then drains the node, and holds the job."""
+        (self.folder / f"failing-{job}").touch()
+
+    def resume_nodes(self):
+        if drained := self.call("sinfo", "-h", "-p", "main", "-t", "drain", "-o", "%N"):
+            self.call("scontrol", "update", f"NodeName={drained}", "State=RESUME")
 
     def cancel_all(self):
         if jobs := self.queued():
@@ -141,6 +150,8 @@ def _configure(folder):
     (folder / "slurm.conf").write_text(settings)
     for name in ("state", "spool-n1", "spool-n2"):
         (folder / name).mkdir()
+    (folder / "prolog").write_text(f"#!/bin/sh\n! /bin/rm {folder}/failing-$SLURM_JOB_ID 2>/dev/null\n")
+    (folder / "prolog").chmod(0o755)
     # Slurm counts a GPU for each file named here. Nothing opens them.
     for index in range(8):
         (folder / f"gpu{index}").symlink_to(os.devnull)

@@ -4,8 +4,11 @@ An attempt is actions joined by commas: `save` adds a file to FOLDER, `wait` blo
 `hang` ignores them, `spawn` leaves a child behind, `hold` blocks until FOLDER.go exists, and a number is
 the exit status. The last attempt repeats. Each start is noted in FOLDER.attempts. Further Slurm tasks
 only wait to be killed.
+
+After `evict`, the job's supervisor can no longer use any file beside FOLDER, like an evicted Lustre client.
 """
 
+import errno
 import json
 import os
 import signal
@@ -13,6 +16,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+
+def eviction_note():
+    return Path(f"evicted-{os.environ['SLURM_JOB_ID']}-{os.environ.get('SLURM_RESTART_COUNT', 0)}").absolute()
+
+
+def fail_once_evicted(event, arguments):
+    if event in ("open", "os.mkdir", "os.rename", "os.scandir") and (note := eviction_note()).exists():
+        path = str(arguments[0])
+        if path != str(note) and path.startswith(note.read_text()):
+            raise OSError(errno.ESHUTDOWN, os.strerror(errno.ESHUTDOWN), path)
 
 
 def play(folder, attempts):
@@ -35,11 +49,15 @@ def play(folder, attempts):
         if action == "save":
             folder.mkdir(exist_ok=True)
             (folder / f"saved-{done}").touch()
+        elif action == "evict":
+            eviction_note().write_text(str(folder.parent))
         elif action.isdecimal():
             print(f"error: scripted status {action}" if action != "0" else "done", flush=True)
             os._exit(int(action))
 
 
+if "trapezia.slurm" in sys.orig_argv and any("evict" in word.split(",") for word in sys.orig_argv):
+    sys.addaudithook(fail_once_evicted)
 if "trapezia" in sys.orig_argv[:4] and "stand-in" in sys.orig_argv:  # not in a launcher
     words = sys.orig_argv[sys.orig_argv.index("stand-in") + 2 :]
     play(Path(words[0]), words[1:])
