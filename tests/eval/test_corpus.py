@@ -70,14 +70,16 @@ def test_validation_scores_every_token_once_from_text_or_a_prepared_set(
 ):
     monkeypatch.setattr(streams, "VALIDATION_TOKENS", 150)
     data = write_books(tmp_path / "text.jsonl", *[40] * 10)
-    flags = "--tokenizer", checkpoint.folder, "--out", "prepared", "--validation_tokens", 150, "--workers", 1
-    assert cli("prepare", data, *flags).status == 0
 
     # The split runs on to the end of the document that reaches the count.
     leading = (
         joined(checkpoint.tokenizer, [prose(40, seed) for seed in range(count)]) for count in range(10)
     )
     tokens = next(tokens for tokens in leading if len(tokens) >= 150)
+    for name, ids in ("a.bin", tokens), ("b.bin", joined(checkpoint.tokenizer, [prose(40, 99)])):
+        torch.tensor(ids, dtype=torch.int16).numpy().tofile(name)
+    flags = "--tokenizer", checkpoint.folder, "--out", "prepared", "--validation_tokens", len(tokens)
+    assert cli("prepare", "a.bin", "b.bin", "--adopt", "uint16", *flags).status == 0
     nll = torch.cat([checkpoint.nll(tokens[start : start + 65]) for start in range(0, len(tokens) - 1, 64)])
     for words in (["--data", "prepared"], ["--corpus", "fineweb-edu", "--data", data]):
         found = corpus(*words, "--length", 64).json
