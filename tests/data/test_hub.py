@@ -62,7 +62,15 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def prepare(cli):
     return lambda out, *flags: cli(
-        "prepare", "mock/web", "--tokenizer", "mock/model", "--out", out, "--json", *flags
+        "prepare",
+        "mock/web",
+        "--tokenizer",
+        "mock/model",
+        "--out",
+        out,
+        "--json",
+        "--validation_tokens=0",
+        *flags,
     )
 
 
