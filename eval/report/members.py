@@ -68,8 +68,8 @@ class Member:
 
     @cached_property
     def mixer_codes(self) -> set[str]:
-        """The digests of a user's mixer at each start. Empty if unknown, or if its edits are harmless."""
-        found = [] if self.config.get("allow_edited_mixer") else [self.provenance, *self.attempts]
+        """The digests of a user's mixer at each start: several if its user called an edit harmless."""
+        found = [self.provenance, *self.attempts]
         return {json.dumps(each["mixer_code"], sort_keys=True) for each in found if each.get("mixer_code")}
 
     @property
