@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trapezia.data.sources import Source, is_local, read_documents, read_records
+from trapezia.config import read_yaml
+from trapezia.data.sources import PRESETS, Source, describe, is_local, read_documents, read_records
 from trapezia.errors import UserError
-from trapezia.eval.options import source_of
+from trapezia.eval.options import held_out, source_of
+from trapezia.runs import run_of
 
 VALIDATION_CORPUS = "fineweb-edu"
 VALIDATION_TOKENS = 10_000_000
@@ -72,7 +74,30 @@ def corpus_of(flags: Mapping[str, Any]) -> Corpus:
     source = source_of(flags, Source(tuple(flags["data"])))
     # The training corpus stands for its validation set: the whole of it is hundreds of billions of tokens.
     is_training_corpus = source.locations == (VALIDATION_CORPUS,) and not is_local(source)
-    return Corpus(VALIDATION_CORPUS if is_training_corpus else None, source)
+    return Corpus(VALIDATION_CORPUS, source) if is_training_corpus else Corpus(None, held_out(source))
+
+
+def check_leading_held_out(corpus: Corpus, checkpoint: Path) -> None:
+    """Refuse the training corpus's first documents to a run that trained on them, in a copy of its own."""
+    from trapezia.data.dataset import is_prepared
+    from trapezia.data.manifest import read_manifest
+
+    run = run_of(checkpoint)
+    data = read_yaml(run.config, typed=True).get("data", {}) if run else {}
+    scored = describe(corpus.source)["locations"]
+    for path in filter(is_prepared, filter(None, [data.get("path"), *data.get("mix", ())])):
+        manifest = read_manifest(Path(path))
+        places = manifest.settings.get("locations", ())
+        is_copy = any(place in scored or "fineweb" in place.lower() for place in places)
+        # Only sets from the hub's own corpus, and those that were never searched for copies, keep them.
+        is_spread = (
+            manifest.validation_duplicates is not None and PRESETS[VALIDATION_CORPUS].repository not in places
+        )
+        if is_copy and is_spread:
+            raise UserError(
+                f"The first documents of {corpus.place} are training text in {path}. To score what that "
+                f"set holds out, give only --data {path}."
+            )
 
 
 def prepared_folder(corpus: Corpus) -> Path | None:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from trapezia.data.sources import Source, is_local
+from trapezia.data.hub_datasets import HELD_OUT
+from trapezia.data.sources import Source, hub_split, is_local
 from trapezia.errors import UserError
 
 # The official checkpoints hold no tokenizer.
@@ -85,7 +86,13 @@ def book_source(data: Sequence[str] | None) -> Source:
 def books_of(flags: Mapping[str, Any], default_split: str = "test") -> Source:
     """The books that the flags name, or else a split of PG-19."""
     is_pg19 = all(map(PG19_NAME.search, flags.get("data") or ()))
-    return source_of(flags, Source((PG19,), split=default_split if is_pg19 else None))
+    return held_out(source_of(flags, Source((PG19,), split=default_split if is_pg19 else None)))
+
+
+def held_out(source: Source) -> Source:
+    """A hub data set at its held-out split, unless one is named: a model may have trained on the others."""
+    splits = filter(None, (hub_split(source, location) for location in source.locations))
+    return replace(source, split=HELD_OUT) if any(each.split is None for each in splits) else source
 
 
 def source_of(flags: Mapping[str, Any], default: Source) -> Source:

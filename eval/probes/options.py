@@ -5,6 +5,7 @@ from typing import Any
 
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
+from trapezia.eval.options import held_out
 from trapezia.models.config import ModelConfig
 
 # On a non-rotary model these have nothing to measure. The other probes give what does not need a phase.
@@ -54,4 +55,4 @@ def lambada_source(data: Sequence[str] | None, encoding: str | None = None) -> S
     """The user's passages, or else the test set that lm-eval's lambada_openai reads."""
     if not data or list(data) == [LAMBADA]:
         return Source((LAMBADA,), "text", "default", "test")
-    return Source(tuple(data), encoding=encoding)
+    return held_out(Source(tuple(data), encoding=encoding))

@@ -1,14 +1,17 @@
+import json
 import math
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import constants
 
-from support.tiny_checkpoints import prose, tiny_checkpoint, write_books, write_rows
+from support.mock_hub import connected, running_hub
+from support.tiny_checkpoints import prose, tiny_checkpoint, tiny_run, write_books, write_rows
 from trapezia.eval import streams
 from trapezia.eval.corpora import corpus_of
-from trapezia.eval.results import read_result
+from trapezia.eval.results import fingerprint, read_result
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +144,35 @@ def test_real_math_problems(corpus, shared):
 def test_refusals(corpus, tmp_path, flags, message):
     write_books(tmp_path / "text.jsonl", 30)
     assert message in corpus(*flags).error
+
+
+@pytest.mark.parametrize(
+    ("splits", "scored"),
+    [(("train", "validation", "test"), 2), (("train", "validation"), 1), (("train",), 0)],
+)
+def test_a_hub_data_set_is_scored_at_its_held_out_split(corpus, tmp_path, monkeypatch, splits, scored):
+    files = {
+        f"{name}.jsonl": json.dumps({"text": prose(40, seed)}).encode() for seed, name in enumerate(splits)
+    }
+    with running_hub() as hub, connected(hub, tmp_path / "home", monkeypatch):
+        hub.publish("lab/stories", files)
+        result = read_result(Path(corpus("--data=lab/stories", "--length=16").json["folder"]))
+    assert result.data["fingerprint"] == fingerprint([fingerprint([prose(40, scored)])])
+
+
+def test_a_run_on_a_copy_of_the_corpus_is_not_scored_on_its_first_documents(cli, checkpoint, tmp_path):
+    text, run = write_books(tmp_path / "copy.jsonl", *[40] * 10), tiny_run(tmp_path / "run", [4])
+    flags = (
+        "--tokenizer",
+        checkpoint.folder,
+        "--out",
+        tmp_path / "set",
+        "--validation_tokens=99",
+        "--workers=1",
+    )
+    assert cli("prepare", text, *flags).status == 0
+    run.config.write_text(f"data: {{path: {tmp_path / 'set'}}}")
+    assert (
+        "are training text" in cli("eval", "corpus", run.path, "--corpus=fineweb-edu", "--data", text).error
+    )
+    assert cli("eval", "corpus", run.path, "--data", tmp_path / "set").status == 0

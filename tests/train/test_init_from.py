@@ -92,7 +92,7 @@ def test_arms_of_sibling_sources_stay_paired(train, finished):
 def test_a_task_draws_other_samples_of_the_same_lengths(train):
     task = {"data.path": None, "task.name": "parity", "task.validation_samples": 8}
     first, second = train("first", task), train("second", task | {"init_from": "first"})
-    assert first != second and column("first", "tokens") == column("second", "tokens")
+    assert first != second and column(Path("first"), "tokens") == column(Path("second"), "tokens")
 
 
 def test_a_run_resumes_on_its_own_batches_once_its_source_is_gone(train, finished):

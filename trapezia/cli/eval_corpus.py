@@ -21,7 +21,14 @@ from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media.documents import lists_media
 from trapezia.data.sources import Source, describe
 from trapezia.errors import UserError
-from trapezia.eval.corpora import CORPORA, VALIDATION_CORPUS, Corpus, corpus_of, prepared_folder
+from trapezia.eval.corpora import (
+    CORPORA,
+    VALIDATION_CORPUS,
+    Corpus,
+    check_leading_held_out,
+    corpus_of,
+    prepared_folder,
+)
 
 if TYPE_CHECKING:
     from trapezia.eval.job import Job
@@ -70,6 +77,8 @@ def run(args: Namespace) -> Result:
         if prepared is not None:
             found = streams.prepared_streams(prepared, subject.tokenizer, length, args.limit)
         else:
+            if is_validation:
+                check_leading_held_out(corpus, Path(subject.provenance["source"]))
             cut = streams.leading_streams if is_validation else streams.grouped_streams
             found = cut(corpus, subject.tokenizer, length, args.limit)
         name = corpus.name or ("validation" if is_validation else None)

@@ -92,7 +92,7 @@ def add_source_flags(parser: ArgumentParser, default: str) -> None:
     add("--data", nargs="+", help=f"Files, folders, globs or a hub data set. By default {default}.")
     add("--text_field", help="The field that holds a record's text.")
     add("--subset", help="The subset of a hub data set.")
-    add("--split", help="The split of a hub data set.")
+    add("--split", help="The split of a hub data set. By default a held-out one.")
     add("--revision", help="The revision of a hub data set.")
     add("--encoding", help="The encoding of the files, if not UTF-8.")
 
