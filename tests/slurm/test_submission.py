@@ -84,6 +84,7 @@ def test_a_rejection_leaves_an_earlier_submission_as_it_was(cli, cluster, submit
     assert sorted(cluster.queued()) == sorted(first.values())
     steps = cli("status", "out", "--json").json["steps"]
     assert {step["name"]: step["job"] for step in steps if step["state"] == "queued"} == first
+    assert len(steps) == len(first)
 
 
 def test_an_offline_site_refuses_what_is_not_staged(cluster, submit):

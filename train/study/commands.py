@@ -17,6 +17,7 @@ from trapezia.train import schema
 from trapezia.train.config import TrainConfig
 from trapezia.train.schedule import warmup_steps
 from trapezia.train.study.config import STREAM_FLAGS, Study, StudyData
+from trapezia.train.study.effects import check_effects
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.runs import Run, runs_of
 from trapezia.train.study.sample import STANDARD_LIBRARY, is_sampled
@@ -28,9 +29,10 @@ SMOKE_STEPS = 50
 SMOKE_ITEMS = 2
 SMOKE_STREAMS = 256
 REPORT_FORMATS = (".html", ".md", ".csv", ".json")
-SOURCE_FLAGS = ("text_field", "subset", "split", "revision")
+SOURCE_FLAGS = ("text_field", "subset", "split", "revision", "encoding")
 READ_BOOKS = ("eval pg19", "probe perplexity", "probe state", "probe phase")
 SINGLE_ITEM = ("probe phase",)
+TRAINING_PROBE = "pg19-probe"  # the name of its results
 SECRET_KEY = "deepspeed.settings"  # It may hold the key of a logging service.
 
 
@@ -57,9 +59,10 @@ def steps_of(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> 
     if not smoke_only:
         data = _preparation(study, runs, folder, before_data)
         prepared = _names(data[-1:])
-        runs = [_placed(run, study, folder) for run in runs]
-        training = [_training(run, folder, [*prepared, *before_training]) for run in runs]
-        steps += [*data, *_in_arrays(training), *_results(study, runs, folder, prepared)]
+        placed = [_placed(run, study, folder) for run in runs]
+        training = [_training(run, folder, [*prepared, *before_training]) for run in placed]
+        steps += [*data, *_in_arrays(training), *_results(study, placed, folder, prepared)]
+    check_effects(study, runs, steps, folder)
     if repeated := [name for name, count in Counter(_names(steps)).items() if count > 1]:
         raise UserError(f"Two steps would be called {repeated[0]}. Rename an arm, a cell or an evaluation.")
     if is_library:  # Some Pythons hold near copies of a file, which the user cannot take out.
@@ -192,7 +195,9 @@ def _results(
     ]
     files = [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
     command = [*_report_command(study, runs), *(run.settings["run_dir"] for run in runs), *files]
-    if command[0] == "tracking" and any(map(_runs_own_code, runs)):
+    if command[0] != "tracking":  # What was evaluated by hand in the runs' folders is not the study's.
+        command += ["--evaluations", *study.evaluations, TRAINING_PROBE]
+    elif any(map(_runs_own_code, runs)):
         command += ["--trust_code", *([ALLOW_EDITED] if any(map(_allows_edits, runs)) else [])]
     needs = [*(f"{prefix}train-{run.name}" for run in runs), *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]

@@ -18,22 +18,18 @@ from trapezia import console
 from trapezia.data.dataset import Dataset, is_prepared, open_dataset
 from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media.documents import lists_media
-from trapezia.data.sources import Source, read_documents
+from trapezia.data.sources import describe, is_local
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.cache import cache_folder
-from trapezia.eval.corpora import corpus_of
+from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, corpus_of, prepared_folder
+from trapezia.eval.options import SOURCE_FLAGS, book_source, books_of
+from trapezia.eval.probes.options import lambada_source
 from trapezia.eval.results import fingerprint
 from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.inputs import on_hub
 from trapezia.train.study.stamps import Digests, Stamps, values_of
 from trapezia.train.study.steps import Step, flag_value, run_of_command
 
-# Where each command finds the documents that it scores.
-TEXT_FLAGS = {
-    **dict.fromkeys(("eval pg19", "eval corpus", "probe perplexity", "probe state", "probe phase"), "data"),
-    "probe layers": "lambada",
-}
 FILE_FLAGS = ("data", "lambada", "relations")
 
 WINDOW = 128  # So many tokens in a row do not recur by chance.
@@ -51,23 +47,11 @@ _WEIGHTS = np.random.default_rng(0).integers(
 
 @dataclass(frozen=True)
 class Scored:
-    """Local text that is scored as held out, and a prepared set that the model is trained on."""
+    """Text that is scored as held out, and a prepared set that the model is trained on."""
 
     key: str  # the study's setting
-    places: tuple[str, ...]
+    corpus: Corpus
     training: str
-    corpus: str | None = None
-    text_field: str | None = None
-    encoding: str | None = None
-
-    def texts(self) -> Iterator[str]:
-        if is_prepared(self.places[0]):
-            return _validation_texts(open_dataset(self.places[0]))
-        source = Source(self.places, self.text_field, encoding=self.encoding)
-        if self.corpus:
-            flags = {"corpus": self.corpus, "text_field": self.text_field, "encoding": self.encoding}
-            return corpus_of({"data": self.places, **flags}).texts()
-        return iter(()) if lists_media(source) else (document.text for document in read_documents(source))
 
 
 def find_copied_file(steps: Sequence[Step], sources: Digests, folder: StudyFolder) -> str | None:
@@ -95,18 +79,16 @@ def check_documents(steps: Sequence[Step], due: Sequence[Step], folder: StudyFol
     for scored in dict.fromkeys(_scored_by(due, steps, folder)):
         if not is_prepared(scored.training) or is_media_dataset(scored.training):
             continue
-        dataset, first = open_dataset(scored.training), scored.places[0]
-        if is_prepared(first) and (
-            is_media_dataset(first) or open_dataset(first).fingerprint == dataset.fingerprint
-        ):
-            continue  # `prepare` keeps a set's own splits apart.
-        contents = [digest for place in scored.places for digest in stamps.files(place).values()]
-        options = json.dumps([scored.corpus, scored.text_field, scored.encoding])
-        cleared = cache_folder("held-out") / fingerprint([dataset.fingerprint, options, *contents])
-        if contents and cleared.exists():
+        dataset, corpus = open_dataset(scored.training), scored.corpus
+        if not _may_overlap(corpus, dataset):
             continue
-        if found := find_documents(scored.texts(), dataset):
-            cause = f"{dataset.path} has {len(found):,} of the documents of {' '.join(scored.places)}"
+        contents = [digest for place in corpus.source.locations for digest in stamps.files(place).values()]
+        described = json.dumps([corpus.name, describe(corpus.source)])
+        cleared = cache_folder("held-out") / fingerprint([dataset.fingerprint, described, *contents])
+        if cleared.exists():
+            continue
+        if found := find_documents(_texts(corpus, dataset), dataset):
+            cause = f"{dataset.path} has {len(found):,} of the documents of {corpus.place}"
             example = f"the one that begins {next(iter(found.values()))!r}"
             raise UserError(_complaint(scored.key, f"{cause} among its training tokens", example))
         with suppress(OSError):  # It only saves time.
@@ -185,13 +167,51 @@ def _search(
 def _scored_by(due: Sequence[Step], steps: Sequence[Step], folder: StudyFolder) -> Iterator[Scored]:
     trained_on = {run_of_command(step.command): training_sets(step) for step in steps if step.trains}
     for step in due:
-        command = step.command
-        flag = "probe.data" if step.trains else TEXT_FLAGS.get(" ".join(command[:2]))
-        places = tuple(values_of(command, [flag])) if flag else ()
-        if step.held_out and places and not step.is_smoke(folder) and not any(map(on_hub, places)):
-            options = [flag_value(command, f"--{name}") for name in ("corpus", "text_field", "encoding")]
-            for training in trained_on[run_of_command(command)]:
-                yield Scored(_key_of(step), places, training, *options)
+        if step.held_out and not step.is_smoke(folder) and (corpus := _corpus_of(step.command)):
+            for training in trained_on[run_of_command(step.command)]:
+                yield Scored(_key_of(step), corpus, training)
+
+
+def _corpus_of(command: Sequence[str]) -> Corpus | None:
+    """The documents that a command scores, found as it finds them."""
+    flags = {name: flag_value(command, f"--{name}") for name in ("corpus", *SOURCE_FLAGS)}
+    data = {**flags, "data": values_of(command, ["data"])}
+    match list(command[:2]):
+        case ["train", _] if (books := flag_value(command, "--probe.data")) not in (None, "null"):
+            return Corpus(None, book_source([str(books)]))
+        case ["eval", "corpus"]:
+            return corpus_of(data)
+        case ["eval", "pg19"] | ["probe", "perplexity"]:
+            return Corpus(None, books_of(data))
+        case ["probe", "state" | "phase"]:
+            return Corpus(None, books_of(data, "validation"))
+        case ["probe", "layers"] if passages := values_of(command, ["lambada"]):
+            return Corpus(None, lambada_source(passages))
+    return None
+
+
+def _may_overlap(corpus: Corpus, dataset: Dataset) -> bool:
+    """Text on the hub is fetched for this only if the set was prepared from the same repository."""
+    if prepared := prepared_folder(corpus):  # `prepare` keeps a set's own splits apart.
+        return not is_media_dataset(prepared) and open_dataset(prepared).fingerprint != dataset.fingerprint
+    if is_local(corpus.source):
+        return not lists_media(corpus.source)
+    return not set(describe(corpus.source)["locations"]).isdisjoint(
+        dataset.manifest.settings.get("locations", ())
+    )
+
+
+def _texts(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
+    if prepared := prepared_folder(corpus):
+        yield from _validation_texts(open_dataset(prepared))
+    elif corpus.name == VALIDATION_CORPUS:  # It stands for its first documents.
+        room, tokenizer = VALIDATION_TOKENS, dataset.tokenizer()
+        for text in corpus.texts():
+            if (room := room - len(tokenizer.encode(text)) - 1) < 0:
+                return
+            yield text
+    else:
+        yield from corpus.texts()
 
 
 def training_sets(step: Step) -> list[str]:

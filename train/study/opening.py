@@ -45,12 +45,14 @@ def open_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> None
     _check_same_data(folder, stored.get("data", {}), data, study.data)
     inputs = check_inputs(steps, stored.get("inputs", {}), folder)
     _check_held_out_files(steps, due, inputs, folder)
+    if "inputs" not in stored and inputs and is_prepared(folder.data):
+        warn(f"An earlier version began {folder.path}, and kept no digests. Edits show only from now on.")
 
     listed = list(steps)
     if steps[-1].is_smoke(folder):
         rest = [step for step in earlier if not step.is_smoke(folder)]
         listed = list({step.name: step for step in [*steps, *rest]}.values())
-    described = [{key: value for key, value in asdict(step).items() if key != "private"} for step in listed]
+    described = _described(listed)
     DESCRIPTION.write(
         folder.description, {"folder": str(folder.path), "data": data, "inputs": inputs, "steps": described}
     )
@@ -61,6 +63,11 @@ def open_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> None
         write_text(Path(place), text, private=True)
     folder.logs.mkdir(exist_ok=True)
     held_out.check_documents(steps, due, folder)
+
+
+def relist_steps(steps: Sequence[Step], folder: StudyFolder) -> None:
+    """Put the earlier steps back after a refused submission, so that `status` does not wait for new ones."""
+    DESCRIPTION.write(folder.description, DESCRIPTION.read(folder.description) | {"steps": _described(steps)})
 
 
 def check_prepared(folder: StudyFolder) -> None:
@@ -127,6 +134,10 @@ def _has_model(source: str) -> bool:
         return Path(source).expanduser().exists() and locate(source).is_dir()
     except UserError:
         return False
+
+
+def _described(steps: Sequence[Step]) -> list[dict[str, Any]]:
+    return [{key: value for key, value in asdict(step).items() if key != "private"} for step in steps]
 
 
 def _sample(data: StudyData, folder: StudyFolder, *, is_needed: bool) -> tuple[str, ...]:

@@ -34,7 +34,7 @@ def is_sampled(data: StudyData) -> bool:
 def source_of(data: StudyData) -> Source:
     """The sources, less the standard library."""
     locations = tuple(location for location in data.sources if location != STANDARD_LIBRARY)
-    return Source(locations, data.text_field, data.subset, data.split, data.revision)
+    return Source(locations, data.text_field, data.subset, data.split, data.revision, data.encoding)
 
 
 def sample_text(data: StudyData) -> tuple[str, str]:

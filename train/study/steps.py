@@ -18,6 +18,8 @@ from trapezia.train.study.folder import StudyFolder
 RECORD = Format("trapezia.step", 1)
 CONTENT = "content:"  # begins a stamp. Those of version 0.2.0, of sizes and times, are 16 hex digits.
 ALLOW_EDITED = "--allow_edited_mixer"
+# These make no step due: one changes no result, and the other repeats what a report's `needs` say.
+OUTSIDE_KEY = (ALLOW_EDITED, "--evaluations")
 
 State = Literal["waiting", "running", "stopped", "failed", "diverged", "finished"]
 
@@ -71,11 +73,11 @@ class Step:
         return folder.is_data_mark(Path(self.output))
 
     def key(self, folder: StudyFolder) -> str:
-        """Changes with the command and the ranks, but not when the folder moves or an edit is allowed."""
+        """Changes with the command and the ranks, but not when the study's folder moves."""
         words = [word.replace(str(folder.path), "") for word in self.command]
-        if ALLOW_EDITED in words:
-            start = words.index(ALLOW_EDITED)
-            del words[start : start + 1 + self.trains]  # Training's flag has a value.
+        for flag in set(OUTSIDE_KEY).intersection(words):
+            start = words.index(flag)
+            del words[start : start + 1 + len(flag_values(words, flag))]
         return fingerprint([json.dumps([words, self.ranks, self.summary and self.needs])])
 
 

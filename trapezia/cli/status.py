@@ -25,6 +25,8 @@ def run(args: Namespace) -> Result:
 
     folder = folder_of(args.study)
     steps = read_steps(folder)
+    if not steps:
+        return Result({"finished": False, "steps": [], "smoke": []}, ["Nothing has been submitted or run."])
     try:
         jobs = job_states(steps, folder)
     except SlurmError as error:

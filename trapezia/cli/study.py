@@ -66,10 +66,16 @@ def _dry_run(steps: Sequence[Step], site: Site, folder: StudyFolder) -> Result:
 def _submit(study: Study, steps: Sequence[Step], site: Site, folder: StudyFolder) -> Result:
     from trapezia.slurm import client
     from trapezia.slurm.submission import submit
+    from trapezia.train.study.opening import read_steps, relist_steps
 
     client.require("sbatch")
+    earlier = read_steps(folder) if folder.description.is_file() else []
     with opened(study, steps, folder, offline=site.offline):
-        jobs = submit(steps, site, folder)
+        try:
+            jobs = submit(steps, site, folder)
+        except BaseException:
+            relist_steps(earlier, folder)
+            raise
     shown: list[Table | str] = [Table("Submitted", ("step", "job"), list(jobs.items()))]
     follow = f"Follow it with: trapezia status {shlex.quote(str(folder.path))}"
     data = {"out": str(folder.path), "submitted": jobs, "report": steps[-1].output}
