@@ -101,7 +101,7 @@ class Checkpoints:
             step
             for step in (self.run.checkpoint_steps() if self.config.probe.data else [])
             if validates_at(self.config, step)
-            and not any(self.run.evaluation(step).glob("pg19-probe*/result.json"))
+            and not (self.run.evaluation(step) / "pg19-probe" / "result.json").is_file()
         ]
 
     def prune(self) -> None:

@@ -1,11 +1,18 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._pytree import tree_leaves
 
 from support.scan_cases import problem
 from support.tiny_models import random_tokens, tiny_model
 from trapezia.kernels.conformance import random_scan, relative_error
 from trapezia.kernels.contract import zero_state
+from trapezia.kernels.cpu import backend as cpu
 from trapezia.kernels.fused import with_defaults
 
 
@@ -43,6 +50,46 @@ def test_other_mixers_compile_with_no_break(settings):
 @pytest.mark.slow
 def test_inductor_gives_the_same_gradients():
     assert_compiles_to_the_same_gradients("inductor")
+
+
+@pytest.mark.slow
+def test_inductor_hands_the_scan_the_layouts_that_eager_does(monkeypatch):
+    """Triton compiles strides and alignment into its kernels, and the start-up trial runs eagerly."""
+    seen = []
+
+    def noting(kernel):
+        def call(*arguments):
+            tensors = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
+            seen[-1].append([(t.dtype, t.shape, t.stride(), t.data_ptr() % 16) for t in tensors])
+            return kernel(*arguments)
+
+        return call
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(cpu, name, noting(getattr(cpu, name)))
+    torch._dynamo.reset()
+    model, tokens = tiny_model("cpu", n_layers=1), random_tokens(2, 41)
+    for compiled in (False, True):
+        if compiled:
+            model.compile_blocks(fullgraph=True, dynamic=False)
+        seen.append([])
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(tokens[:, :-1], targets=tokens[:, 1:], final_state=False).loss
+        loss.backward()
+    assert len(seen[0]) == 2
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.slow
+def test_the_default_pass_on_cuda_stays_within_its_launches_and_bytes():
+    script = Path(__file__).parents[2] / "benchmarks" / "launches.py"
+    done = subprocess.run([sys.executable, script, "--config=187m"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    counted = json.loads(done.stdout)
+    assert counted["graphs"] == 2  # one forward and one backward, for all the blocks
+    assert counted["parts"]["products"]["launches"] == 12 * 4 * 3 + 4 * 3
+    assert counted["launches"] <= 1100
+    assert counted["gigabytes_outside_products"] <= 90
 
 
 @pytest.mark.slow
