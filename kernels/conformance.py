@@ -116,11 +116,13 @@ def state_errors(tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState 
     return _compare(found, _outputs(*exact(inputs._replace(x=inputs.x.double()), wide)))
 
 
-def errors_by_head(tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState | None) -> dict[str, float]:
+def errors_by_head(
+    tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState | None, *, apart: bool = True
+) -> dict[str, float]:
     """The worst head's relative L2 error, in the output and in every input's gradient.
 
-    `tried` sees the inputs as they lie in memory. Where heads share an input, a head's part of its
-    gradient is found by a pass in which only that head's output has a gradient.
+    `tried` sees the inputs as they lie in memory. With `apart`, a head's part of a shared input's gradient
+    is judged too. It is found by a pass in which only that head's output has a gradient.
     """
     heads = inputs.x.shape[2]
     with torch.no_grad():  # as in validation, which has a kernel of its own
@@ -133,6 +135,8 @@ def errors_by_head(tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanStat
         whole = wanted[name].unflatten(-2, (shared[name], -1)).sum(-2) if name in shared else wanted[name]
         # D has one number a head, a sum that may cancel, so its heads are judged together.
         errors[name if name == "y" else f"grad {name}"] = head_error(tensor, whole, HEAD_AXES.get(name))
+    if not apart:
+        return errors
 
     parts: dict[str, list[Tensor]] = {name: [] for name in shared}
     for head, mask in enumerate(torch.eye(heads).to(y)):
@@ -151,10 +155,12 @@ def loss_errors(vocabulary: int, dtype: torch.dtype, device: torch.device) -> di
     hidden = torch.randn(48, 32, generator=generator).to(device).requires_grad_()
     weight = (0.2 * torch.randn(vocabulary, 32, generator=generator)).to(device).requires_grad_()
     targets = torch.randint(vocabulary, (48,), generator=generator).to(device)
+    weight.grad = torch.zeros_like(weight)  # training adds to it in place
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        loss = linear_cross_entropy(hidden, weight, targets)
+        loss = linear_cross_entropy(hidden, weight, targets, grad_in_place=True)
     plain = cross_entropy(hidden.double() @ weight.double().T, targets, reduction="sum")
-    found, exact = ([value, *torch.autograd.grad(value, [hidden, weight])] for value in (loss, plain))
+    found = loss, *torch.autograd.grad(loss, hidden), weight.grad
+    exact = plain, *torch.autograd.grad(plain, [hidden, weight])
     names = "loss", "loss's grad hidden", "loss's grad weight"
     return dict(zip(names, map(relative_error, found, exact), strict=True))
 

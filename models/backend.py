@@ -92,7 +92,7 @@ def try_candidates(workload: Workload) -> dict[str, Verdict]:
     # A child takes seconds to start, which a CPU's only candidate is not worth.
     isolated = workload.device.type == "cuda" or len(names) > 1
     for name in names:
-        if reason := _unsuited(name, workload) or _inaccuracy(name, workload):
+        if reason := unfit(name, workload):
             verdicts[name] = Verdict(reason)
         else:
             tried = workload if isolated else _cheapened(name, workload)
@@ -136,6 +136,11 @@ def try_backend(backend: str, workload: Workload, *, isolated: bool) -> Verdict:
         return run_isolated(work, workload.device, TRIAL_SECONDS)
     except ChildFailure as failure:
         return Verdict(f"its trial {failure}")
+
+
+def unfit(backend: str, workload: Workload) -> str | None:
+    """Why `auto` would pass a back end over without trying it."""
+    return _unsuited(backend, workload) or _inaccuracy(backend, workload)
 
 
 def obstacle(backend: str, workload: Workload) -> str | None:

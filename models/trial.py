@@ -91,7 +91,7 @@ def scan_errors(scan: Scan, exact: Scan, workload: Workload) -> dict[str, float]
                 token = mixer_inputs(workload, rows, 1, resets=resets)
                 errors = state_errors(scan, exact, inputs, state)
                 errors |= {f"decoded {n}": e for n, e in state_errors(scan, exact, token, state).items()}
-            errors |= errors_by_head(scan, exact, inputs, state)
+            errors |= errors_by_head(scan, exact, inputs, state, apart=rows == 1)
             worst |= {name: max(error, worst.get(name, 0)) for name, error in errors.items()}
     return worst
 

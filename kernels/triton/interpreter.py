@@ -3,6 +3,7 @@
 It is exact in fp32. Its bf16 arithmetic is wrong, so a run in bf16 fails its start-up trial.
 """
 
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -40,4 +41,7 @@ REPLACEMENTS = {
 
 def prepare_interpreter() -> None:
     vars(interpreter).update(REPLACEMENTS)
+    # Half the time would go on tests for overflow, whose results only a debug build looks at.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
     interpreter.InterpretedFunction.__call__ = lambda self, *args, **kwargs: self.rewrite()(*args, **kwargs)

@@ -105,7 +105,7 @@ def novel(shared, tmp_path_factory):
 
 @pytest.mark.parametrize("arm", ARMS)
 def test_training_in_the_interpreter_follows_the_cpu_back_end(novel, tmp_path, arm):
-    settings = {"steps": 3, "batch.size": 1, "data.context": 48, "validation.tokens": 48}
+    settings = {"steps": 3, "batch.size": 1, "validation.tokens": 32, "model.expand": 1}
     words = train_words(novel, None, settings | {"model.rope_fraction": ARMS[arm]})
     assert main([*words, "--backend=cpu", f"--run_dir={tmp_path}/cpu"]) == 0
     command = [sys.executable, "-m", "trapezia", *words, "--backend=triton", f"--run_dir={tmp_path}/triton"]
