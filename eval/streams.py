@@ -146,7 +146,7 @@ def _tokens(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Reader, int]:
         with suppress(OSError):  # A cache that cannot be written only costs memory.
             if not path.is_file():
                 with atomic_file(path) as draft:
-                    np.concatenate([*_documents(texts, tokenizer)]).tofile(draft)
+                    draft.write_bytes(np.concatenate([*_documents(texts, tokenizer)]).data)
             return partial(_read_file, path), path.stat().st_size // ROW_BYTES
     tokens = np.concatenate([*_documents(texts, tokenizer)])
     return partial(_slice, tokens), len(tokens)
@@ -164,4 +164,6 @@ def _slice(tokens: np.ndarray, start: int, count: int) -> np.ndarray:
 
 
 def _read_file(path: Path, start: int, count: int) -> np.ndarray:
-    return np.fromfile(path, TOKEN, 2 * count, offset=start * ROW_BYTES).reshape(-1, 2)
+    with path.open("rb") as file:  # `np.fromfile` would hide a disk's error behind a short array.
+        file.seek(start * ROW_BYTES)
+        return np.frombuffer(file.read(count * ROW_BYTES), TOKEN).reshape(count, 2)

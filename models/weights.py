@@ -4,7 +4,8 @@ import pickle
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from trapezia.errors import UserError, is_transient
+from trapezia.errors import MachineFault, UserError, is_transient
 from trapezia.files import atomic_file
 from trapezia.models.config import ModelConfig
 from trapezia.models.language_model import LanguageModel
@@ -31,10 +32,15 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     if (path := weights_file(folder)) is None:
         raise UserError(f"{folder} holds neither {SAFETENSORS} nor {PICKLED}.")
     try:
-        weights = load_file(path) if path.name == SAFETENSORS else torch.load(path, "cpu", weights_only=True)
+        with _true_errors(path):
+            weights = (
+                load_file(path) if path.name == SAFETENSORS else torch.load(path, "cpu", weights_only=True)
+            )
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} is damaged, or holds more than tensors, which is not loaded.") from error
     except Exception as error:  # each reader has its own errors for a cut or altered file
+        if is_transient(error) or isinstance(error, PermissionError):
+            raise
         cause = str(error).split(". ")[0] or type(error).__name__
         raise UserError(f"{path} is damaged ({cause}). Copy or download it again.") from error
     if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
@@ -48,13 +54,23 @@ def fails_own_checksum(path: Path) -> bool:
         if path.name == PICKLED:  # a zip archive, whose checksums torch writes and never reads
             with zipfile.ZipFile(path) as archive:
                 return any(member.CRC for member in archive.infolist()) and archive.testzip() is not None
-        with safe_open(path, "pt") as file:
+        with _true_errors(path), safe_open(path, "pt") as file:
             stored = (file.metadata() or {}).get(CHECKSUM)
             return stored is not None and stored != _checksum(map(file.get_tensor, sorted(file.keys())))
     except (SafetensorError, zipfile.BadZipFile) as error:
         if is_transient(error):
             raise
         return False  # `read_weights` reads torch's older format, and says what is wrong with the rest
+
+
+@contextmanager
+def _true_errors(path: Path) -> Iterator[None]:
+    """safetensors calls any file that it cannot open missing."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        path.open("rb").close()  # raises the real cause, if it lasts
+        raise MachineFault(f"{path} could not be opened just now. Run the same command again.") from error
 
 
 def _checksum(tensors: Iterable[Tensor]) -> str:

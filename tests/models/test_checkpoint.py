@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import trapezia
 from support.tiny_checkpoints import tiny_run, write_books
 from support.tiny_models import random_tokens, tiny_model
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
 from trapezia.models.checkpoint import read_model, save_model
 from trapezia.runs import RunFolder
 
@@ -136,6 +136,18 @@ def test_weights_that_another_tool_rewrites_lose_their_checksum(tmp_path):
     save_model(tmp_path, model.config, model.state_dict(), with_checksum=True)
     edit_weights(tmp_path, lambda weights: weights[NORM].fill_(2))
     assert (read_model(tmp_path).weights[NORM] == 2).all()
+
+
+@pytest.mark.parametrize("reader", ["load_file", "safe_open"])
+def test_weights_that_fail_to_open_once_are_not_called_damaged(tmp_path, monkeypatch, reader):
+    def fail(*_):
+        raise FileNotFoundError("No such file or directory")  # as safetensors says of any failure to open
+
+    save(tmp_path)
+    monkeypatch.setattr(f"trapezia.models.weights.{reader}", fail)
+    with pytest.raises(UserError, match="could not be opened just now") as error:
+        read_model(tmp_path)
+    assert is_transient(error.value)
 
 
 def test_a_pickle_with_more_than_tensors_is_not_loaded(tmp_path):

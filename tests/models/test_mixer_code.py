@@ -1,15 +1,21 @@
 """A checkpoint is loaded only on the mixer code that it was trained with."""
 
 import importlib
+import json
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from support.own_mixers import working_among_mixers
 from support.tiny_models import tiny_model
 from trapezia.errors import UserError
+from trapezia.eval.results import fingerprint
+from trapezia.eval.subject import describe_model
 from trapezia.models.checkpoint import read_model, save_model
+from trapezia.models.config import added_defaults
 from trapezia.models.own_mixers import mixer_code, mixer_digest
 
 MIXER = "bench.mixer:Mine"
@@ -122,3 +128,19 @@ def test_a_module_that_was_edited_after_the_user_imported_it_must_be_reloaded():
         mixer_digest(MIXER)
     importlib.reload(module)
     assert mixer_digest(MIXER) != before
+
+
+def test_results_are_measured_anew_after_an_edit_to_an_imported_module():
+    before = describe_model(tiny_model(mixer=MIXER), "model", None, None)["fingerprint"]
+    edit("far.py")
+    restart()
+    assert describe_model(tiny_model(mixer=MIXER), "model", None, None)["fingerprint"] != before
+
+
+def test_a_mixer_in_one_file_keeps_the_fingerprint_of_its_stored_results(tmp_path):
+    with working_among_mixers(tmp_path):
+        model = tiny_model(mixer="my_mixers:Gated")
+        config = dict(each for each in asdict(model.config).items() if each not in added_defaults().items())
+        weights = [weight.detach().numpy().tobytes() for weight in model.parameters()]
+        stored = fingerprint([json.dumps(config, sort_keys=True), Path("my_mixers.py").read_text(), *weights])
+        assert describe_model(model, "model", None, None)["fingerprint"] == stored

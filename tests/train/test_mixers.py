@@ -102,7 +102,7 @@ def test_every_evaluator_and_probe_takes_the_flag():
 def test_an_edit_to_it_is_evaluated_anew(cli, trained, books):
     def fingerprint():
         words = "eval", "pg19", trained, "--data", books, "--lengths=128", "--limit=1", "--out=result"
-        assert cli(*words, "--trust_code").status == 0
+        assert cli(*words, "--trust_code", "--allow_edited_mixer").status == 0
         return json.loads(Path("result/result.json").read_text())["model"]["fingerprint"]
 
     before, file = fingerprint(), Path("lab/awkward.py")
