@@ -35,6 +35,7 @@ from trapezia.train.memory import choose_zero_stage, memory_of
 from trapezia.train.metrics import MetricsLog, rewind
 from trapezia.train.provenance import FINISHED, Earlier
 from trapezia.train.schedule import split_batch, tokens_through
+from trapezia.train.shared_backend import agree_within_study
 from trapezia.train.team import Team, environment, joined
 from trapezia.train.tracking import open_task
 from trapezia.train.watchdog import Watchdog, watching
@@ -149,7 +150,7 @@ def _with_speed_settings(config: TrainConfig, team: Team) -> TrainConfig:
 
 def _backend(config: TrainConfig, feed: Feed, earlier: Earlier | None, team: Team) -> Backend:
     try:
-        return hardware.agree_on_backend(config, team, media=feed.recipe is not None)
+        return agree_within_study(config, team, media=feed.recipe is not None)
     except UserError as error:
         # A node whose kernels are unsound is to be left for another, and is no reason to change the run.
         if isinstance(error, MachineFault) or earlier is None or earlier.config.backend != config.backend:

@@ -15,7 +15,7 @@ from trapezia.eval.results import RESULT_FILE, fingerprint
 from trapezia.runs import RunFolder
 from trapezia.train import schema
 from trapezia.train.config import TrainConfig
-from trapezia.train.schedule import warmup_steps
+from trapezia.train.schedule import saves_at, validates_at, warmup_steps
 from trapezia.train.study.config import STREAM_FLAGS, Study, StudyData
 from trapezia.train.study.effects import check_effects
 from trapezia.train.study.folder import StudyFolder
@@ -281,8 +281,24 @@ def _smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: l
             stops=True,
         )
         projected = original.config().steps * len(study.seeds)
-        steps += [save, replace(whole, needs=[save.name], projected_steps=projected)]
+        pauses = {cause: count * len(study.seeds) for cause, count in _pauses(original, run, study).items()}
+        steps += [save, replace(whole, needs=[save.name], projected_steps=projected, projected_pauses=pauses)]
     return [*steps, *_results(study, short, folder, prepared, SMOKE)]
+
+
+def _pauses(real: Run, short: Run, study: Study) -> dict[str, float]:
+    """The real run's scheduled validations, saves and probes, in units of one of the short run's."""
+    config, tokens = real.config(), short.config().validation.tokens
+    periods = config.validation.every, config.checkpoint.every, config.checkpoint.milestone_every
+    events = {config.steps}.union(*(range(every, config.steps, every) for every in periods if every))
+    validations = sum(validates_at(config, step) for step in events)
+    prepared = study.data.validation_tokens if _uses_study_data(real) else None
+    scored = min(config.validation.tokens, prepared or config.validation.tokens)
+    return {
+        "validation": validations * (max(1, scored / tokens) if tokens and not config.task.name else 1),
+        "save": sum(saves_at(config, step) for step in events),
+        "probe": validations * config.probe.books / SMOKE_ITEMS,
+    }
 
 
 def _smoke_suffix(run: Run) -> str:

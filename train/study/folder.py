@@ -41,7 +41,7 @@ class StudyFolder:
     @property
     def variables(self) -> dict[str, str]:
         """For every step. Only a step may replace the study's results, and all runs share a back end."""
-        return {"TRAPEZIA_STUDY": str(self.path), "TRAPEZIA_BACKEND_FILE": str(self.path / "backend.json")}
+        return {"TRAPEZIA_STUDY": str(self.path)}
 
     @property
     def report(self) -> Path:

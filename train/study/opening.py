@@ -10,10 +10,11 @@ from trapezia.data.dataset import is_prepared
 from trapezia.errors import UserError, is_transient
 from trapezia.eval.results import fingerprint
 from trapezia.files import Format, write_text
+from trapezia.models.backend import CANDIDATES
 from trapezia.models.loading import locate
 from trapezia.models.own_mixers import own_mixer
 from trapezia.runs import RunFolder
-from trapezia.train import provenance
+from trapezia.train import provenance, shared_backend
 from trapezia.train.config import TrainConfig
 from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media
 from trapezia.train.initial import with_source_model
@@ -100,14 +101,25 @@ def read_steps(folder: StudyFolder) -> list[Step]:
     return [replace(step, command=[*map(here, step.command)], output=here(step.output)) for step in steps]
 
 
-def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> None:
-    """Refuse now what training would refuse after its wait in the queue."""
+def share_backend(configs: Mapping[RunFolder, TrainConfig], folder: StudyFolder) -> None:
+    """List what the runs ask of the scan. Those that have begun have already chosen for the rest."""
+    shared_backend.list_workloads(folder.path, configs.values())
+    for run, config in configs.items():
+        if config.backend == "auto" and (earlier := provenance.read_earlier(run)):
+            for device, names in CANDIDATES.items():
+                if earlier.config.backend in names:
+                    shared_backend.store_choice(folder.path, device, earlier.config.backend)
+                    return
+
+
+def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> TrainConfig:
+    """Refuse now what training would refuse after its wait in the queue, and settle the run's model."""
     path = Path(config.data.path or "")
     is_own = path.is_relative_to(folder.data) or path.is_relative_to(folder.smoke.data)
     is_unmade = config.task.name or (is_own and not is_prepared(str(config.data.path)))
     config = config if is_unmade else with_room_for_media(config)
     sampler = None if is_unmade else open_sampler(config)
-    earlier = provenance.read_earlier(run)
+    earlier, settled = provenance.read_earlier(run), config
     if earlier or not config.init_from or _has_model(config.init_from):
         settled = with_source_model(config, earlier.config.model if earlier else None)
         if sampler is not None and earlier is None:
@@ -116,7 +128,7 @@ def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> None:
         if settled.model.has_own_mixer:
             own_mixer(settled.model)
     if earlier is None:
-        return
+        return settled
     before = earlier.config.model
     model = provenance.with_sizes_of(config.model, before)
     config = replace(provenance.inherit(config, earlier), model=before if config.init_from else model)
@@ -126,6 +138,7 @@ def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> None:
     except UserError as error:
         cause = str(error).rpartition(". ")[0]  # The advice is for one run, not for a study.
         raise UserError(f"{cause}. Undo the change, delete that folder, or choose another --out.") from error
+    return settled
 
 
 def _has_model(source: str) -> bool:

@@ -1,12 +1,13 @@
 """How far each step has come, and what a smoke test measured."""
 
 import json
+import math
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import mean
 from typing import Any
 
 import psutil
@@ -15,6 +16,8 @@ from trapezia.console import duration
 from trapezia.runs import RunFolder
 from trapezia.tables import Table
 from trapezia.train import provenance
+from trapezia.train.config import load_config
+from trapezia.train.schedule import saves_at, validates_at
 from trapezia.train.study import logs
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.steps import Record, Step, divergences, due_steps, is_finished, read_record
@@ -96,18 +99,33 @@ def status_table(found: Sequence[Standing], folder: StudyFolder) -> Table:
 
 
 def projections(steps: Sequence[Step]) -> list[Projection]:
-    """From the median step of each finished smoke run, which leaves out compiling and saving."""
-    found = []
-    for step in steps:
-        if step.projected_steps and Path(step.output).exists():
-            run = RunFolder(Path(step.output).parent)
-            records, start = run.read_metrics(), provenance.RUN.read(run.provenance)["attempts"][-1]
-            seconds, ranks = median(record["seconds"] for record in records), start["ranks"]
-            rate = median(record["tokens_per_second"] for record in records)
-            memory = max(record["memory_bytes"] for record in records)
-            hours = step.projected_steps * seconds * ranks / 3600
-            found.append(Projection(step.name, ranks, start["device"], rate, memory, hours))
-    return found
+    """From each smoke run that has finished."""
+    return [_projection(step) for step in steps if step.projected_steps and Path(step.output).exists()]
+
+
+def _projection(step: Step) -> Projection:
+    """The whole wall clock: the mean steady step, and each pause as often as the real runs make it."""
+    run = RunFolder(Path(step.output).parent)
+    config, records = load_config(run.config), run.read_metrics()
+    attempts = provenance.RUN.read(run.provenance)["attempts"]
+    starts = {attempt["from_step"] for attempt in attempts}
+
+    def follows_pause(step: int) -> bool:
+        return step - 1 in starts or validates_at(config, step - 1) or saves_at(config, step - 1)
+
+    steady = [record for record in records if not follows_pause(record["step"])] or records
+    stepping = (step.projected_steps or 0) * mean(record["seconds"] for record in steady)
+    counts = dict(step.projected_pauses)
+    if (period := 60 * config.checkpoint.every_minutes) and counts.get("save"):
+        counts["save"] *= math.ceil(stepping / counts["save"] / period)
+    pauses = provenance.FINISHED.read(run.finished).get("pause_seconds", {})
+    seconds = stepping + sum(pause * counts.get(cause, 0) for cause, pause in pauses.items())
+    tokens = (step.projected_steps or 0) * mean(
+        each["tokens_per_second"] * each["seconds"] for each in steady
+    )
+    ranks, device = attempts[-1]["ranks"], attempts[-1]["device"]
+    memory = max(record["memory_bytes"] for record in records)
+    return Projection(step.name, ranks, device, tokens / seconds, memory, seconds * ranks / 3600)
 
 
 def projection_table(found: Sequence[Projection]) -> Table:
@@ -123,9 +141,7 @@ def projection_table(found: Sequence[Projection]) -> Table:
     ]
     unit = "rank-hours" if found[0].device.lower().startswith("cpu") else "GPU-hours"
     total = sum(each.device_hours for each in found)
-    note = (
-        f"At this speed the study trains for {total:,.2f} {unit}, without validation, saves and evaluation."
-    )
+    note = f"At this speed the study trains for {total:,.2f} {unit}. Evaluation comes on top."
     return Table("Smoke test", ("run", "ranks", "tokens/s", "memory a rank", f"projected {unit}"), rows, note)
 
 
@@ -159,7 +175,8 @@ def _training(step: Step) -> dict[str, Any]:
             records.append(json.loads(line))
     if step.stops or not records or step.steps is None:
         return {}
-    last, pace = records[-1], median(record["seconds"] for record in records)
+    steady = [record for record in records if record["step"] > 1] or records  # The first step compiles.
+    last, pace = records[-1], mean(record["seconds"] for record in steady)
     left = pace * (step.steps - last["step"])
     return {"done": last["step"], "total": step.steps, "loss": last["loss"], "seconds_left": left}
 

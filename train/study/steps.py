@@ -39,6 +39,7 @@ class Step:
         summary: It is done again whenever a step that it needs is.
         steps: Optimiser steps, if it trains.
         projected_steps: In a smoke test, the optimiser steps of the runs that it stands for.
+        projected_pauses: How many times as long those runs validate, save and probe as it does once.
         stamps: A digest of each of the user's files and folders that it evaluates, or of the mixer's code.
         held_out: What it scores must not be among its run's training text.
         private: The text of each file that the command names in place of settings that may be secret.
@@ -54,6 +55,7 @@ class Step:
     summary: bool = False
     steps: int | None = None
     projected_steps: int | None = None
+    projected_pauses: Mapping[str, float] = field(default_factory=dict)
     stamps: Mapping[str, str] = field(default_factory=dict)
     held_out: bool = True
     private: Mapping[str, str] = field(default_factory=dict, repr=False)

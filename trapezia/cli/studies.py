@@ -78,11 +78,14 @@ def opened(
     inputs.require_local_files(due, folder)
     if offline:
         inputs.require_staged(inputs.downloads(study.data, due))
-    for command, flags in commands.values():
-        if command == "train":
-            opening.check_run(config_of(flags), RunFolder(Path(flags.run_dir)), folder)
+    runs = {
+        RunFolder(Path(flags.run_dir)): flags for command, flags in commands.values() if command == "train"
+    }
+    configs = {run: opening.check_run(config_of(flags), run, folder) for run, flags in runs.items()}
     with locked(folder.path):
         opening.open_study(study, steps, folder)
+        if any(command == "train" for command, _ in due):
+            opening.share_backend(configs, folder)
         yield
 
 

@@ -177,11 +177,11 @@ def test_a_diverged_run_is_neither_evaluated_nor_trained_again_and_holds_up_noth
     assert states(steps, folder) == ["waiting"] * 3
 
 
-def test_every_step_is_told_of_one_file_for_the_choice_of_back_end(folder):
+def test_every_step_is_told_which_study_it_belongs_to(folder):
     steps = [scripted(folder, name) for name in "ab"]
     run_here(steps, folder)
-    told = {attempts_of(step)[0]["TRAPEZIA_BACKEND_FILE"] for step in steps}
-    assert told == {str(folder.path / "backend.json")}
+    told = {attempts_of(step)[0]["TRAPEZIA_STUDY"] for step in steps}
+    assert told == {str(folder.path)}
 
 
 def test_steps_end_with_a_study_that_is_killed_outright_and_it_continues(folder):

@@ -15,7 +15,7 @@ from trapezia.errors import UserError
 from trapezia.files import write_text
 from trapezia.runs import RunFolder
 from trapezia.train import provenance
-from trapezia.train.corpus import open_sampler, with_vocabulary
+from trapezia.train.corpus import feed_of, open_sampler, with_vocabulary
 from trapezia.train.study.commands import steps_of
 from trapezia.train.study.config import StudyData, load_study
 from trapezia.train.study.folder import StudyFolder
@@ -46,7 +46,9 @@ def pretend_trained(folder, study, steps, suffix=""):
     run = runs_of(study)[0]
     target, sampler = RunFolder(folder.runs / f"{run.place}{suffix}"), open_sampler(run.config())
     config = with_vocabulary(run.config(), sampler.vocab_size)
-    provenance.record_attempt(target, config, sampler.fingerprint, None, {"ranks": 16, "device": "H100"})
+    provenance.record_attempt(
+        target, config, feed_of(sampler), None, {"from_step": 0, "ranks": 16, "device": "H100"}
+    )
     records = [
         {"step": step, "loss": 9 - step / 10, "seconds": 60 if step == 1 else 2, "tokens_per_second": 256}
         for step in range(1, steps + 1)
@@ -199,16 +201,22 @@ def test_status_shows_progress_loss_and_time_left(cli, folder, dataset):
     assert "holds no study" in cli("status", dataset).error
 
 
-def test_the_smoke_test_projects_from_the_median_step(cli, folder, dataset):
+def test_the_smoke_test_projects_the_steps_and_every_pause(cli, folder, dataset):
     settings = {"train.data.path": dataset, "train.steps": 9000, "seeds": [1, 2]}
+    settings |= {"train.validation": {"every": 1000, "tokens": 2048}, "train.checkpoint.every": 4500}
+    settings |= {"train.checkpoint.every_minutes": 60}
     open_study(folder, settings)
     study = open_study(folder, settings, smoke_only=True)
-    pretend_trained(folder.smoke, study, 50, f"-{runs_of(study)[0].digest}").finished.touch()
+    run = pretend_trained(folder.smoke, study, 50, f"-{runs_of(study)[0].digest}")
+    provenance.FINISHED.write(run.finished, {"pause_seconds": {"validation": 25, "save": 150}})
 
     status = cli("status", folder.path, "--json").json
-    assert [each["device_hours"] for each in status["smoke"]] == [2 * 9000 * 2 * 16 / 3600]
+    # A seed validates 9 times on 4 steps' tokens. Each half takes 2.5 hours, and so has three saves.
+    seconds = 9000 * 2 + 9 * 4 * 25 + 6 * 150
+    assert [each["device_hours"] for each in status["smoke"]] == [2 * seconds * 16 / 3600]
+    assert status["smoke"][0]["tokens_per_second"] == pytest.approx(9000 * 512 / seconds)
     assert status["steps"][-1]["name"] == "report"
-    assert "160.00 GPU-hours" in cli("status", folder.path).out
+    assert "176.00 GPU-hours" in cli("status", folder.path).out
 
     open_study(folder, settings | {"train.batch.micro": 1}, smoke_only=True)
     assert cli("status", folder.path, "--json").json["smoke"] == []
