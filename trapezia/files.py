@@ -1,15 +1,43 @@
 """Files that appear whole or not at all, and versioned JSON."""
 
+import glob
 import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
+
+
+def glob_paths(pattern: str, folder: Path = Path()) -> list[Path]:
+    """As `glob.glob(recursive=True)`, sorted, but a failing disk is an error and not a shorter list."""
+    found = [folder]
+    for part in Path(pattern).parts:
+        found = [match for parent in found for match in _matches(parent, part)]
+    if Path(pattern).name == "**":
+        found += [entry for parent in found for entry in _matches(parent, "*")]
+    return sorted({path for path in found if not pattern.endswith("/") or path.is_dir()} - {folder})
+
+
+def _matches(folder: Path, part: str) -> list[Path]:
+    """The entries that one part of a pattern matches. For `**`, the folder and all folders within it."""
+    try:
+        if not glob.has_magic(part):
+            (folder / part).lstat()
+            return [folder / part]
+        shown = [path for path in folder.iterdir() if part.startswith(".") or not path.name.startswith(".")]
+    except OSError as error:
+        if is_transient(error):
+            raise
+        return []
+    if part == "**":
+        return [folder, *(match for path in shown for match in _matches(path, part))]
+    return [path for path in shown if fnmatchcase(path.name, part)]
 
 
 def sync(path: Path) -> None:

@@ -1,7 +1,11 @@
+import errno
+import glob
+from pathlib import Path
+
 import pytest
 
 from trapezia.errors import UserError, require
-from trapezia.files import Format, atomic_file, read_json
+from trapezia.files import Format, atomic_file, glob_paths, read_json, write_text
 from trapezia.runs import RunFolder
 
 
@@ -42,3 +46,39 @@ def test_metrics_lose_a_torn_last_line_and_name_a_damaged_one(tmp_path):
 def test_a_missing_package_names_its_extra():
     with pytest.raises(UserError, match=r"pip install '.\[hf\]'"):
         require("a_package_that_is_not_there", "hf")
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "*",
+        "*/",
+        "**",
+        "a/**",
+        "**/*.txt",
+        "*/b/*",
+        "*/1.txt",
+        ".*",
+        "a/[12].tx?",
+        "**/.h/*",
+        "a/../*",
+        "no/*",
+        "no",
+    ],
+)
+def test_a_glob_matches_what_python_s_does(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    for name in ("0.txt", ".hidden.txt", "a/1.txt", "a/2.csv", "a/b/3.txt", "a/.h/4.txt"):
+        write_text(Path(name), "")
+    Path("link").symlink_to("a")
+    for whole in (pattern, f"{tmp_path}/{pattern}"):
+        assert glob_paths(whole) == sorted(map(Path, glob.glob(whole, recursive=True)))  # noqa: PTH207
+
+
+def test_a_glob_does_not_leave_out_a_folder_that_failed(tmp_path, monkeypatch):
+    def fail(path):
+        raise OSError(errno.ESHUTDOWN, "evicted")
+
+    monkeypatch.setattr(Path, "iterdir", fail)
+    with pytest.raises(OSError, match="evicted"):
+        glob_paths("*.txt", tmp_path)

@@ -93,7 +93,7 @@ def test_staged_data_needs_no_network(cli, hub, tmp_path, monkeypatch, command):
         ("eval corpus run --corpus triviaqa", ["mandarjoshi/trivia_qa rc validation"]),
         ("eval pg19 run --data lab/pg19", ["lab/pg19 test"]),
         ("eval pg19 run --data lab/pg19 --split train", ["lab/pg19 train"]),
-        ("eval pg19 run --data lab/novels", ["lab/novels"]),
+        ("eval pg19 run --data lab/novels", ["lab/novels held-out"]),
         ("eval corpus run --corpus triviaqa --data lab/copy", ["lab/copy rc validation"]),
         ("eval corpus run --data fineweb-edu", ["fineweb-edu (its first tokens)"]),
         ("eval longbench run --data .", ["LongBench's prompts"]),
