@@ -82,6 +82,8 @@ class Engine:
             raise UserError(f"DeepSpeed refuses deepspeed.settings: {cause}") from error
         # DeepSpeed's own group would give up after 10 minutes, whatever the run's time-out.
         self.inner.data_parallel_group.set_timeout(config.deepspeed.collective_timeout)
+        if self.stage < 3:
+            self._create_moments()
         self._gradients: GradientBuffer | None = None
         if self.stage == 0:
             self.inner.enable_backward_allreduce = False
@@ -186,16 +188,22 @@ class Engine:
         if loaded is None:
             raise RuntimeError(f"DeepSpeed loaded nothing from {checkpoint / STATE}.")
 
+    def _create_moments(self) -> None:
+        """AdamW would wait for its first update, and the second step would then need more memory."""
+        adamw = self.inner.basic_optimizer
+        for group in adamw.param_groups:
+            for held in filter(lambda weight: weight.requires_grad, group["params"]):
+                moments = {kind: torch.zeros_like(held) for kind in MOMENTS}
+                adamw.state[held] = {"step": torch.zeros((), device=held.device), **moments}
+
     @torch.no_grad()
     def _restore(self, saved: SavedState) -> None:
         self.model.load_state_dict(saved.weights)
         if self.stage > 0:
             self.inner.optimizer.refresh_fp32_params()
         adamw = self.inner.basic_optimizer
-        for group in adamw.param_groups:
-            for held in filter(lambda weight: weight.requires_grad, group["params"]):
-                adamw.state[held] = {kind: torch.zeros_like(held) for kind in MOMENTS}
-                adamw.state[held]["step"] = torch.tensor(saved.updates, device=held.device)
+        for state in adamw.state.values():
+            state["step"].fill_(saved.updates)
         for name, weight in self.model.named_parameters():
             # The optimiser holds each weight whole, or under ZeRO one stretch of a group's weights.
             held, here, there = weight, slice(None), slice(None)
