@@ -99,7 +99,7 @@ class CheckedFile:
         if found.sha256 != self._sha256:
             return f"{self.path} has been altered: its checksum is not the manifest's."
         self._table = found.table
-        if cache and not np.array_equal(self.stored_table(), self._table):
+        if cache and ((stored := self.stored_table()) is None or (stored != self._table).any()):
             with suppress(OSError):
                 found.save(cache_folder())
         return None

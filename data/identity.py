@@ -1,6 +1,5 @@
 """What a source holds, as a digest for each file. A hub data set is identified by its commit."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -29,7 +28,7 @@ def source_identity(source: Source, with_media: bool = False) -> dict[str, str]:
     if is_local(source):
         files = list_quietly(source)
         return media_identity(source, files) if with_media or lists_media(source) else files_identity(files)
-    identity = {}
+    identity: dict[str, str] = {}
     for location in source.locations:
         split = hub_split(source, location)
         if split is None:
@@ -112,8 +111,9 @@ def _is_readable(part: MediaPart) -> bool:
     """If not, whatever decodes it says why."""
     try:
         part.check_file()
-    except UserError as error:
+        part.path.open("rb").close()
+    except (UserError, OSError) as error:
         if is_transient(error):
             raise
         return False
-    return os.access(part.path, os.R_OK)
+    return True

@@ -93,7 +93,7 @@ def finish_dataset(
     # A model gets a projection for each kind with features, and one that no token trains would stay random.
     has_pictures, has_sounds = index["pictures"].any(), index["sounds"].any()
     with atomic_file(out / INDEX) as draft:
-        index.tofile(draft)
+        draft.write_bytes(index.tobytes())
     tokenizer.save(out)
     codec.recipe.save(out)
     manifest = MediaManifest(

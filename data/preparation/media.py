@@ -79,7 +79,8 @@ class MediaPreparation:
                 "bos_id": tokenizer.bos_id if request.bos else None,
                 **join.counts,
             }
-            index, validation = np.fromfile(out / WORK / INDEX, INDEX_ROW), origin.pop("validation_documents")
+            index = np.frombuffer((out / WORK / INDEX).read_bytes(), INDEX_ROW)
+            validation = origin.pop("validation_documents")
             finish_dataset(out, shards, index, self.codec, tokenizer, validation, origin)
 
     def _begin_join(self) -> Join:
@@ -106,7 +107,7 @@ class MediaPreparation:
                 edits.append(Edit(shard.path, shard.size, shard.sha256, kept, counts))
             first += shard.documents
         with atomic_file(out / WORK / INDEX) as draft:
-            np.concatenate([index[held], index[is_kept]]).tofile(draft)
+            draft.write_bytes(index[held].tobytes() + index[is_kept].tobytes())
         write_identity(out, self.found.digests)
         counts = {
             "validation_documents": len(held),

@@ -33,7 +33,7 @@ def gather(plans: Sequence[MediaShardPlan]) -> tuple[list[MediaShard], np.ndarra
             progress = read_progress(plan)
             if not progress.is_complete or plan.path.stat().st_size != progress.size:
                 raise UserError(f"{plan.path} was altered since it was saved. Delete it, and run this again.")
-            ledgers.append(np.concatenate(list(read_ledger(plan, progress.records))))
+            ledgers.append(read_ledger(plan, progress.records))
         if documents := int(np.count_nonzero(ledgers[-1]["kind"] == Kind.END)):
             shards.append(
                 MediaShard(plan.path.name, progress.tokens, progress.sha256, documents, progress.size)

@@ -5,6 +5,7 @@ from its start, so a copy of it is cut in the same places.
 """
 
 import hashlib
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from trapezia.stopping import StopRequest
 DIGEST = np.dtype("<u8")
 
 
-class TokenFile:
+class TokenFile(ABC):
     """A shard as far as it is made, or an adopted file."""
 
     path: Path
@@ -30,13 +31,13 @@ class TokenFile:
     version: str  # changes when its tokens do
     is_mid_document: bool = False
 
+    @abstractmethod
     def document_ends(self) -> Callable[[int, np.ndarray], np.ndarray]:
         """A function of a block's position and ids, which gives the ends of the documents in that block."""
-        raise NotImplementedError
 
+    @abstractmethod
     def accept(self, checksums: Checksums) -> None:
-        """Called once the file is read."""
-        raise NotImplementedError
+        """Called once the file is read. May refuse it."""
 
 
 class Passages(NamedTuple):
@@ -82,12 +83,12 @@ class Scanner:
             limit = position + len(ids)
             for end in (*ends_in(position, ids).tolist(), file.tokens):
                 while (edge := min(end, edges[-1] + self.longest)) <= limit and edge > edges[-1]:
-                    digest.update(ids[max(0, edges[-1] - position) : edge - position])
+                    digest.update(ids[max(0, edges[-1] - position) : edge - position].data)
                     digests += digest.digest()[: DIGEST.itemsize]
                     is_last.append(edge == end)
                     edges.append(edge)
                     digest = hashlib.sha256()
-            digest.update(ids[max(0, edges[-1] - position) :])
+            digest.update(ids[max(0, edges[-1] - position) :].data)
             position = limit
             on_read(len(block))
         file.accept(checksums)

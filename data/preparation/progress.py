@@ -1,6 +1,5 @@
 """How far a shard has come. Beside its tokens it keeps a ledger, with a row for each record read."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -56,12 +55,12 @@ def write_progress(shard: ShardPlan, progress: ShardProgress) -> None:
     PROGRESS_FORMAT.write(shard.work / "progress.json", asdict(progress))
 
 
-def read_ledger(shard: ShardPlan, records: int, rows_at_once: int = 1 << 18) -> Iterator[np.ndarray]:
-    for start in range(0, records, rows_at_once):
-        count = min(rows_at_once, records - start)
-        yield np.fromfile(
-            ledger_path(shard), shard.ledger_row, count, offset=start * shard.ledger_row.itemsize
-        )
+def read_ledger(shard: ShardPlan, records: int) -> np.ndarray:
+    """`np.fromfile` would give fewer rows, and no error, on a failing disk."""
+    if not records:
+        return np.empty(0, shard.ledger_row)
+    with ledger_path(shard).open("rb") as file:
+        return np.frombuffer(file.read(records * shard.ledger_row.itemsize), shard.ledger_row)
 
 
 def _holds(file: Path, size: int) -> bool:

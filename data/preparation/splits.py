@@ -126,7 +126,7 @@ def choose_splits(
         splitter.hold(source, window, max(owed, goal >= SHORTEST_PASSAGE * len(sources)))
     # In the digests' order, any beginning of the split is a fair sample too.
     picks = sorted(splitter.picks, key=lambda pick: pick.digest) if is_spread else splitter.picks
-    take = cache(splitter.take)
+    take: Callable[..., Training] = cache(splitter.take)
     shares = _share_out(request.max_tokens, sources, lambda source, tokens: take(source, tokens).tokens)
     training = list(map(take, sources, shares))
     _check_training(request, sources, training, out)

@@ -35,9 +35,7 @@ class ShardFile(TokenFile):
             self.is_mid_document = bool(self.ledger()["kind"][-1] == Kind.CONTINUED)
 
     def ledger(self) -> np.ndarray:
-        return np.concatenate(
-            [np.empty(0, self.shard.ledger_row), *read_ledger(self.shard, self.progress.records)]
-        )
+        return read_ledger(self.shard, self.progress.records)
 
     def document_ends(self) -> Callable[[int, np.ndarray], np.ndarray]:
         rows = self.ledger()

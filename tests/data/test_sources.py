@@ -1,11 +1,14 @@
 import bz2
 import csv
+import errno
+import glob
 import gzip
 import io
 import json
 import lzma
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import pyarrow
 import pyarrow.feather
@@ -303,6 +306,35 @@ def test_a_folder_is_read_in_order_without_what_is_not_data(tmp_path, capsys):
     assert texts_of(tmp_path) == ["a.md", "b/1.TXT", "b/2.txt", "b.txt"]
     assert "left out (1 .py)" in capsys.readouterr().err
     assert texts_of(tmp_path / "*.py") == ["code.py"]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["**", "**/*.txt", "*/*", "b/**/?.txt", "[ab]*.txt", ".*/x*", "b/../*.txt", "l*/**"]
+)
+def test_a_pattern_names_the_files_that_pythons_glob_does(tmp_path, monkeypatch, pattern):
+    for name in "a.txt", "b/1.txt", "b/c/2.txt", "b/c/.3.txt", "b/c/4.md", ".git/x.txt", "../far/5.txt":
+        saved(tmp_path / "[1]", name, name)
+    monkeypatch.chdir(tmp_path / "[1]")
+    Path("link").symlink_to("../far")
+    found = [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+    if pattern == "*/*":
+        found += Path("b/c").glob("[!.]*")
+    assert sorted(texts_of(pattern)) == sorted(path.read_text() for path in found if path.is_file())
+
+
+def test_a_pattern_loses_no_file_to_a_failing_disk(tmp_path, monkeypatch):
+    for name in "a/1.txt", "b/2.txt":
+        saved(tmp_path, name, name)
+    iterdir = Path.iterdir
+
+    def failing(folder):
+        if folder.name == "b":
+            raise OSError(errno.EIO, "Input/output error")
+        return iterdir(folder)
+
+    monkeypatch.setattr(Path, "iterdir", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        texts_of(tmp_path / "*/*.txt")
 
 
 def test_rows_that_datasets_has_cached_are_not_read_again(tmp_path):
