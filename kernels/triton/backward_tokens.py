@@ -20,7 +20,7 @@ from trapezia.kernels.triton.tables import BLOCK, load_frequencies, load_last_re
 from trapezia.kernels.triton.views import load_halves, load_tokens, place, scratch, segment_end
 
 CHANNELS = tl.constexpr(32)  # rows of a state in registers at once
-SHARED_VALUES = tl.constexpr(4096)  # of a weight's shares, in registers at once
+SHARED_VALUES = tl.constexpr(2048)  # of a weight's shares, in registers at once
 
 
 class TokenGradients(NamedTuple):
