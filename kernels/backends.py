@@ -1,6 +1,7 @@
 """The back ends' names, and why one cannot run."""
 
 import importlib.util
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,6 +10,9 @@ from trapezia.kernels import upstream
 from trapezia.kernels.contract import ScanShape
 from trapezia.kernels.cpu import limits as cpu_limits
 from trapezia.kernels.triton import limits as triton_limits
+
+if TYPE_CHECKING:
+    from trapezia.kernels.triton.assembler import Assembler
 
 BACKENDS = ("reference", "chunked", "cpu", "triton", "mamba_ssm")
 FUSED = ("cpu", "triton", "mamba_ssm")
@@ -37,3 +41,15 @@ def unsupported(backend: str, shape: ScanShape, dtype: torch.dtype, device: torc
     if backend == "triton":
         return triton_limits.unsupported(shape, dtype, device)
     return upstream.unsupported(shape, dtype, device) if backend == "mamba_ssm" else None
+
+
+def assembler_for(device: torch.device) -> "Assembler | None":
+    """The ptxas with which Triton compiles for this device, if it does."""
+    if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:
+        return None
+    if importlib.util.find_spec("triton") is None:
+        return None
+    from trapezia.kernels.triton.assembler import find_assembler
+
+    major, minor = torch.cuda.get_device_capability(device)
+    return find_assembler(10 * major + minor)

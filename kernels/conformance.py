@@ -128,7 +128,8 @@ def errors_by_head(
     with torch.no_grad():  # as in validation, which has a kernel of its own
         y, _ = tried(inputs, state)
     grad_y = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y)
-    wanted, found = _exact_by_head(exact, inputs, state, grad_y), _differentiate(tried, inputs, state, grad_y)
+    found = _differentiate(tried, inputs, state, grad_y)
+    wanted = _exact_results(exact, inputs, state, grad_y, SHARED_BY_HEADS if apart else ())
     errors = {"y without gradients": head_error(y, wanted["y"], HEAD_AXES["y"])}
     shared = {name: found[name].shape[-2] for name in SHARED_BY_HEADS if name in found}  # by their groups
     for name, tensor in found.items():
@@ -231,17 +232,17 @@ def _differentiate(
     return {"y": y.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
-def _exact_by_head(
-    exact: Scan, inputs: ScanInputs, state: ScanState | None, grad_y: Tensor
+def _exact_results(
+    exact: Scan, inputs: ScanInputs, state: ScanState | None, grad_y: Tensor, copied: tuple[str, ...]
 ) -> dict[str, Tensor]:
-    """In float64, with a copy of each shared input for each head. A row at a time, to save memory."""
+    """In float64, with a copy of the `copied` inputs for each head. A row at a time, to save memory."""
     heads, rows = inputs.x.shape[2], []
     for row in (slice(index, index + 1) for index in range(len(grad_y))):
         own = {}
         for name, tensor in inputs._asdict().items():
             if tensor is not None:
                 tensor = tensor if name in WEIGHTS else tensor[row]
-                if name in SHARED_BY_HEADS:
+                if name in copied:
                     tensor = tensor.repeat_interleave(heads // tensor.shape[-2], -2)
                 own[name] = tensor.double() if tensor.is_floating_point() else tensor
         carried = state and ScanState._make(part[row].double() for part in state)

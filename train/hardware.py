@@ -11,8 +11,9 @@ from typing import cast
 
 import torch
 
+from trapezia.console import warn
 from trapezia.errors import MachineFault, UserError
-from trapezia.kernels.backends import FUSED
+from trapezia.kernels.backends import FUSED, assembler_for
 from trapezia.kernels.linear import matmul
 from trapezia.models.backend import DTYPES, check_named, fastest, fault_of_named, try_candidates
 from trapezia.models.loading import default_device
@@ -61,6 +62,8 @@ def choose_precision(requested: Precision, device: torch.device) -> Precision:
 def agree_on_backend(config: TrainConfig, team: Team, *, media: bool = False) -> Backend:
     """One back end for all ranks, which has passed a trial on each of their devices."""
     workload, host = training_workload(config, team, media=media), socket.gethostname()
+    if config.backend in ("auto", *FUSED) and (assembler := assembler_for(team.device)) and assembler.problem:
+        warn(assembler.problem)
     if config.backend != "auto":
         with team.together():
             check_named(config.backend, workload)

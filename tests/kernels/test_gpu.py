@@ -1,52 +1,96 @@
-"""The Triton kernels on a real GPU. scripts/gpu_check.sh runs this with no pytest plugins."""
+"""The Triton kernels on a real GPU. scripts/gpu_check.sh runs this with no pytest plugins.
+
+Its rehearsal runs the tests of the real model tiny, on the cpu back end, and skips those marked `gpu`.
+"""
+
+import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 from support.scan_cases import CASES, assert_conforms
 from support.triton_cases import DECODING, assert_decodes
-from trapezia.kernels.conformance import TOLERANCE, Problem, random_scan, relative_error
+from trapezia.kernels.conformance import (
+    TOLERANCE,
+    Problem,
+    errors_by_head,
+    head_error,
+    random_scan,
+    relative_error,
+)
 from trapezia.kernels.contract import ScanShape
 from trapezia.kernels.scan import scan
+from trapezia.models.backend import scan_for
+from trapezia.models.diagnosis import PAPER_MODELS
+from trapezia.models.initialise import build_model
+from trapezia.models.trial import Workload, judge, mixer_inputs, scan_errors, training_pass, with_few_heads
 
-pytestmark = pytest.mark.gpu
+REHEARSAL = os.environ.get("TRAPEZIA_REHEARSAL") == "1"
+DEVICE, BACKEND, REPEATS = ("cpu", "cpu", 2) if REHEARSAL else ("cuda", "triton", 200)
+rehearsed = (lambda test: test) if REHEARSAL else pytest.mark.gpu
 
-DEVICE = "cuda"
+
+def micro_batch(model, resets=False):
+    workload = Workload(PAPER_MODELS[model], torch.device(DEVICE), torch.bfloat16, 8, 2048, resets)
+    return replace(with_few_heads(workload, 2), length=20, checked_length=20) if REHEARSAL else workload
 
 
 def paper_layer(batch, length, rank, pairs=32, heads=24, **options):
     return Problem(ScanShape(batch, length, heads, 64, 128, 1, rank, pairs), torch.bfloat16, **options)
 
 
-def output_and_gradients(backend, inputs):
-    leaves = {n: t.detach().requires_grad_() for n, t in inputs._asdict().items() if t is not None}
-    y, _ = scan(inputs._replace(**leaves), backend=backend)
-    torch.manual_seed(0)
-    return y.detach(), *torch.autograd.grad(y, list(leaves.values()), torch.randn_like(y))
+@rehearsed
+@pytest.mark.parametrize("resets", [False, True], ids=["whole", "resets"])
+@pytest.mark.parametrize("model", PAPER_MODELS)
+def test_the_real_layer_matches_chunked_by_head_and_gives_the_same_bits(model, resets):
+    work = micro_batch(model, resets)
+    tried, exact = (scan_for(work.config, backend) for backend in (BACKEND, "chunked"))
+    for rows in {work.batch, 1}:  # a single row is cut into spans
+        inputs = mixer_inputs(work, rows, work.length, resets=resets)
+        verdict = judge(errors_by_head(tried, exact, inputs, None, apart=rows == 1), work.dtype)
+        print(f"{model}, {rows} × {work.length}, resets {resets}: largest error", *verdict.worst)
+        assert verdict.fault is None
+        again = training_pass(tried, replace(work, batch=rows))
+        first = again()
+        assert all(all(map(torch.equal, first, again())) for _ in range(REPEATS))
 
 
-@pytest.mark.parametrize("pairs", [32, 0])
-@pytest.mark.parametrize("rank", [4, 1])
-def test_the_papers_layer_matches_the_reference(rank, pairs):
-    assert_conforms("triton", paper_layer(1, 600, rank, pairs, initial_state=True), DEVICE)
+@rehearsed
+@pytest.mark.parametrize("model", PAPER_MODELS)
+def test_the_mixer_matches_the_reference_from_a_state(model):
+    work = replace(micro_batch(model), batch=2, carried_state=True)
+    scans = (scan_for(work.config, backend) for backend in (BACKEND, "reference"))
+    assert judge(scan_errors(*scans, work), work.dtype).fault is None
 
 
-@pytest.mark.parametrize("rank", [4, 1])
-def test_a_full_gpu_matches_chunked_and_repeats_bit_for_bit(rank):
-    inputs, _ = random_scan(paper_layer(8, 1024, rank), DEVICE)
-    found = output_and_gradients("triton", inputs)
-    for _ in range(3):
-        assert all(map(torch.equal, found, output_and_gradients("triton", inputs)))
-    for tensor, wanted in zip(found, output_and_gradients("chunked", inputs), strict=True):
-        assert relative_error(tensor, wanted.double()) <= TOLERANCE[torch.bfloat16]
+@rehearsed
+def test_a_training_pass_gives_the_gradients_of_plain_autograd():
+    """With the head's and the embedding's gradients added in place, against fp32 on `chunked`."""
+    work = micro_batch("MIMO rotary")
+    config = replace(work.config, n_layers=2, vocab_size=work.config.vocab_size or 64)
+    ids = torch.randint(64, (2, work.length + 1), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    fused, plain = (build_model(config, 0, backend).to(DEVICE) for backend in (BACKEND, "chunked"))
+    for weight in fused.parameters():
+        weight.grad = torch.zeros_like(weight)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        loss = fused(ids[:, :-1], targets=ids[:, 1:], final_state=False, grads_in_place=True).loss
+    wanted = plain(ids[:, :-1], targets=ids[:, 1:]).loss
+    (loss + wanted).backward()
+    assert loss.item() == pytest.approx(wanted.item(), rel=2e-3)
+    for (name, found), exact in zip(fused.named_parameters(), plain.parameters(), strict=True):
+        # Here every product of two layers is rounded, and not only the scan's.
+        assert head_error(found.grad, exact.grad, None) <= 3 * TOLERANCE[torch.bfloat16], name
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("head_dim", "d_state", "rank"), [(128, 128, 1), (64, 256, 4), (64, 128, 8)])
 def test_the_largest_shapes_match_the_reference(head_dim, d_state, rank):
     shape = ScanShape(1, 275, 2, head_dim, d_state, 1, rank, d_state // 4)
     assert_conforms("triton", Problem(shape, torch.bfloat16, initial_state=True), DEVICE)
 
 
+@pytest.mark.gpu
 def test_the_phase_does_not_drift_over_64k_tokens():
     inputs, _ = random_scan(paper_layer(1, 65536, 1, heads=2), DEVICE)
     (y, final), (wanted_y, wanted) = (scan(inputs, backend=backend) for backend in ("triton", "chunked"))
@@ -54,6 +98,7 @@ def test_the_phase_does_not_drift_over_64k_tokens():
     assert ((final.phase - wanted.phase) / 2).sin().abs().max() < 1e-4
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("columns", [128256, 7])
 def test_the_loss_kernel(columns, dtype):
@@ -69,11 +114,13 @@ def test_the_loss_kernel(columns, dtype):
     assert relative_error(logits, gradient) <= TOLERANCE[dtype]
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", DECODING)
 def test_decodes_a_token(name):
     assert_decodes(DECODING[name], DEVICE)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_float64_reference(name):
     assert_conforms("triton", CASES[name], DEVICE)

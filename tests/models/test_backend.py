@@ -20,8 +20,8 @@ from trapezia.kernels import fused, upstream
 from trapezia.kernels.conformance import random_scan
 from trapezia.kernels.isolation import run_isolated
 from trapezia.kernels.scan import scan
-from trapezia.models import backend
-from trapezia.models.backend import backend_for, fastest, obstacle, scan_for
+from trapezia.models import backend, diagnosis
+from trapezia.models.backend import backend_for, fastest, obstacle, scan_for, try_backend
 from trapezia.models.config import ModelConfig
 from trapezia.models.trial import SHORT, Verdict, Workload, try_scan
 from trapezia.ranks import Ranks
@@ -36,9 +36,9 @@ WORKLOAD = Workload(TINY.model, CPU, torch.float32, batch=2, checked_length=SHOR
 
 @pytest.fixture(autouse=True)
 def nothing_remembered():
-    backend.try_backend.cache_clear(), backend_for.cache_clear()
+    try_backend.cache_clear(), backend_for.cache_clear()
     yield
-    backend.try_backend.cache_clear(), backend_for.cache_clear()
+    try_backend.cache_clear(), backend_for.cache_clear()
 
 
 @pytest.fixture
@@ -237,3 +237,19 @@ def test_doctor_fails_on_a_wrong_kernel(cli, faulty_cpu_kernels):
     outcome = cli("doctor", "--device", "cpu", "--length", "2")
     assert outcome.status == 1
     assert "wrong" in outcome.out and "Do not train with it" in outcome.out
+
+
+def test_doctor_and_a_run_report_the_assembler_of_a_hopper_gpu(cli, capfd, monkeypatch):
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    monkeypatch.setattr("trapezia.models.loading.resolve_device", lambda _: CUDA)
+    for module in (backend, diagnosis):
+        monkeypatch.setattr(module, "try_backend", lambda *_, **__: Verdict(errors={"y": 0.0}))
+    report = cli("doctor", "--json").json
+    assert report["assembler"]["version"].startswith("12.8")
+    assert "has miscompiled" in report["assembler"]["problem"]
+    assert ("triton", "ok") in {(found["kernel"], found["verdict"]) for found in report["kernels"]}
+    assert agree_on_backend(load_config("187m", {"precision": "bf16"}), Team(Ranks(), CUDA)) == "triton"
+    assert "warning: ptxas 12.8" in capfd.readouterr().err

@@ -38,7 +38,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     import torch
 
-    from trapezia.kernels.backends import FUSED
+    from trapezia.kernels.backends import FUSED, assembler_for
     from trapezia.models.diagnosis import diagnose
     from trapezia.models.loading import resolve_device
 
@@ -62,6 +62,10 @@ def run(args: Namespace) -> Result:
     if not torch.cuda.is_available() and shutil.which("nvidia-smi"):
         cause = f"needs a driver for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
         advice += f"\nThis machine has NVIDIA's driver, yet torch sees no GPU. This torch {cause}."
+    assembler = assembler_for(device)
+    if assembler:
+        advice += f"\nTriton assembles with ptxas {assembler.version}, {assembler.path}."
+        advice += f"\nwarning: {assembler.problem}" if assembler.problem else ""
 
     machine = torch.cuda.get_device_name(device) if on_gpu else "the CPU"
     versions = {name: _version(name) for name in PACKAGES}
@@ -74,6 +78,7 @@ def run(args: Namespace) -> Result:
         "healthy": healthy,
         "device": str(device),
         "packages": versions,
+        "assembler": assembler and assembler._asdict(),
         "kernels": [*map(asdict, findings)],
     }
     return Result(data, shown, status=0 if healthy else 1)
