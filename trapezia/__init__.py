@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from trapezia.models.language_model import LanguageModel
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def load(
