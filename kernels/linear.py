@@ -1,6 +1,6 @@
 """The model's matrix products: torch's own, except on a CPU where the cpu back end's are faster.
 
-torch multiplies fp32 with MKL, which runs far below the hardware's rate on AMD's processors.
+torch multiplies fp32 with MKL, which reaches only the speed of AVX2 on AMD's AVX-512 processors.
 """
 
 from contextlib import suppress
@@ -87,5 +87,5 @@ def kernel_is_faster() -> bool:
     is_amd = False
     with suppress(OSError):
         is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    slow_mkl = is_amd and torch.backends.mkl.is_available() and build.instruction_set() != "portable"
+    slow_mkl = is_amd and torch.backends.mkl.is_available() and build.instruction_set() == "avx512"
     return slow_mkl and library.unavailable() is None

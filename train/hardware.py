@@ -118,10 +118,11 @@ def peak_flops(config: TrainConfig, device: torch.device) -> float:
         return config.peak_tflops * 1e12
     if config.precision == "bf16" and (gpu := find_gpu(device_name(device))):
         return gpu.tflops * 1e12
-    size = 8192 if device.type == "cuda" else 1024
+    # A CPU reaches its best rate only on large products, which a tiny run need not wait for.
+    size = 8192 if device.type == "cuda" else 2048 if config.model.d_model >= 512 else 1024
     matrix = torch.ones(size, size, dtype=DTYPES[config.precision], device=device)
     seconds = []
-    for _ in range(4):
+    for _ in range(6):
         started = time.perf_counter()
         matmul(matrix, matrix)[0, 0].item()  # the product that the model uses
         seconds.append(time.perf_counter() - started)
