@@ -2,9 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from fnmatch import fnmatchcase
+from collections.abc import Iterator
 from pathlib import Path
 
 from trapezia import console
@@ -13,6 +11,7 @@ from trapezia.data.manifest import MANIFEST, WORK
 from trapezia.data.reading import SourceFile
 from trapezia.data.tokenizer import SPECIAL_TOKENS
 from trapezia.errors import UserError
+from trapezia.files import glob_paths
 
 
 def absolute(location: str) -> Path:
@@ -25,7 +24,7 @@ def local_files(location: str) -> list[SourceFile]:
     if path.exists():
         matches = [path]
     else:
-        matches = sorted(set(_matches(Path(path.anchor), _pattern(location))), key=lambda match: match.parts)
+        matches = sorted({absolute(str(match)) for match in glob_paths(os.path.expanduser(location))})  # noqa: PTH111
         if "**" in location:  # It has already gone through the folders.
             matches = [match for match in matches if not match.is_dir()]
     if not matches:
@@ -36,37 +35,6 @@ def local_files(location: str) -> list[SourceFile]:
     return [
         _described(file) for match in matches for file in (_in_folder(match) if match.is_dir() else [match])
     ]
-
-
-def _pattern(location: str) -> tuple[str, ...]:
-    """The parts of an absolute pattern. Brackets in the working directory's name are not part of it."""
-    pattern = Path(glob.escape(str(Path.cwd())), Path(location).expanduser())
-    return Path(os.path.normpath(pattern)).parts[1:]
-
-
-def _matches(path: Path, parts: Sequence[str]) -> Iterator[Path]:
-    """As `glob.glob`, which would take a folder that a failing disk cannot list for an empty one."""
-    if not parts:
-        yield path
-    elif not glob.has_magic(parts[0]):
-        with suppress(PermissionError):
-            if (path / parts[0]).exists():
-                yield from _matches(path / parts[0], parts[1:])
-    elif path.is_dir():
-        if parts[0] == "**":
-            yield from _matches(path, parts[1:])
-        for child in _children(path):
-            if fnmatchcase(child.name, parts[0]) and (parts[0][0] == "." or child.name[0] != "."):
-                is_deeper = parts[0] == "**" and (len(parts) > 1 or child.is_dir())
-                yield from _matches(child, parts if is_deeper else parts[1:])
-
-
-def _children(folder: Path) -> list[Path]:
-    try:
-        return list(folder.iterdir())
-    except PermissionError:
-        console.warn(f"{folder} may not be read, and is left out.")
-        return []
 
 
 def _described(path: Path) -> SourceFile:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trapezia.eval.results import Record
+from trapezia.files import glob_paths
 
 JOURNALS_FOLDER = "unfinished"
 
@@ -27,7 +28,7 @@ class Journal:
     def refresh(self) -> None:
         """Take in what the other processes have written since the last call."""
         with suppress(OSError):  # The first rank removes the files once the result is written.
-            for path in sorted(self._folder.glob("*.jsonl")):
+            for path in glob_paths("*.jsonl", self._folder):
                 if path != self._own:
                     self._read_on(path)
 

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from trapezia import console
 from trapezia.errors import UserError, is_transient
 
 
@@ -34,6 +35,8 @@ def _matches(folder: Path, part: str) -> list[Path]:
     except OSError as error:
         if is_transient(error):
             raise
+        if isinstance(error, PermissionError):
+            console.warn(f"{folder} may not be read, and is left out.")
         return []
     if part == "**":
         return [folder, *(match for path in shown for match in _matches(path, part))]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.errors import UserError
-from trapezia.files import Format
+from trapezia.files import Format, glob_paths
 
 DIVERGED = Format("trapezia.diverged", 1)
 # A run blew up if its loss ends this many nats above its first, or above the lowest that it held.
@@ -119,5 +119,5 @@ def run_of(checkpoint: Path) -> RunFolder | None:
 
 
 def _steps_in(folder: Path) -> list[int]:
-    steps = (step_of(entry) for entry in folder.glob("step-*"))
+    steps = (step_of(entry) for entry in glob_paths("step-*", folder))
     return sorted(step for step in steps if step is not None)

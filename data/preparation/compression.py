@@ -29,7 +29,7 @@ from trapezia.data.preparation.request import difference, recipe_settings
 from trapezia.data.preparation.shard_files import open_shard
 from trapezia.data.preparation.workers import Worker, run_here, run_in_processes, usable_cores
 from trapezia.errors import UserError
-from trapezia.files import Format
+from trapezia.files import Format, glob_paths
 from trapezia.lock import locked
 from trapezia.stopping import StopRequest, stop_requests
 
@@ -122,7 +122,7 @@ def _check_plan(out: Path, settings: dict[str, Any]) -> None:
     path = out / WORK / COMPRESSION_PLAN
     if (out / WORK / "plan.json").exists():
         raise UserError(f"{out} holds an unfinished preparation. Use another --out.")
-    begun = path.is_file() and any(path.parent.glob("*/progress.json"))
+    begun = path.is_file() and bool(glob_paths("*/progress.json", path.parent))
     if begun and (change := difference(COMPRESSION_FORMAT.read(path), settings)):
         change = change.replace("--compressed_from", "the source's fingerprint")
         raise UserError(f"{out} holds an unfinished compression, and {change}. Undo that, or delete it.")

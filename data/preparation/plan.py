@@ -21,7 +21,7 @@ from trapezia.data.reading import SourceFile
 from trapezia.data.sources import FileGroup, files_of, list_groups
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
-from trapezia.files import Format, draft_of, publish
+from trapezia.files import Format, draft_of, glob_paths, publish
 
 PLAN_FORMAT = Format("trapezia.preparation", 1)
 # Small files share a shard, so that there are enough shards to spread and never millions.
@@ -69,7 +69,7 @@ def plan_groups(request: Request, tokenizer: Tokenizer, out: Path) -> list[FileG
     groups = _list_groups(request)
     if not (change := change or _changed_file(files_of(planned), files_of(groups))):
         return planned
-    if any(path.parent.glob("*/progress.json")) and not changes_are_allowed(out):
+    if glob_paths("*/progress.json", path.parent) and not changes_are_allowed(out):
         raise refusal_of_change(out, change)
     _check_folder(out, files_of(groups), request)
     _write(path, settings, groups)

@@ -1,6 +1,5 @@
 """Facts in the format of the Relations data set (Hernandez et al., arXiv:2308.09124). Imports no torch."""
 
-import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from trapezia.errors import UserError
 from trapezia.eval.cache import cache_folder, download_json
-from trapezia.files import read_json
+from trapezia.files import glob_paths, read_json
 
 COMMIT = "1b9ec3cf2b8368e42bde7e80fcef384312a6ec07"
 URL = f"https://raw.githubusercontent.com/evandez/relations/{COMMIT}/data/factual"
@@ -59,7 +58,7 @@ def _files(location: str) -> list[Path]:
     if path.is_dir():
         found = [file for file in path.iterdir() if file.suffix.lower() == ".json" and file.name[0] != "."]
     else:
-        found = [path] if path.exists() else list(map(Path, glob.glob(str(path))))  # noqa: PTH207
+        found = [path] if path.exists() else glob_paths(str(path))
     if not found:
         raise UserError(f"--relations {location} names no JSON file. Give the files, or their folder.")
     return found

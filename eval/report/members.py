@@ -13,7 +13,7 @@ from trapezia.config import read_yaml
 from trapezia.errors import UserError
 from trapezia.eval.report.curves import History, read_history
 from trapezia.eval.results import RESULT_FILE, is_finished, matched_names
-from trapezia.files import read_json
+from trapezia.files import glob_paths, read_json
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.runs import RunFolder, step_of
 
@@ -194,7 +194,7 @@ def _section(config: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 
 
 def _results_in(folder: Path) -> list[Path]:
-    return sorted(file.parent for file in folder.glob(f"*/{RESULT_FILE}") if file.parent.name[0] != ".")
+    return [file.parent for file in glob_paths(f"*/{RESULT_FILE}", folder)]
 
 
 def _default_name(folder: Path) -> str:

@@ -13,6 +13,7 @@ from trapezia.data.media.synthetic.tasks import StreamFolder
 from trapezia.data.sources import Source
 from trapezia.data.tokenizer import load_tokenizer
 from trapezia.errors import UserError
+from trapezia.files import glob_paths
 from trapezia.models.loading import locate
 from trapezia.models.own_mixers import mixer_code, mixer_files
 from trapezia.runs import RunFolder
@@ -166,7 +167,9 @@ def _weight_digests(source: str) -> Digests:
 
 def _made_from(changed: Input, folder: StudyFolder) -> list[Path]:
     """All that is on disk of it, also the runs of seeds that the command leaves out this time."""
-    runs = [RunFolder(path) for pattern in ("*/seed-*", "*/*/seed-*") for path in folder.runs.glob(pattern)]
+    runs = [
+        RunFolder(path) for pattern in ("*/seed-*", "*/*/seed-*") for path in glob_paths(pattern, folder.runs)
+    ]
     runs = [run for run in runs if run.exists()]
     if not changed.key.startswith("data."):
         names = changed.place, absolute(changed.place)

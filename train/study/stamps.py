@@ -1,6 +1,5 @@
 """The content of what a step reads from the user's disk, so that an edit under the same name shows."""
 
-import glob
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from trapezia.errors import UserError, is_transient
 from trapezia.eval.longbench import prompts
 from trapezia.eval.options import CHOICE_TEMPLATE
 from trapezia.eval.results import fingerprint
+from trapezia.files import glob_paths
 from trapezia.train.study.folder import StudyFolder
 from trapezia.train.study.steps import CONTENT, flag_value, flag_values
 
@@ -135,8 +135,8 @@ class Stamps:
                             yield from walk(entry)
 
         place = os.path.expanduser(place)  # noqa: PTH111
-        matches = [place] if Path(place).exists() else glob.glob(place, recursive=True)  # noqa: PTH207
-        return [path for match in sorted(matches) for path in walk(Path(match))]
+        matches = [Path(place)] if Path(place).exists() else glob_paths(place)
+        return [path for match in sorted(matches, key=str) for path in walk(match)]
 
 
 def values_of(command: Sequence[str], flags: Sequence[str]) -> list[str]:
