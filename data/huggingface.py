@@ -29,6 +29,7 @@ class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
     vocab_files_names: ClassVar = {"settings_file": SPECIAL_TOKENS, "vocab_file": SentencePiece.file_name}
     model_input_names: ClassVar = ["input_ids", "attention_mask"]
     _auto_map = TOKENIZER_AUTO_MAP
+    split_special_tokens: bool
 
     def __init__(self, settings_file: str | Tokenizer, **options: Any) -> None:
         """`settings_file` lies in the tokenizer's folder, or is the tokenizer itself."""

@@ -72,7 +72,7 @@ def train_sentencepiece(passages: list[str], vocab_size: int) -> bytes:
     return model
 
 
-def _train(passages: list[str], vocab_size: int, **options: str) -> bytes:
+def _train(passages: list[str], vocab_size: int, **options: Any) -> bytes:
     import sentencepiece
 
     model = io.BytesIO()

@@ -6,7 +6,7 @@ keep its place.
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -144,7 +144,7 @@ class TrapeziaPreTrainedModel(ImportedByLoader, PreTrainedModel):
             (weight, weight.clone()) for weight in weights if getattr(weight, "_is_hf_initialized", False)
         ]
         if isinstance(module, nn.Embedding):  # resizing makes a plain one
-            Embedding.reset_parameters(module)
+            Embedding.reset_parameters(cast(Embedding, module))
         elif weights:
             name = next((name for name, each in self.named_modules() if each is module), "")
             reset_module(module, ModelConfig(**self.config.model), name)
@@ -254,7 +254,7 @@ class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
         cache = _one_cache(cache, kwargs)
         targets, count = kwargs.pop("shift_labels", None), kwargs.pop("num_items_in_batch", None)
         ignore_index = kwargs.pop("ignore_index", -100)
-        marks = {
+        marks: dict[str, Any] = {
             "attention_mask": attention_mask,
             "position_ids": position_ids,
             "seq_idx": seq_idx,

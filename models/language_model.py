@@ -58,7 +58,7 @@ class Embedding(nn.Embedding):
 class Head(nn.Linear):
     """The loss is computed in here, because ZeRO 3 holds a weight whole only inside its module."""
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, **options: bool) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, **options: bool) -> Tensor:  # type: ignore[override]
         if targets is None:
             return linear(hidden, self.weight)
         return linear_cross_entropy(hidden, self.weight, targets, **options)

@@ -159,7 +159,7 @@ def _varied_mixer(config: ModelConfig) -> Mamba2 | Mamba3:
     # Most start at a constant, with which a kernel could mix up its heads and ranks unseen.
     for weight in mixer.parameters(recurse=False):
         weight.mul_(1 + torch.randn_like(weight) / 2)
-    steps = torch.linspace(*map(math.log, STEPS), config.n_heads).exp()
+    steps = torch.linspace(math.log(STEPS[0]), math.log(STEPS[1]), config.n_heads).exp()
     mixer.dt_bias.copy_(steps.expm1().log())
     if isinstance(mixer, Mamba2):
         mixer.A_log.zero_()  # Mamba-3's rate of about 1, as with 16 the last heads would forget at once

@@ -207,10 +207,10 @@ class Engine:
         for name, weight in self.model.named_parameters():
             # The optimiser holds each weight whole, or under ZeRO one stretch of a group's weights.
             held, here, there = weight, slice(None), slice(None)
-            if name not in saved.pieces or (self.stage > 0 and weight._hp_mapping is None):
+            mapping = getattr(weight, "_hp_mapping", None)
+            if name not in saved.pieces or (self.stage > 0 and mapping is None):
                 continue
-            if self.stage > 0:
-                mapping = weight._hp_mapping
+            if mapping is not None:
                 [held] = adamw.param_groups[mapping.param_group_index]["params"]
                 places = mapping.hp_fragment_address, mapping.lp_fragment_address
                 here, there = (slice(place.start, place.start + place.numel) for place in places)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +97,8 @@ def train(
                     watchdog.expect(f"the probe of step {step:,}", slow=True)
                     probe.measure(step, stop)
         else:
-            team.first(lambda: [mark.unlink(missing_ok=True) for mark in (run.finished, run.diverged)])
+            for mark in (run.finished, run.diverged):
+                team.first(partial(mark.unlink, missing_ok=True))
             config = replace(config, backend=_backend(config, feed, earlier, team))
             pauses = _train_from(done, config, feed, checkpoints, earlier, watchdog, stop)
             team.first(lambda: FINISHED.write(run.finished, _summary(run, config, pauses)))

@@ -103,7 +103,7 @@ def _read_workloads(study: Path, own: Workload) -> list[Workload]:
     """This run's and the others', on this device."""
     path, workloads = _workloads_file(study), [own]
     for entry in WORKLOADS.read(path)["workloads"] if path.is_file() else ():
-        model = {
+        model: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in entry["model"].items()
         }
         dtype = DTYPES[hardware.choose_precision(entry["precision"], own.device)]

@@ -15,6 +15,23 @@ KITS = {path.parent: json.loads(path.read_text()) for path in sorted(RELEASED.gl
 TOLERANCE = 1e-5
 # Of the moment, or wording that may be improved.
 FREE = ("tokens_per_second", "caveats", "label", "title")
+# What a release got wrong, by command. CHANGELOG.md has each.
+CORRECTED = {
+    "prepare": [  # 128 validation tokens are asked for
+        "/tokens was 1996, and is 1997",
+        "/validation_tokens was 539, and is 129",
+        "/fingerprint was '971107cad7da465c', and is 'c1b133e343b210a9'",
+        "/train_tokens was 1457, and is 1868",
+    ],
+    "compare": [
+        fault
+        for row in ("/differences/2", "/differences/3")
+        for fault in (
+            f"{row}/p_holm was 0.1784164202081791, and is None",
+            f"{row}/verdict was 'unclear', and is 'one seed'",
+        )
+    ],
+}
 
 
 def name_of(path):
@@ -73,7 +90,7 @@ def test_finished_work_is_found_finished(cli, unpack, kit, line):
 @pytest.mark.parametrize(("kit", "line"), cases("fresh"))
 def test_stored_files_give_the_results_that_they_gave(cli, unpack, kit, line):
     expected = unpack(kit)["fresh"][line]
-    assert broken(expected, cli(*shlex.split(line), "--json").json) == []
+    assert broken(expected, cli(*shlex.split(line), "--json").json) == CORRECTED.get(line.split()[0], [])
 
 
 @pytest.mark.parametrize("words", ["the same command", "only the folder"])

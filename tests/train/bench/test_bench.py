@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.tiny_models import tiny_config
-from trapezia.kernels import selection
+from trapezia.models import backend as selection
 from trapezia.models.config import ModelConfig
 from trapezia.train.bench import inference, machine, scan, timing
 from trapezia.train.bench.memory import peak_bytes, saved_bytes
