@@ -10,8 +10,8 @@ from trapezia.errors import UserError
 from trapezia.files import write_text
 from trapezia.slurm.site import Site, memory_of, option_words
 from trapezia.slurm.snapshot import Snapshot
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import Step, read_record
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import Step, read_record
 
 PLAIN = re.compile(r"[\w%+,./:=@-]+", re.ASCII)
 KEEP_PYTHONPATH = "${PYTHONPATH:+:$PYTHONPATH}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trapezia.config import read_yaml
 from trapezia.errors import UserError
-from trapezia.train.study.config import typed_settings
+from trapezia.study.config import typed_settings
 
 TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|unlimited|infinite", re.IGNORECASE)
 MEMORY = re.compile(r"(\d+) ?([KMGT])i?B?", re.IGNORECASE)

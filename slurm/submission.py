@@ -16,9 +16,9 @@ from trapezia.slurm.scripts import Job, jobs_of, options_of, write_script
 from trapezia.slurm.site import Site
 from trapezia.slurm.snapshot import Snapshot, take_snapshot
 from trapezia.stopping import stop_requests
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.logs import begin_attempt
-from trapezia.train.study.steps import Record, Step, due_steps, read_record, write_record
+from trapezia.study.folder import StudyFolder
+from trapezia.study.logs import begin_attempt
+from trapezia.study.steps import Record, Step, due_steps, read_record, write_record
 
 ENDING_SECONDS = 300
 UNFINISHED = "unfinished"  # marks a submission until its jobs are released

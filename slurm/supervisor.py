@@ -26,10 +26,10 @@ from trapezia.slurm import allocation, client
 from trapezia.slurm.client import SlurmError
 from trapezia.slurm.site import Site
 from trapezia.stopping import DEADLINE_VARIABLE, STOPPED_STATUS
+from trapezia.study.folder import StudyFolder
+from trapezia.study.logs import heading
+from trapezia.study.steps import State, divergence_of, flag_value, read_record, update_record
 from trapezia.train.config import load_config
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.logs import heading
-from trapezia.train.study.steps import State, divergence_of, flag_value, read_record, update_record
 
 # A successor runs the same script, whose own arguments Slurm does not give back.
 SUCCESSOR_VARIABLE = "TRAPEZIA_JOB_ARGUMENTS"
@@ -141,7 +141,7 @@ def _check_data(output: Path, folder: StudyFolder) -> int:
     """Data that does not suit the study fails the job that made it, before any GPU job starts."""
     if not folder.is_data_mark(output):
         return 0
-    from trapezia.train.study.opening import check_prepared  # It imports torch.
+    from trapezia.study.opening import check_prepared  # It imports torch.
 
     try:
         check_prepared(folder)

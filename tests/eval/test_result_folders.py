@@ -9,7 +9,7 @@ import pytest
 from support.tiny_checkpoints import prose, tiny_run, write_books
 from trapezia.eval import pg19 as evaluator
 from trapezia.eval.results import fingerprint, matched_names, read_result
-from trapezia.train.study.folder import StudyFolder
+from trapezia.study.folder import StudyFolder
 
 
 @pytest.fixture

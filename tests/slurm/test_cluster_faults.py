@@ -15,7 +15,7 @@ from trapezia.runs import DIVERGED, RunFolder
 from trapezia.slurm import client
 from trapezia.slurm.site import Site
 from trapezia.slurm.submission import job_states, submit
-from trapezia.train.study.status import standings
+from trapezia.study.status import standings
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from trapezia.errors import UserError
 from trapezia.slurm import client
 from trapezia.slurm.site import Site
 from trapezia.slurm.submission import submit
-from trapezia.train.study.steps import update_record
+from trapezia.study.steps import update_record
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from support.failing_files import FailingFiles
 from support.tiny_checkpoints import prose
 from support.tiny_data import tiny_documents, write_jsonl
 from trapezia.cli.main import main
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study
-from trapezia.train.study.folder import StudyFolder
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study
+from trapezia.study.folder import StudyFolder
 
 pytestmark = pytest.mark.slow
 

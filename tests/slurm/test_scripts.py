@@ -11,10 +11,10 @@ from trapezia.errors import UserError
 from trapezia.slurm.scripts import jobs_of, layout, options_of
 from trapezia.slurm.site import Site, load_site
 from trapezia.slurm.snapshot import CODE_SUFFIXES
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import Record, Step, write_record
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import Record, Step, write_record
 
 SHIPPED = Path(trapezia.slurm.__file__).parent
 

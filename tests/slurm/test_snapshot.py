@@ -9,8 +9,8 @@ from trapezia.eval.own_interventions import code_fingerprint
 from trapezia.slurm.scripts import Job, write_script
 from trapezia.slurm.site import Site
 from trapezia.slurm.snapshot import take_snapshot
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import Step
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import Step
 
 # Stands in for the job's interpreter.
 SHOW = f"""#!{sys.executable} -P

@@ -10,7 +10,7 @@ import pytest
 from support.stand_in import SITE, attempts_of, release, scripted, study_folder, wait_for
 from trapezia.slurm.site import Site
 from trapezia.slurm.submission import job_states, submit
-from trapezia.train.study.status import standings
+from trapezia.study.status import standings
 
 pytestmark = pytest.mark.slow
 

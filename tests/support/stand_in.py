@@ -4,8 +4,8 @@ import json
 import time
 from pathlib import Path
 
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import Step
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import Step
 
 SITE = Path(__file__).with_name("stand_in_site")
 

@@ -16,10 +16,10 @@ from trapezia.data.tasks import TASKS, held_out
 from trapezia.eval.tracking.published import departures
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.runs import DIVERGED, RunFolder
+from trapezia.study.config import load_study
+from trapezia.study.runs import runs_of
 from trapezia.train.config import load_config, to_flat
 from trapezia.train.schedule import learning_rate
-from trapezia.train.study.config import load_study
-from trapezia.train.study.runs import runs_of
 
 SHORT = {
     "steps": 4,

@@ -6,7 +6,7 @@ Example:
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.errors import UserError
 from trapezia.eval.audit.checks import table_of
 

@@ -6,9 +6,9 @@ Example:
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.media_flags import BUDGET_FIELDS, add_recipe_arguments, recipe_changes
 from trapezia.cli.prepare import add_workers_argument, summary, workers_of
-from trapezia.cli.result import Result
 from trapezia.data.local_files import absolute
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.media_flags import add_recipe_arguments, recipe_of
-from trapezia.cli.result import Result
 from trapezia.data.media.parts import MediaPart, local_path, type_of
 from trapezia.errors import UserError
 from trapezia.tables import Table

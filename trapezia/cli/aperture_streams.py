@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.data.media.synthetic.tasks import (
     TASKS,
     TEST_STREAMS,

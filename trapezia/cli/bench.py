@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.errors import UserError
 from trapezia.train.bench.options import PARTS, Options
 from trapezia.train.config import load_config

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.cli.studies import add_set_flag, folder_of, run_locally
 from trapezia.console import warn
 from trapezia.eval.checkpoints import slug
 from trapezia.runs import RunFolder
+from trapezia.study.config import load_study, parse_assignments
+from trapezia.study.launching import visible_gpus
 from trapezia.tables import Table
-from trapezia.train.study.config import load_study, parse_assignments
-from trapezia.train.study.launching import visible_gpus
 
 MOST_GPUS = 8  # the demo's batch
 
@@ -32,10 +32,10 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     from trapezia.data.dataset import open_dataset
+    from trapezia.study.commands import steps_of
+    from trapezia.study.runs import runs_of
+    from trapezia.study.unigram import unigram_perplexity
     from trapezia.train.provenance import FINISHED
-    from trapezia.train.study.commands import steps_of
-    from trapezia.train.study.runs import runs_of
-    from trapezia.train.study.unigram import unigram_perplexity
 
     text = {"data.sources": args.text} if args.text else {}
     ranks = {"train.ranks": MOST_GPUS} if visible_gpus() else {}

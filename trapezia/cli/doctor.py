@@ -14,7 +14,7 @@ from itertools import chain
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia import console
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.errors import UserError
 from trapezia.tables import Table
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, evaluate
-from trapezia.cli.result import Result
 from trapezia.data.media.synthetic.tasks import StreamFolder
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, add_shuffle_flag, evaluate
-from trapezia.cli.result import Result
 from trapezia.data.local_files import absolute
 from trapezia.errors import UserError
 from trapezia.eval.options import CHOICE_TEMPLATE

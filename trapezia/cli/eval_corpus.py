@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, add_shuffle_flag, add_source_flags, evaluate
-from trapezia.cli.result import Result
 from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media.documents import lists_media
 from trapezia.data.sources import Source, describe

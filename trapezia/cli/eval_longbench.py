@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, evaluate
-from trapezia.cli.result import Result
 from trapezia.cli.score import add_code_ratio_flag
 from trapezia.errors import UserError
 from trapezia.eval.longbench.tasks import MAX_PROMPT_TOKENS, chosen_tasks

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, evaluate
-from trapezia.cli.result import Result
 from trapezia.data.curriculum import LONGEST, TaskConfig
 from trapezia.data.tasks import SHORTEST, task_of
 from trapezia.errors import UserError

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia import console
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
 from trapezia.eval import options
@@ -22,8 +22,8 @@ from trapezia.eval.results import RESULT_FILE, Evaluation
 from trapezia.ranks import current_ranks
 from trapezia.runs import step_name
 from trapezia.stopping import stop_requests
+from trapezia.study.folder import StudyFolder
 from trapezia.tables import Table
-from trapezia.train.study.folder import StudyFolder
 
 if TYPE_CHECKING:
     from trapezia.eval.runner import Claim
@@ -171,7 +171,7 @@ def _is_study_result(folder: Path) -> bool:
     folder = folder.resolve()
     for study in map(StudyFolder, folder.parents):
         if any(map(folder.is_relative_to, (study.runs, study.smoke.runs))) and study.description.is_file():
-            from trapezia.train.study.opening import read_steps
+            from trapezia.study.opening import read_steps
 
             return any(Path(step.output) == folder / RESULT_FILE for step in read_steps(study))
     return False

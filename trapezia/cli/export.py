@@ -9,8 +9,8 @@ from pathlib import Path
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia import console
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_checkpoint_flags
-from trapezia.cli.result import Result
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -8,7 +8,7 @@ Example:
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.cli.studies import add_study_flags, folder_of, parsed, study_of
 from trapezia.console import log
 from trapezia.errors import UserError
@@ -24,8 +24,8 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     from trapezia.data.hub import is_offline
-    from trapezia.train.study.commands import steps_of
-    from trapezia.train.study.inputs import downloads
+    from trapezia.study.commands import steps_of
+    from trapezia.study.inputs import downloads
 
     study = study_of(args)
     needed = downloads(study.data, parsed(steps_of(study, folder_of("study"))))

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_checkpoint_flags, add_compute_flags, subject_options
-from trapezia.cli.result import Result
 from trapezia.data.media.parts import MediaPart, local_path, type_of
 from trapezia.errors import UserError
 from trapezia.models.sampling import Sampling

@@ -1,11 +1,10 @@
 """Find the command, run it, and print its result or its error.
 
-A command `a b` is the module `trapezia.cli.a_b`. It has a docstring that ends with an example,
-`configure(parser)` and `run(args) -> Result`, and it imports torch only inside `run`.
+The command `a b` is the `Command` named `a_b` in the module that its line of `COMMANDS` names.
 """
 
 import argparse
-import importlib
+import importlib.util
 import inspect
 import io
 import json
@@ -13,49 +12,48 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from types import ModuleType
 from typing import Any
 
 from trapezia import __version__
-from trapezia.cli.result import Result
+from trapezia.cli.command import Command, Result
 from trapezia.errors import UserError, causes, is_full_disk, is_transient
 from trapezia.ranks import current_ranks
 from trapezia.stopping import STOPPED_STATUS, Stopped
 
 COMMANDS = {
-    "demo": "Run a tiny rotary against non-rotary study, from text to report",
-    "tokenizer": "Train a SentencePiece tokenizer",
-    "prepare": "Turn text, or lists of media and text, into token shards",
-    "verify": "Check a prepared data set against its checksums",
-    "fetch": "Stage a study's corpus, tokenizer and evaluation data for offline nodes",
-    "plan": "Estimate steps, disk, memory and GPU-hours",
-    "train": "Pretrain one model, or resume it",
-    "study": "Run every step of a study, here or on Slurm",
-    "status": "Show the state of each step of a study",
-    "eval pg19": "Perplexity of long books by context length",
-    "eval corpus": "Perplexity of a corpus by position",
-    "eval longbench": "The 13 LongBench-E tasks",
-    "eval tasks": "lm-eval tasks",
-    "eval choice": "Multiple-choice questions about clips",
-    "eval tracking": "Accuracy on a state-tracking task by length",
-    "eval aperture": "Accuracy on onset or sampling-rate streams, with controls",
-    "score": "Score a folder of LongBench predictions",
-    "probe perplexity": "Perplexity under phase interventions",
-    "probe layers": "Accuracy with the phase removed in each window of layers",
-    "probe state": "Alignment and size of the recurrent state",
-    "probe phase": "Phase travel, half-lives and periods",
-    "probe pairs": "The turn of each pair on each symbol of a state-tracking task",
-    "tracking": "Select among state-tracking runs, test once and report",
-    "aperture compress": "Compress a prepared media set to a smaller budget",
-    "aperture streams": "Make the streams of the onset or the sampling-rate task",
-    "aperture report": "Report the accuracy of each readout on those streams",
-    "aperture audit": "Measure the algebraic claims about merged media tokens",
-    "aperture show": "Draw which parts of a clip each token covers",
-    "compare": "Report the differences between runs, with intervals",
-    "generate": "Continue a prompt",
-    "export": "Write a checkpoint for mamba-ssm or transformers",
-    "doctor": "Check every scan back end on this machine",
-    "bench": "Time the scan, the training step and decoding",
+    "demo": ("study", "Run a tiny rotary against non-rotary study, from text to report"),
+    "tokenizer": ("data", "Train a SentencePiece tokenizer"),
+    "prepare": ("data", "Turn text, or lists of media and text, into token shards"),
+    "verify": ("data", "Check a prepared data set against its checksums"),
+    "fetch": ("study", "Stage a study's corpus, tokenizer and evaluation data for offline nodes"),
+    "plan": ("train", "Estimate steps, disk, memory and GPU-hours"),
+    "train": ("train", "Pretrain one model, or resume it"),
+    "study": ("study", "Run every step of a study, here or on Slurm"),
+    "status": ("study", "Show the state of each step of a study"),
+    "eval pg19": ("eval", "Perplexity of long books by context length"),
+    "eval corpus": ("eval", "Perplexity of a corpus by position"),
+    "eval longbench": ("eval", "The 13 LongBench-E tasks"),
+    "eval tasks": ("eval", "lm-eval tasks"),
+    "eval choice": ("eval", "Multiple-choice questions about clips"),
+    "eval tracking": ("eval", "Accuracy on a state-tracking task by length"),
+    "eval aperture": ("eval", "Accuracy on onset or sampling-rate streams, with controls"),
+    "score": ("eval", "Score a folder of LongBench predictions"),
+    "probe perplexity": ("eval", "Perplexity under phase interventions"),
+    "probe layers": ("eval", "Accuracy with the phase removed in each window of layers"),
+    "probe state": ("eval", "Alignment and size of the recurrent state"),
+    "probe phase": ("eval", "Phase travel, half-lives and periods"),
+    "probe pairs": ("eval", "The turn of each pair on each symbol of a state-tracking task"),
+    "tracking": ("report", "Select among state-tracking runs, test once and report"),
+    "aperture compress": ("data", "Compress a prepared media set to a smaller budget"),
+    "aperture streams": ("data", "Make the streams of the onset or the sampling-rate task"),
+    "aperture report": ("report", "Report the accuracy of each readout on those streams"),
+    "aperture audit": ("report", "Measure the algebraic claims about merged media tokens"),
+    "aperture show": ("report", "Draw which parts of a clip each token covers"),
+    "compare": ("report", "Report the differences between runs, with intervals"),
+    "generate": ("model", "Continue a prompt"),
+    "export": ("model", "Write a checkpoint for mamba-ssm or transformers"),
+    "doctor": ("model", "Check every scan back end on this machine"),
+    "bench": ("train", "Time the scan, the training step and decoding"),
 }
 
 
@@ -93,24 +91,34 @@ def _dispatch(words: list[str]) -> int:
     return result.status
 
 
-def parse(words: Sequence[str]) -> tuple[ModuleType, Any]:
-    """The module of the command that `words` begin with, and its parsed arguments."""
+def parse(words: Sequence[str]) -> tuple[Command, Any]:
+    """The command that `words` begin with, and its parsed arguments."""
     from jsonargparse import ArgumentParser
 
     if (name := _command_name(words)) is None:
         raise UserError(f"'{' '.join(words[:2])}' is not a command. Choose from: {', '.join(COMMANDS)}.")
-    command = importlib.import_module(f"trapezia.cli.{name.replace(' ', '_')}")
+    command = _load(name)
     parser = ArgumentParser(
         prog=f"trapezia {name}",
         usage="%(prog)s [arguments]",
-        description=inspect.getdoc(command),
+        description=command.description,
         formatter_class=_formatter(),
         allow_abbrev=False,
         exit_on_error=False,
     )
-    command.configure(parser)
+    command.add_flags(parser)
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
     return command, parser.parse_args(list(words[len(name.split()) :]))
+
+
+def _load(name: str) -> Command:
+    attribute = name.replace(" ", "_")
+    # TODO: drop this fallback once every command has moved.
+    if importlib.util.find_spec(f"trapezia.cli.{attribute}"):
+        old = importlib.import_module(f"trapezia.cli.{attribute}")
+        if hasattr(old, "configure"):
+            return Command(old.configure, old.run, inspect.getdoc(old))
+    return getattr(importlib.import_module(f"trapezia.cli.{COMMANDS[name][0]}"), attribute)
 
 
 def _command_name(words: Sequence[str]) -> str | None:
@@ -124,7 +132,7 @@ def _overview(words: list[str]) -> str:
     if len(given) > 1 or not names:
         wrong = " ".join(given[: 2 if names else 1])
         raise UserError(f"'{wrong}' is not a command. Choose from: {', '.join(names or COMMANDS)}.")
-    listing = "\n".join(f"  {name:18}{COMMANDS[name]}" for name in names)
+    listing = "\n".join(f"  {name:18}{COMMANDS[name][1]}" for name in names)
     return f"usage: trapezia COMMAND [arguments]\n\n{listing}\n\nExample:\n  trapezia {names[0]} --help"
 
 

@@ -10,7 +10,7 @@ from dataclasses import asdict
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.cli.settings import add_config_flags, config_of
 from trapezia.tables import Table
 from trapezia.train.gpus import DEFAULT_GPU, DEFAULT_MFU

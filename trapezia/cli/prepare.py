@@ -12,8 +12,8 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.media_flags import add_recipe_arguments, recipe_changes, recipe_of
-from trapezia.cli.result import Result
 from trapezia.cli.source_flags import add_source_arguments, count_of, source_of
 from trapezia.data.local_files import absolute
 from trapezia.data.manifest import TOKEN_TYPES, Manifest

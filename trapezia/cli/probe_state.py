@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, add_source_flags, books_of, evaluate
-from trapezia.cli.result import Result
 from trapezia.errors import UserError
 from trapezia.eval.probes.options import STATE_LENGTHS, STATE_SKIP
 

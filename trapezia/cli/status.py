@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.cli.studies import folder_of, smoke_result
 from trapezia.console import warn
-from trapezia.train.study.status import ENDED, standings, status_table
+from trapezia.study.status import ENDED, standings, status_table
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from trapezia.slurm.client import SlurmError
     from trapezia.slurm.submission import job_states
-    from trapezia.train.study.opening import read_steps
+    from trapezia.study.opening import read_steps
 
     folder = folder_of(args.study)
     steps = read_steps(folder)

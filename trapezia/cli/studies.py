@@ -10,20 +10,20 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.main import parse
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
+from trapezia.cli.main import _command_name, parse
 from trapezia.cli.settings import config_of
 from trapezia.errors import UserError
 from trapezia.files import read_json
 from trapezia.lock import locked
 from trapezia.runs import RunFolder
+from trapezia.study import logs, status
+from trapezia.study.config import Study, load_study, parse_assignments, preset_names
+from trapezia.study.folder import StudyFolder
+from trapezia.study.local import run_here
+from trapezia.study.steps import Step, due_steps, read_record
 from trapezia.tables import Table
 from trapezia.train.config import absolute
-from trapezia.train.study import logs, status
-from trapezia.train.study.config import Study, load_study, parse_assignments, preset_names
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.local import run_here
-from trapezia.train.study.steps import Step, due_steps, read_record
 
 
 def add_study_flags(parser: ArgumentParser) -> None:
@@ -59,10 +59,10 @@ def parsed(steps: Sequence[Step]) -> list[tuple[str, Any]]:
     found = []
     for step in steps:
         try:
-            module, flags = parse([step.private.get(word, word) for word in step.command])
+            _, flags = parse([step.private.get(word, word) for word in step.command])
         except (UserError, argparse.ArgumentError) as error:
             raise UserError(f"The step {step.name} cannot run: {error}") from error
-        found.append((module.__name__.rpartition(".")[2].replace("_", " "), flags))
+        found.append((_command_name(step.command) or "", flags))
     return found
 
 
@@ -71,7 +71,7 @@ def opened(
     study: Study, steps: Sequence[Step], folder: StudyFolder, *, offline: bool = False
 ) -> Iterator[None]:
     """Hold the study's folder, after every check that needs nothing to run."""
-    from trapezia.train.study import inputs, opening
+    from trapezia.study import inputs, opening
 
     commands = dict(zip((step.name for step in steps), parsed(steps), strict=True))
     due = [commands[step.name] for step in due_steps(steps, folder)]

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.cli.studies import add_study_flags, folder_of, opened, overrides_of, parsed, run_locally
 from trapezia.errors import UserError
 from trapezia.slurm.site import Site, load_site
+from trapezia.study.config import Study
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import Step
 from trapezia.tables import Table
-from trapezia.train.study.config import Study
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import Step
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -35,8 +35,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    from trapezia.train.study.commands import steps_of
-    from trapezia.train.study.editions import study_as_begun
+    from trapezia.study.commands import steps_of
+    from trapezia.study.editions import study_as_begun
 
     if args.site and not (args.slurm or args.dry_run):
         raise UserError("--site describes a cluster. Add --slurm to submit to it, or leave --site out.")
@@ -66,7 +66,7 @@ def _dry_run(steps: Sequence[Step], site: Site, folder: StudyFolder) -> Result:
 def _submit(study: Study, steps: Sequence[Step], site: Site, folder: StudyFolder) -> Result:
     from trapezia.slurm import client
     from trapezia.slurm.submission import submit
-    from trapezia.train.study.opening import read_steps, relist_steps
+    from trapezia.study.opening import read_steps, relist_steps
 
     client.require("sbatch")
     earlier = read_steps(folder) if folder.description.is_file() else []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.cli.source_flags import add_source_arguments, count_of, source_of
 from trapezia.data.tokenizer_training import DEFAULT_SAMPLE_CHARACTERS, train_tokenizer
 

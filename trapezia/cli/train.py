@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.cli.settings import add_config_flags, config_of
 from trapezia.runs import RunFolder
 from trapezia.stopping import stop_requests

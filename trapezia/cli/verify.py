@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.result import Result
+from trapezia.cli.command import Result
 from trapezia.data.dataset import verify_dataset
 from trapezia.data.media.dataset import is_media_dataset, verify_media_dataset
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trapezia.console import log
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import Study, editions_of, load_study
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.opening import read_steps
-from trapezia.train.study.steps import Step
+from trapezia.study.commands import steps_of
+from trapezia.study.config import Study, editions_of, load_study
+from trapezia.study.folder import StudyFolder
+from trapezia.study.opening import read_steps
+from trapezia.study.steps import Step
 
 
 def study_as_begun(source: str, overrides: Mapping[str, Any], folder: StudyFolder) -> Study:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from trapezia.train.study.config import load_study
+from trapezia.study.config import load_study
 
 pytestmark = pytest.mark.slow
 

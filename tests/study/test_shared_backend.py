@@ -13,12 +13,12 @@ from trapezia.cli.studies import opened, parsed
 from trapezia.models.trial import Verdict
 from trapezia.ranks import Ranks
 from trapezia.runs import RunFolder
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study
+from trapezia.study.folder import StudyFolder
 from trapezia.train import provenance
 from trapezia.train.corpus import feed_of, open_sampler
 from trapezia.train.shared_backend import agree_within_study, store_choice
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study
-from trapezia.train.study.folder import StudyFolder
 from trapezia.train.team import Team
 
 PLAIN, ROTARY = {"model.rope_fraction": 0}, {"model.rope_fraction": 0.5}

@@ -9,11 +9,11 @@ from trapezia.cli.settings import config_of
 from trapezia.cli.studies import parsed
 from trapezia.files import write_text
 from trapezia.readouts import READOUTS
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import due_steps
 from trapezia.train.config import to_flat
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import due_steps
 
 CLIPS = {"data.clips": ["a b.mp4", "c.mp4"], "data.held_out_clips": "d.mp4"}
 

@@ -26,9 +26,9 @@ from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, 
 from trapezia.eval.options import SOURCE_FLAGS, book_source, books_of
 from trapezia.eval.probes.options import lambada_source
 from trapezia.eval.results import fingerprint
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.stamps import Digests, Stamps, values_of
-from trapezia.train.study.steps import Step, flag_value, run_of_command
+from trapezia.study.folder import StudyFolder
+from trapezia.study.stamps import Digests, Stamps, values_of
+from trapezia.study.steps import Step, flag_value, run_of_command
 
 FILE_FLAGS = ("data", "lambada", "relations")
 

@@ -14,15 +14,15 @@ from trapezia.data.dataset import open_dataset
 from trapezia.errors import UserError
 from trapezia.files import write_text
 from trapezia.runs import RunFolder
+from trapezia.study.commands import steps_of
+from trapezia.study.config import StudyData, load_study
+from trapezia.study.folder import StudyFolder
+from trapezia.study.runs import runs_of
+from trapezia.study.sample import LONG_CHARACTERS, sample_text
+from trapezia.study.steps import Record, due_steps, write_record
+from trapezia.study.unigram import unigram_perplexity
 from trapezia.train import provenance
 from trapezia.train.corpus import feed_of, open_sampler, with_vocabulary
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import StudyData, load_study
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.runs import runs_of
-from trapezia.train.study.sample import LONG_CHARACTERS, sample_text
-from trapezia.train.study.steps import Record, due_steps, write_record
-from trapezia.train.study.unigram import unigram_perplexity
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trapezia.data.sources import Source, read_documents
 from trapezia.errors import UserError
-from trapezia.train.study.config import StudyData
+from trapezia.study.config import StudyData
 
 STANDARD_LIBRARY = "python-stdlib"
 # Tests, tables and installed packages, which differ most between machines.

@@ -15,11 +15,11 @@ from support.stand_in import SITE, attempts_of, release, scripted, study_folder,
 from trapezia.errors import UserError
 from trapezia.runs import DIVERGED, RunFolder
 from trapezia.stopping import Stopped
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.launching import Lane, ask_to_stop, command_in, kill, lanes, start
-from trapezia.train.study.local import run_here
-from trapezia.train.study.status import standings
-from trapezia.train.study.steps import Step, due_steps
+from trapezia.study.folder import StudyFolder
+from trapezia.study.launching import Lane, ask_to_stop, command_in, kill, lanes, start
+from trapezia.study.local import run_here
+from trapezia.study.status import standings
+from trapezia.study.steps import Step, due_steps
 
 
 @pytest.fixture
@@ -186,9 +186,7 @@ def test_every_step_is_told_which_study_it_belongs_to(folder):
 
 def test_steps_end_with_a_study_that_is_killed_outright_and_it_continues(folder):
     step = scripted(folder, "long", "spawn,hang", "save,0")
-    program = (
-        "import pickle, sys, trapezia.train.study.local as m; m.run_here(*pickle.load(sys.stdin.buffer))"
-    )
+    program = "import pickle, sys, trapezia.study.local as m; m.run_here(*pickle.load(sys.stdin.buffer))"
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as study:
         study.stdin.write(pickle.dumps(([step], folder)))
         study.stdin.close()

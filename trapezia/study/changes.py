@@ -17,11 +17,10 @@ from trapezia.files import glob_paths
 from trapezia.models.loading import locate
 from trapezia.models.own_mixers import mixer_code, mixer_files
 from trapezia.runs import RunFolder
-from trapezia.train.config import absolute, load_config, to_flat
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.inputs import on_hub
-from trapezia.train.study.stamps import Digests, Stamps, unless_unreadable
-from trapezia.train.study.steps import (
+from trapezia.study.folder import StudyFolder
+from trapezia.study.inputs import on_hub
+from trapezia.study.stamps import Digests, Stamps, unless_unreadable
+from trapezia.study.steps import (
     ALLOW_EDITED,
     CONTENT,
     Step,
@@ -32,6 +31,7 @@ from trapezia.train.study.steps import (
     run_of_command,
     update_record,
 )
+from trapezia.train.config import absolute, load_config, to_flat
 
 EDITED = f"{CONTENT}edited"  # a stamp that no content has
 MIXER_ADVICE = "If the edit leaves what the mixer computes as it was, set train.allow_edited_mixer=true. "

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from trapezia.eval.results import fingerprint
 from trapezia.files import Format
 from trapezia.runs import RunFolder
-from trapezia.train.study.folder import StudyFolder
+from trapezia.study.folder import StudyFolder
 
 RECORD = Format("trapezia.step", 1)
 CONTENT = "content:"  # begins a stamp. Those of version 0.2.0, of sizes and times, are 16 hex digits.

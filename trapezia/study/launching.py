@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 
 from trapezia.ports import free_port
-from trapezia.train.study.logs import begin_attempt
-from trapezia.train.study.steps import Step
+from trapezia.study.logs import begin_attempt
+from trapezia.study.steps import Step
 
 # The shell becomes the step, and leaves a guard in its process group. The guard waits for the end of a pipe
 # that only the executor holds, which comes however the executor dies, and then kills the group.

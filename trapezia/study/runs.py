@@ -11,9 +11,9 @@ from typing import Any
 
 from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint
+from trapezia.study.config import OWNED_BY_STUDY, Overrides, Study
 from trapezia.train.config import TrainConfig, load_config, preset_names, to_flat
 from trapezia.train.schedule import split_batch
-from trapezia.train.study.config import OWNED_BY_STUDY, Overrides, Study
 
 MOST_RUNS = 2000
 FALLBACK_PRESET = "187m"

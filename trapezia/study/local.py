@@ -15,10 +15,10 @@ import psutil
 from trapezia import console
 from trapezia.errors import UserError
 from trapezia.stopping import STOPPED_STATUS, Stopped, StopRequest, stop_requests
-from trapezia.train.study import launching, logs
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.launching import Lane
-from trapezia.train.study.steps import (
+from trapezia.study import launching, logs
+from trapezia.study.folder import StudyFolder
+from trapezia.study.launching import Lane
+from trapezia.study.steps import (
     Record,
     State,
     Step,
@@ -112,7 +112,7 @@ def _ending_without_start(step: Step, folder: StudyFolder) -> State | None:
         console.log(f"    {step.name}: skipped, since its run has diverged")
         return "diverged"
     if step.trains and step.stamps:  # A job runs a copy of the user's mixer, and this step the file itself.
-        from trapezia.train.study.changes import check_mixer_files
+        from trapezia.study.changes import check_mixer_files
 
         return None if _passes(partial(check_mixer_files, step), _log(step, folder)) else "failed"
     return None
@@ -163,7 +163,7 @@ def _conclude(attempt: Attempt, folder: StudyFolder) -> State:
 
 def _checked(attempt: Attempt, folder: StudyFolder) -> State:
     """Data that must not be trained on fails the step that made it."""
-    from trapezia.train.study.opening import check_prepared
+    from trapezia.study.opening import check_prepared
 
     return "finished" if _passes(partial(check_prepared, folder), attempt.log) else "failed"
 

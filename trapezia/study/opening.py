@@ -14,18 +14,18 @@ from trapezia.models.backend import CANDIDATES
 from trapezia.models.loading import locate
 from trapezia.models.own_mixers import own_mixer
 from trapezia.runs import RunFolder
+from trapezia.study import held_out
+from trapezia.study.changes import check_inputs, mark_edited_evaluations
+from trapezia.study.config import Study, StudyData
+from trapezia.study.folder import StudyFolder
+from trapezia.study.sample import is_sampled, sample_text
+from trapezia.study.stamps import Digests
+from trapezia.study.steps import Step, due_steps, flag_value, operands, run_of_command
 from trapezia.train import provenance, shared_backend
 from trapezia.train.config import TrainConfig
 from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media
 from trapezia.train.initial import with_source_model
 from trapezia.train.media import recipe_for, with_media
-from trapezia.train.study import held_out
-from trapezia.train.study.changes import check_inputs, mark_edited_evaluations
-from trapezia.train.study.config import Study, StudyData
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.sample import is_sampled, sample_text
-from trapezia.train.study.stamps import Digests
-from trapezia.train.study.steps import Step, due_steps, flag_value, operands, run_of_command
 
 DESCRIPTION = Format("trapezia.study", 1)
 NOT_DEFINING = ("parts", "books")  # These leave the tokens as they are.

@@ -13,9 +13,9 @@ from trapezia.errors import UserError
 from trapezia.eval import staging
 from trapezia.eval.options import intervention_file
 from trapezia.eval.staging import Download
-from trapezia.train.study.config import StudyData
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.sample import is_sampled, source_of
+from trapezia.study.config import StudyData
+from trapezia.study.folder import StudyFolder
+from trapezia.study.sample import is_sampled, source_of
 
 # A step's command, such as "eval pg19", and its parsed flags.
 Parsed = tuple[str, Mapping[str, Any]]

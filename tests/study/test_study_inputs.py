@@ -26,15 +26,15 @@ from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint
 from trapezia.files import write_text
 from trapezia.runs import RunFolder
+from trapezia.study import held_out
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study
+from trapezia.study.folder import StudyFolder
+from trapezia.study.local import run_here
+from trapezia.study.opening import check_prepared
+from trapezia.study.steps import Record, due_steps, update_record, write_record
 from trapezia.train import provenance
 from trapezia.train.corpus import feed_of, open_sampler, with_vocabulary
-from trapezia.train.study import held_out
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.local import run_here
-from trapezia.train.study.opening import check_prepared
-from trapezia.train.study.steps import Record, due_steps, update_record, write_record
 
 BOOKS = tiny_documents(3, seed=5, sentences=(300, 400))
 MIXER = """

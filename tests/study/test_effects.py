@@ -11,9 +11,9 @@ import torch
 from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study, parse_assignments
-from trapezia.train.study.folder import StudyFolder
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study, parse_assignments
+from trapezia.study.folder import StudyFolder
 
 MAMBA2 = "train.model.mixer=mamba2"
 ONE_ARM = "arms={a:}"

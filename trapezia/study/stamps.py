@@ -19,8 +19,8 @@ from trapezia.eval.longbench import prompts
 from trapezia.eval.options import CHOICE_TEMPLATE
 from trapezia.eval.results import fingerprint
 from trapezia.files import glob_paths
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import CONTENT, flag_value, flag_values
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import CONTENT, flag_value, flag_values
 
 PATH_FLAGS = ("tokenizer", "data", "prompts", "lambada", "relations", "include_path")
 INTERVENTION_FLAGS = ("intervention", "conditions")

@@ -5,11 +5,11 @@ import pytest
 from trapezia.cli.settings import config_of
 from trapezia.cli.studies import parsed
 from trapezia.errors import UserError
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study, parse_assignments, preset_names
+from trapezia.study.folder import StudyFolder
+from trapezia.study.runs import runs_of
 from trapezia.train.config import load_config, to_flat
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study, parse_assignments, preset_names
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.runs import runs_of
 
 OUT = StudyFolder(Path("/out"))
 

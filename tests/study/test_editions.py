@@ -1,11 +1,11 @@
 import pytest
 
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study
-from trapezia.train.study.editions import study_as_begun
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.opening import open_study
-from trapezia.train.study.runs import runs_of
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study
+from trapezia.study.editions import study_as_begun
+from trapezia.study.folder import StudyFolder
+from trapezia.study.opening import open_study
+from trapezia.study.runs import runs_of
 
 ONE_ARM = {"arms": {"rotary": {}}}
 FIRST_RECIPE = {

@@ -13,16 +13,16 @@ from trapezia.errors import UserError
 from trapezia.eval.probes.options import suits
 from trapezia.eval.results import RESULT_FILE, fingerprint
 from trapezia.runs import RunFolder
+from trapezia.study.config import STREAM_FLAGS, Study, StudyData
+from trapezia.study.effects import check_effects
+from trapezia.study.folder import StudyFolder
+from trapezia.study.runs import Run, runs_of
+from trapezia.study.sample import STANDARD_LIBRARY, is_sampled
+from trapezia.study.stamps import Stamps, unless_unreadable
+from trapezia.study.steps import ALLOW_EDITED, CONTENT, Step
 from trapezia.train import schema
 from trapezia.train.config import TrainConfig
 from trapezia.train.schedule import saves_at, validates_at, warmup_steps
-from trapezia.train.study.config import STREAM_FLAGS, Study, StudyData
-from trapezia.train.study.effects import check_effects
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.runs import Run, runs_of
-from trapezia.train.study.sample import STANDARD_LIBRARY, is_sampled
-from trapezia.train.study.stamps import Stamps, unless_unreadable
-from trapezia.train.study.steps import ALLOW_EDITED, CONTENT, Step
 
 SMOKE = "smoke-"
 SMOKE_STEPS = 50

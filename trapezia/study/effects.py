@@ -10,12 +10,12 @@ from trapezia.data.dataset import is_prepared
 from trapezia.data.manifest import is_media_dataset
 from trapezia.errors import UserError
 from trapezia.files import read_json
+from trapezia.study.config import COMMAND_LINE, OWNED_BY_STUDY, Overrides, Place, Study, StudyData
+from trapezia.study.folder import StudyFolder
+from trapezia.study.runs import Run
+from trapezia.study.steps import Step
 from trapezia.train.config import TrainConfig, to_flat
 from trapezia.train.schedule import split_batch, warmup_steps
-from trapezia.train.study.config import COMMAND_LINE, OWNED_BY_STUDY, Overrides, Place, Study, StudyData
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.runs import Run
-from trapezia.train.study.steps import Step
 
 # A model that ignores these keys is as these values describe it, so they mislead nobody.
 TRUE_ANYWAY = {"model.rope_fraction": 0, "model.mimo_rank": 1}

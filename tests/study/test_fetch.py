@@ -5,9 +5,9 @@ import pytest
 from support.mock_hub import connected, running_hub
 from support.tiny_data import tiny_documents, tiny_tokenizer
 from trapezia.cli.studies import folder_of, parsed
-from trapezia.train.study.commands import steps_of
-from trapezia.train.study.config import load_study
-from trapezia.train.study.inputs import downloads
+from trapezia.study.commands import steps_of
+from trapezia.study.config import load_study
+from trapezia.study.inputs import downloads
 
 STUDY = """
 extends: tiny

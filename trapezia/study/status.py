@@ -14,13 +14,13 @@ import psutil
 
 from trapezia.console import duration
 from trapezia.runs import RunFolder
+from trapezia.study import logs
+from trapezia.study.folder import StudyFolder
+from trapezia.study.steps import Record, Step, divergences, due_steps, is_finished, read_record
 from trapezia.tables import Table
 from trapezia.train import provenance
 from trapezia.train.config import load_config
 from trapezia.train.schedule import saves_at, validates_at
-from trapezia.train.study import logs
-from trapezia.train.study.folder import StudyFolder
-from trapezia.train.study.steps import Record, Step, divergences, due_steps, is_finished, read_record
 
 ENDED = ("finished", "not needed", "diverged", "skipped")
 EXPLAINED = ("failed", "diverged")  # Their details are sentences, which stand below the table.
