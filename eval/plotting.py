@@ -21,6 +21,7 @@ from matplotlib.lines import Line2D
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
+from trapezia.eval.measures import length_label
 from trapezia.files import atomic_file
 
 # Okabe and Ito's colours, less the yellow that is lost on white. Markers tell series apart in grey.
@@ -101,11 +102,6 @@ def legend(figure: Figure, labels: Sequence[str], handles: Sequence[Artist] | No
     box = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
     for text, label in zip(box.get_texts(), labels, strict=True):
         text.set_text(label)
-
-
-def length_label(tokens: int) -> str:
-    """64000 is 64K, as in the paper; 4096 stays 4,096."""
-    return f"{tokens // 1000}K" if tokens >= 1000 and tokens % 1000 == 0 else f"{tokens:,}"
 
 
 def length_axis(axes: Axes, lengths: Sequence[int]) -> None:

@@ -10,7 +10,6 @@ from functools import lru_cache
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import stdtr, stdtrit
 
 ALPHA = 0.05
 # A verdict needs a corrected p below this. With a few seeds that are not quite normal a t test rejects a
@@ -168,6 +167,8 @@ def _chance_positive(form: Vector) -> float:
 
 
 def _t_interval(estimate: float, error: float, freedom: float, units: int) -> Interval:
+    from scipy.special import stdtr, stdtrit  # slow to import, and `--help` loads this module
+
     margin = float(stdtrit(freedom, 1 - ALPHA / 2)) * error
     p_value = float(2 * stdtr(freedom, -abs(estimate) / error))
     return Interval(estimate, estimate - margin, estimate + margin, p_value, units)

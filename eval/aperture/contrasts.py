@@ -108,4 +108,4 @@ def _against_itself(arm: str, outcomes: Sequence[Outcome], intact: Measure, cont
 
 
 def _by_seed(outcomes: Sequence[Outcome], what: Measure) -> dict[str, float]:
-    return {each.member.label("seed"): what.shown(each.samples[what].mean) for each in outcomes}
+    return {each.member.label("seed"): what.display(each.samples[what].mean) for each in outcomes}

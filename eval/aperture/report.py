@@ -104,7 +104,10 @@ def _row(findings: Findings, contrast: Contrast) -> dict[str, Any]:
     )
     values = (
         *(findings.name, contrast.condition, row.arm, contrast.arm),
-        *(None if value is None else row.measure.shown(value) for value in (row.arm_mean, row.baseline_mean)),
+        *(
+            None if value is None else row.measure.display(value)
+            for value in (row.arm_mean, row.baseline_mean)
+        ),
         *(figures or [None] * 6),
         *(row.adjusted_p, row.family, row.verdict, ", ".join(row.unequal) or None),
     )

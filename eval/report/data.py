@@ -125,7 +125,7 @@ def _difference(comparison: Comparison, benchmark: Benchmark, row: Difference) -
         if mean is not None and what.scale == "bits":
             fields[f"{side}_bits_per_byte"] = mean
         elif mean is not None:
-            fields |= {f"{side}_value": what.shown(mean), f"{side}_bits_per_byte": _bits(what, outcomes)}
+            fields |= {f"{side}_value": what.display(mean), f"{side}_bits_per_byte": _bits(what, outcomes)}
     if change:
         fields |= {
             "change": change.estimate,

@@ -115,7 +115,7 @@ def _at_places(
             continue
         for name, mean in ((baseline, row.baseline_mean), (row.arm, row.arm_mean)):
             if mean is not None:
-                levels[name].setdefault(place, row.measure.shown(mean))
+                levels[name].setdefault(place, row.measure.display(mean))
         if row.change:
             changes[row.arm].append(_change(place, row))
     return _of_arms(group, [list(each.items()) for each in levels.values()]), _of_arms(
@@ -131,7 +131,7 @@ def _levels_over(steps: Trend, arm: Arm, what: Measure) -> list[Sequence[float]]
         latest = measured[-1][0]
         key = latest.identity, latest.samples[what].items
         if alike := [each for each in outcomes if (each.identity, each.samples[what].items) == key]:
-            points.append((_tokens(alike[0]), what.shown(fmean(each.samples[what].mean for each in alike))))
+            points.append((_tokens(alike[0]), what.display(fmean(each.samples[what].mean for each in alike))))
     return points
 
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from trapezia.eval.measures import to_bits_per_byte
 from trapezia.eval.report.arms import Group
 from trapezia.eval.report.budget import Budget, budget_at
-from trapezia.eval.report.measures import Measure, Sample, in_bits, measure
+from trapezia.eval.report.measures import Measure, Sample, measure
 from trapezia.eval.report.members import Member, flatten
 from trapezia.eval.results import Evaluation, fingerprint, read_result
 
@@ -48,7 +49,7 @@ class Outcome:
         return bool(self.member.divergence) or any(what.key == each.key for each in self.absurd)
 
     def in_bits(self) -> "Outcome":
-        return replace(self, samples=dict(in_bits(*each) for each in self.samples.items()))
+        return replace(self, samples=dict(to_bits_per_byte(*each) for each in self.samples.items()))
 
 
 def counts_other_tokens(first: Outcome, second: Outcome) -> bool:

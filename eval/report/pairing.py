@@ -62,7 +62,7 @@ class Difference:
     @property
     def change(self) -> Interval | None:
         """The interval as it is reported: in percent of perplexity, in bits a byte, or in points of score."""
-        return self.interval and self.measure.shown_difference(self.interval)
+        return self.interval and self.measure.display_change(self.interval)
 
     @property
     def leaves_out_seeds(self) -> bool:

@@ -117,7 +117,7 @@ def _ours(comparison: Comparison, arm: Arm, evaluator: str, key: str) -> float |
         for what in benchmark.measures:
             means = [each.samples[what].mean for each in outcomes if what in each.samples]
             if what.key == key and means:
-                return what.shown(sum(means) / len(means))
+                return what.display(sum(means) / len(means))
     return None
 
 

@@ -129,7 +129,7 @@ def compact(number: float) -> str:
 def _level(what: Measure, mean: float | None) -> str:
     if mean is None:
         return NOTHING
-    value = what.shown(mean)
+    value = what.display(mean)
     return f"{value:,.{_digits(what)}f}" if value < 1e6 else f"{value:.2e}"
 
 
