@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from trapezia import console
 from trapezia.data.containers import COMPRESSED_SUFFIXES, FORMATS
-from trapezia.errors import UserError, causes, http_status, network_fault
+from trapezia.errors import UserError, error_chain, http_status, network_fault
 
 DATASET_PREFIX = "hf://datasets/"
 ATTEMPTS = 12
@@ -55,7 +55,7 @@ def with_retries(
             if (
                 first_contact
                 and attempt >= ATTEMPTS_TO_CONNECT
-                and {type(cause).__name__ for cause in causes(error)} & UNREACHABLE
+                and {type(cause).__name__ for cause in error_chain(error)} & UNREACHABLE
             ):
                 message = f"{name} is not a local path, and the hub cannot be reached. {FETCH_FIRST}"
                 raise UserError(message) from error
@@ -75,12 +75,12 @@ def with_retries(
 
 
 def status_of(error: BaseException) -> int | None:
-    return next(filter(None, map(http_status, causes(error))), None)
+    return next(filter(None, map(http_status, error_chain(error))), None)
 
 
 def refusal(error: Exception, what: str, page: str) -> UserError:
     """Why the hub will not give `what`, and how to get access."""
-    names = {type(cause).__name__ for cause in causes(error)}
+    names = {type(cause).__name__ for cause in error_chain(error)}
     log_in = "run `hf auth login` or set HF_TOKEN"
     if "GatedRepoError" in names:
         return UserError(f"{what} is gated. Ask for access at https://huggingface.co/{page}, then {log_in}.")
@@ -214,12 +214,14 @@ class _RemoteFile(io.RawIOBase):
 def _passing_fault(error: Exception) -> str | None:
     """The name of the network's fault that led to this error. Retries that have run out are not repeated."""
     return (
-        None if isinstance(error, UserError) else next(filter(None, map(network_fault, causes(error))), None)
+        None
+        if isinstance(error, UserError)
+        else next(filter(None, map(network_fault, error_chain(error))), None)
     )
 
 
 def _seconds_asked(error: Exception) -> float:
-    for cause in causes(error):
+    for cause in error_chain(error):
         headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
         if seconds := re.search(r"\bt=(\d+)", f"t={headers.get('Retry-After')};{headers.get('RateLimit')}"):
             return float(seconds[1])

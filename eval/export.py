@@ -9,7 +9,7 @@ from trapezia.auto_classes import MODEL_AUTO_MAP, TOKENIZER_AUTO_MAP, write_load
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
-from trapezia.files import draft_of, publish, read_json, write_json
+from trapezia.files import draft_path, publish, read_json, write_json
 from trapezia.models import official
 from trapezia.models.checkpoint import CONFIG, StoredModel, save_model
 from trapezia.models.weights import EMBEDDING, HEAD, PICKLED, save_pickled
@@ -28,7 +28,7 @@ def export(
     if stored.config.has_own_mixer:
         raise UserError(f"A model with the mixer {stored.config.mixer} has no form but its checkpoint.")
     out = out.resolve()
-    draft = draft_of(out)
+    draft = draft_path(out)
     draft.mkdir(parents=True)
     try:
         if tokenizer is not None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from trapezia.console import warn
 from trapezia.errors import MachineFault, UserError
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 from trapezia.stopping import DEADLINE_VARIABLE
 
 # These would leak from this shell or job into a new job, undo its options, or filter what Slurm shows.
@@ -119,7 +119,7 @@ def changing_jobs(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         while True:
             try:
-                stack.enter_context(locked(folder))
+                stack.enter_context(lock_folder(folder))
                 break
             except UserError:
                 if time.monotonic() > patience:

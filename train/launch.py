@@ -16,12 +16,12 @@ from trapezia.caches import local_caches
 from trapezia.console import log, warn
 from trapezia.errors import MachineFault, UserError
 from trapezia.kernels.cpu.allocator import keep_freed_memory
-from trapezia.lock import Lock, locked
+from trapezia.lock import Lock, lock_folder
 from trapezia.models.checkpoint import check_mixer_code
 from trapezia.models.costs import parameter_count
 from trapezia.ranks import current_ranks
 from trapezia.runs import RunFolder
-from trapezia.stopping import StopRequest
+from trapezia.stopping import StopRequest, save_on_ctrl_c, stop_with_launcher
 from trapezia.train import hardware, provenance
 from trapezia.train.checkpoints import Checkpoints
 from trapezia.train.config import Backend, TrainConfig, compiles, with_absolute_paths
@@ -29,7 +29,6 @@ from trapezia.train.corpus import open_corpus, with_room_for_media, with_vocabul
 from trapezia.train.data_order import with_data_order
 from trapezia.train.feed import Feed
 from trapezia.train.initial import initial_model, with_source_model
-from trapezia.train.interrupts import saving_on_ctrl_c, stopping_with_launcher
 from trapezia.train.loop import Loop
 from trapezia.train.media import recipe_for, with_media
 from trapezia.train.memory import choose_zero_stage, memory_of
@@ -65,7 +64,7 @@ def train(
         keep_freed_memory()
     with ExitStack() as stack:
         stack.enter_context(_explaining_shortages(config))
-        stack.enter_context(stopping_with_launcher(stop))
+        stack.enter_context(stop_with_launcher(stop))
         stack.enter_context(environment(local_caches()))
         watchdog = stack.enter_context(watching(config.deepspeed))
         team = stack.enter_context(joined(device, config.deepspeed.collective_timeout))
@@ -74,7 +73,7 @@ def train(
             config = with_room_for_media(config)
             feed = open_feed(config)
         with team.together():
-            lock = stack.enter_context(locked(run.path)) if team.ranks.is_first else None
+            lock = stack.enter_context(lock_folder(run.path)) if team.ranks.is_first else None
         _check_shared(run, feed, lock, team)
         earlier = team.first(lambda: provenance.read_earlier(run))
         with team.together():
@@ -202,7 +201,7 @@ def _train_from(
         with team.together():
             metrics = MetricsLog(run, done + 1, writes=team.ranks.is_first)
         log(_announcement(config, team, done))
-        with closing(metrics), closing(checkpoints), saving_on_ctrl_c(stop):  # a save flushes the metrics
+        with closing(metrics), closing(checkpoints), save_on_ctrl_c(stop):  # a save flushes the metrics
             loop = Loop(config, team, feed, engine, checkpoints, metrics, probe, watchdog, stop, peak_flops)
             loop.run(done, skipped)
         return loop.pause_seconds

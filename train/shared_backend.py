@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from trapezia.console import log, warn
 from trapezia.errors import UserError
-from trapezia.files import Format, draft_of, publish
+from trapezia.files import Format, draft_path, publish
 from trapezia.models.backend import CANDIDATES, DTYPES, unfit
 from trapezia.models.config import ModelConfig
 from trapezia.models.trial import Workload
@@ -70,7 +70,7 @@ def list_workloads(study: Path, configs: Iterable[TrainConfig]) -> None:
 def store_choice(study: Path, device: str, backend: str) -> str:
     """Returns the study's choice, which is another run's if that came first."""
     path = _choice_file(study, device)
-    draft = draft_of(path.parent)
+    draft = draft_path(path.parent)
     CHOICE.write(draft / path.name, {"backend": backend})
     try:
         publish(draft, path.parent)  # A folder cannot be renamed onto one that holds a file.

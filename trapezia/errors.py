@@ -27,14 +27,21 @@ _ERRNO_TEXT = re.compile("|".join(map(re.escape, sorted(_ERRNO_OF_TEXT, key=len,
 
 
 class UserError(ValueError):
-    """A mistake that the user can fix. The message names the file or key, the cause and the fix.
+    """A mistake that the user can fix.
+
+    `problem` names the file or key and the cause, and `hint` gives the fix. Both are full sentences, and the
+    message is the two together. Pass the hint separately if a caller may have better advice for its own user.
 
     Raise it `from` the error that led to it. If that one `is_transient`, so is this.
     """
 
+    def __init__(self, problem: str, hint: str = "") -> None:
+        super().__init__(f"{problem} {hint}" if hint else problem)
+        self.problem, self.hint = problem, hint
+
     def __reduce__(self) -> str | tuple[Any, ...]:
         # Pickling, for another rank or a worker's parent, drops the cause.
-        return (MachineFault, (str(self),)) if is_transient(self) else super().__reduce__()
+        return (MachineFault, (self.problem, self.hint)) if is_transient(self) else super().__reduce__()
 
 
 class MachineFault(UserError):
@@ -47,7 +54,7 @@ def is_transient(error: BaseException) -> bool:
         isinstance(cause, MachineFault)
         or _errno_of(cause) not in (None, *USER_ERRNOS)
         or network_fault(cause)
-        for cause in causes(error)
+        for cause in error_chain(error)
     )
 
 
@@ -70,10 +77,10 @@ def http_status(error: BaseException) -> int | None:
 
 
 def is_full_disk(error: BaseException) -> bool:
-    return any(_errno_of(cause) in FULL_DISK_ERRNOS for cause in causes(error))
+    return any(_errno_of(cause) in FULL_DISK_ERRNOS for cause in error_chain(error))
 
 
-def causes(error: BaseException) -> Iterator[BaseException]:
+def error_chain(error: BaseException) -> Iterator[BaseException]:
     """The error, and all that it was raised from or during."""
     chain = [error]
     for cause in chain:

@@ -52,7 +52,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def draft_of(path: Path) -> Path:
+def draft_path(path: Path) -> Path:
     """A hidden name beside the path that no other process has."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
 
@@ -69,7 +69,7 @@ def publish(draft: Path, path: Path) -> None:
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a draft to write, which replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = draft_of(path)
+    draft = draft_path(path)
     try:
         yield draft
         publish(draft, path)

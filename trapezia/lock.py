@@ -56,7 +56,7 @@ class Lock:
 
 
 @contextmanager
-def locked(folder: Path, silence_seconds: float = SILENCE_SECONDS) -> Iterator[Lock]:
+def lock_folder(folder: Path, silence_seconds: float = SILENCE_SECONDS) -> Iterator[Lock]:
     """Hold `folder`, which is made if missing, or raise a UserError that names its live owner."""
     me = _this_process()
     file = folder / LOCK_NAME / me.file_name

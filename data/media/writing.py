@@ -16,7 +16,7 @@ from trapezia.data.media.records import INDEX, INDEX_ROW, Layout, Records, shard
 from trapezia.data.media.storing import Codec
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
-from trapezia.files import atomic_file, draft_of, publish
+from trapezia.files import atomic_file, draft_path, publish
 
 SHARD_BYTES = 1 << 30
 # The manifest's account of the source, for a set that has none.
@@ -61,7 +61,7 @@ def write_media_dataset(
         codec.record(document, f"document {number}", fields)
         for number, (document, fields) in enumerate(annotated, 1)
     )
-    draft = draft_of(out)
+    draft = draft_path(out)
     draft.mkdir(parents=True)
     try:
         shards, index = _write_shards(draft, records)

@@ -30,7 +30,7 @@ from trapezia.data.preparation.shard_files import open_shard
 from trapezia.data.preparation.workers import Worker, run_here, run_in_processes, usable_cores
 from trapezia.errors import UserError
 from trapezia.files import Format, glob_paths
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 from trapezia.stopping import StopRequest, stop_requests
 
 COMPRESSION_FORMAT = Format("trapezia.compression", 1)
@@ -91,7 +91,7 @@ def compress_dataset(
     if not is_prepared(out):
         if out.is_file() or (out.exists() and any(out.iterdir()) and not (out / WORK).is_dir()):
             raise UserError(f"{out} holds other files. Give the compressed set a folder of its own.")
-        with stop_requests() as stop, locked(out / WORK):
+        with stop_requests() as stop, lock_folder(out / WORK):
             _check_plan(out, settings)
             _compress(source, recipe, out, settings, workers or usable_cores(), stop)
     manifest = open_media_dataset(out).manifest

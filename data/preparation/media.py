@@ -38,7 +38,7 @@ from trapezia.data.sources import files_of
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import atomic_file
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 from trapezia.stopping import StopRequest
 
 
@@ -67,7 +67,7 @@ class MediaPreparation:
 
     def finish(self, cores: int) -> None:
         request, tokenizer, out = self.request, self.tokenizer, self.out
-        with locked(out / WORK):
+        with lock_folder(out / WORK):
             if (join := read_join(out)) is None:
                 self.fill(self.shards, cores)
                 join = self._begin_join()

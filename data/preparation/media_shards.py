@@ -11,7 +11,7 @@ from trapezia.data.preparation.media_plan import MediaShardPlan
 from trapezia.data.preparation.progress import Kind, read_ledger, read_progress
 from trapezia.data.preparation.shard_files import ShardFiles
 from trapezia.errors import UserError
-from trapezia.lock import LOCK_NAME, locked
+from trapezia.lock import LOCK_NAME, lock_folder
 
 
 def add_record(files: ShardFiles, record: Records | Kind) -> None:
@@ -29,7 +29,7 @@ def gather(plans: Sequence[MediaShardPlan]) -> tuple[list[MediaShard], np.ndarra
     for plan in plans:
         with ExitStack() as lock:
             if (plan.work / LOCK_NAME).exists():  # refuses while a part is still at work
-                lock.enter_context(locked(plan.work))
+                lock.enter_context(lock_folder(plan.work))
             progress = read_progress(plan)
             if not progress.is_complete or plan.path.stat().st_size != progress.size:
                 raise UserError(f"{plan.path} was altered since it was saved. Delete it, and run this again.")

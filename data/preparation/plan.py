@@ -21,7 +21,7 @@ from trapezia.data.reading import SourceFile
 from trapezia.data.sources import FileGroup, files_of, list_groups
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
-from trapezia.files import Format, draft_of, glob_paths, publish
+from trapezia.files import Format, draft_path, glob_paths, publish
 
 PLAN_FORMAT = Format("trapezia.preparation", 1)
 # Small files share a shard, so that there are enough shards to spread and never millions.
@@ -150,7 +150,7 @@ def _write(path: Path, settings: dict[str, Any], groups: Sequence[FileGroup]) ->
 def _create(path: Path, settings: dict[str, Any], groups: Sequence[FileGroup]) -> bool:
     """False if another part came first: a folder cannot be renamed onto one that holds a file."""
     work = path.parent
-    draft = draft_of(work)
+    draft = draft_path(work)
     try:
         _write(draft / path.name, settings, groups)
         publish(draft, work)

@@ -22,7 +22,7 @@ from trapezia.data.sampler import open_set
 from trapezia.data.sources import files_of, is_local
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError, is_transient
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 from trapezia.stopping import StopRequest, stop_requests
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _finish(request: Request, tokenizer: Tokenizer, out: Path, cores: int, stop:
         _plan_media(request, tokenizer, out, stop).finish(cores)
         return
     groups = plan_groups(request, tokenizer, out)
-    with locked(out / WORK):
+    with lock_folder(out / WORK):
         if request.adopt:
             contents = adopt(request, tokenizer, groups, out, stop)
         else:

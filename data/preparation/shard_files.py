@@ -18,7 +18,7 @@ from trapezia.data.preparation.progress import (
     read_progress,
     write_progress,
 )
-from trapezia.lock import Lock, locked
+from trapezia.lock import Lock, lock_folder
 
 SAVE_SECONDS = 10.0
 
@@ -61,7 +61,11 @@ class ShardFiles:
 @contextmanager
 def open_shard(shard: ShardPlan) -> Iterator[ShardFiles]:
     """However the block ends, short of a kill or a failing disk, all that it added is saved."""
-    with locked(shard.work) as lock, shard.path.open("ab") as tokens, ledger_path(shard).open("ab") as ledger:
+    with (
+        lock_folder(shard.work) as lock,
+        shard.path.open("ab") as tokens,
+        ledger_path(shard).open("ab") as ledger,
+    ):
         files = ShardFiles(shard, lock, tokens, ledger)
         try:
             yield files

@@ -22,7 +22,7 @@ from trapezia.data.preparation.request import Contents
 from trapezia.data.preparation.splits import Splits, choose_splits, shares_of, warn_of_unread
 from trapezia.data.sources import FileGroup, files_of, is_papers_corpus
 from trapezia.errors import UserError
-from trapezia.lock import LOCK_NAME, locked
+from trapezia.lock import LOCK_NAME, lock_folder
 
 PART_MARGIN = 1.05
 
@@ -128,7 +128,7 @@ def _begin_join(filler: Filler, groups: Sequence[FileGroup], out: Path) -> Join:
     splits = choose_splits(request, sources, out, TOKEN_TYPES[dtype], filler.stop, from_start=from_start)
     with ExitStack() as locks:
         for lock in (out / WORK).glob(f"*/{LOCK_NAME}"):  # refuses while a part is still at work
-            locks.enter_context(locked(lock.parent))
+            locks.enter_context(lock_folder(lock.parent))
         write_identity(out, files_identity(files_of(groups), _digests_read(sources, splits)))
         counts = {"dtype": dtype, **splits.counts(), **_count_skipped(sources, splits)}
         assert tokenizer.eos_id is not None

@@ -19,7 +19,7 @@ from trapezia.data import digests, pieces
 from trapezia.data.dataset import open_dataset
 from trapezia.data.preparation import filling, plan, shard_files, shard_writer
 from trapezia.data.preparation.shard_writer import ShardWriter
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 
 EOS = 2
 NO_VALIDATION = "--validation_tokens", 0
@@ -282,7 +282,7 @@ def test_a_broken_line_past_the_budget_does_not_matter(corpus, tmp_path):
 
 def test_the_join_refuses_while_a_part_is_at_work(corpus, tmp_path):
     corpus.prepare("out", "--part", "0/1")
-    with locked(tmp_path / "out/unfinished/00005"):
+    with lock_folder(tmp_path / "out/unfinished/00005"):
         assert "is in use" in corpus.prepare("out", "--max_tokens", 100).error
     assert (tmp_path / "out/tokens-00005.bin").exists()
 

@@ -14,7 +14,7 @@ import torch
 from support.scripted_ranks import before_steps, signalled, written_at_once
 from support.training import column, final_weights, train_words
 from trapezia.errors import MachineFault
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 from trapezia.runs import RunFolder
 from trapezia.train import checkpoints
 from trapezia.train.config import compiles, load_config
@@ -198,7 +198,7 @@ def test_a_resumed_run_keeps_its_back_end_and_may_move_and_change_its_layout(cli
 
 
 def test_a_locked_folder_is_refused(cli, data, tmp_path):
-    with locked(tmp_path):
+    with lock_folder(tmp_path):
         assert "is in use by process" in cli(*train_words(data, tmp_path)).error
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from trapezia import __version__
 from trapezia.cli.command import Command, Result
-from trapezia.errors import UserError, causes, is_full_disk, is_transient
+from trapezia.errors import UserError, error_chain, is_full_disk, is_transient
 from trapezia.ranks import current_ranks
 from trapezia.stopping import STOPPED_STATUS, Stopped
 
@@ -169,7 +169,7 @@ def _describe(error: Exception) -> str | None:
     """What to tell the user. None for a bug, which needs its traceback."""
     if isinstance(error, UserError | argparse.ArgumentError):
         return str(error)
-    failed = next((each for each in causes(error) if isinstance(each, OSError) and each.strerror), None)
+    failed = next((each for each in error_chain(error) if isinstance(each, OSError) and each.strerror), None)
     what = ": ".join(str(part) for part in (failed.filename, failed.strerror) if part) if failed else error
     if is_full_disk(error):  # in whatever class a library has wrapped it
         return f"{what}. Make room, then run the same command."

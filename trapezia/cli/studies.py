@@ -15,7 +15,7 @@ from trapezia.cli.main import _command_name, parse
 from trapezia.cli.settings import config_of
 from trapezia.errors import UserError
 from trapezia.files import read_json
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 from trapezia.runs import RunFolder
 from trapezia.study import logs, status
 from trapezia.study.config import Study, load_study, parse_assignments, preset_names
@@ -82,7 +82,7 @@ def opened(
         RunFolder(Path(flags.run_dir)): flags for command, flags in commands.values() if command == "train"
     }
     configs = {run: opening.check_run(config_of(flags), run, folder) for run, flags in runs.items()}
-    with locked(folder.path):
+    with lock_folder(folder.path):
         opening.open_study(study, steps, folder)
         if any(command == "train" for command, _ in due):
             opening.share_backend(configs, folder)

@@ -27,7 +27,7 @@ from trapezia.data.media.synthetic.tasks import (
 from trapezia.data.media.writing import write_media_dataset
 from trapezia.data.tasks import generator
 from trapezia.errors import UserError
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 from trapezia.stopping import StopRequest
 
 Draw = Callable[[np.random.Generator], tuple[Tokens, int]]
@@ -47,7 +47,7 @@ def make_streams(request: StreamRequest, folder: StreamFolder, stop: StopRequest
     sets |= {folder.test(name): (name, held_out, {"test": count}) for name in task.tests}
     if folder.index.exists():
         INDEX.read(folder.index)  # It may be a file of the user's.
-    with locked(folder.path):
+    with lock_folder(folder.path):
         due = [path for path in sets if not _is_made(path, settings)]
         # Every video is decoded first, so that a faulty one shows at once.
         needed = dict.fromkeys(video for path in due for video in sets[path][1])

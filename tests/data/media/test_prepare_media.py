@@ -22,7 +22,7 @@ from trapezia.data.media.parts import MediaPart
 from trapezia.data.preparation import media, media_plan, shard_files, workers
 from trapezia.data.sampler import Sampler
 from trapezia.errors import MachineFault
-from trapezia.lock import locked
+from trapezia.lock import lock_folder
 
 
 @pytest.fixture(scope="module")
@@ -239,7 +239,7 @@ def test_a_finished_set_outlives_its_media(prepare, source):
 
 def test_a_shard_has_one_writer(prepare, tmp_path):
     prepare("out", "--part", "0/1")
-    with locked(tmp_path / "out/unfinished/00001"):
+    with lock_folder(tmp_path / "out/unfinished/00001"):
         assert "is in use by" in prepare("out").error
 
 
