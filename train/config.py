@@ -1,28 +1,19 @@
-"""The settings of a training run, from presets, YAML files and overrides. Imports no torch."""
+"""The settings of a training run, from presets, YAML files and overrides. This module imports no torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 
+from trapezia.config import Presets, build_config, flatten_config, name_file_in_errors, parse_settings
 from trapezia.data.curriculum import TaskConfig
 from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
-from trapezia.train import schema
+from trapezia.settings import check_bounds, setting
 from trapezia.train.deepspeed_settings import check_settings
-from trapezia.train.extending import Presets, blaming
-from trapezia.train.sections import (
-    BatchConfig,
-    CheckpointConfig,
-    DataConfig,
-    DeepSpeedConfig,
-    OptimizerConfig,
-    ProbeConfig,
-    ValidationConfig,
-)
 
 PRESETS = Path(__file__).parent / "presets"
 _PRESETS = Presets(PRESETS, "preset")
@@ -32,42 +23,204 @@ Backend = Literal["auto", "reference", "chunked", "cpu", "triton", "mamba_ssm"]
 
 
 @dataclass(frozen=True)
+class DataConfig:
+    """The text or media to train on."""
+
+    path: str | None = setting(None, "The folder that `trapezia prepare` wrote.")
+    mix: dict[str, float] = setting(
+        {}, "Several prepared folders with their weights, in place of a path: {web: 0.9, code: 0.1}.", gt=0
+    )
+    context: int = setting(2048, "The number of tokens in a sample.", gt=0)
+    reset_documents: bool = setting(False, "Clear the recurrent state where a document begins.")
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "data.")
+        if self.path and self.mix:
+            raise UserError(f"data.path is {self.path}, and data.mix is set too. Keep one.")
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each prepared folder."""
+        return {self.path: 1.0} if self.path else self.mix
+
+
+@dataclass(frozen=True)
+class BatchConfig:
+    """The size of a step, and how it is split."""
+
+    size: int = setting(256, "The number of samples in a step, over all ranks.", gt=0)
+    micro: int = setting(
+        8, "The most samples in one rank's micro-batch. Gradient accumulation makes up the rest.", gt=0
+    )
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "batch.")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """The optimiser and its learning rate, which has a linear warm-up and a cosine decay."""
+
+    lr: float = setting(3e-3, "The peak learning rate.", gt=0)
+    min_lr: float = setting(1e-5, "The learning rate of the last step.", ge=0)
+    warmup_fraction: float = setting(0.00375, "The share of the steps that the warm-up takes.", ge=0, le=1)
+    cosine_steps: int | None = setting(
+        None, "The step at which the cosine decay ends. By default it ends with the run.", ge=0
+    )
+    cooldown_steps: int = setting(
+        0, "Over this many final steps, a second cosine takes the learning rate down to min_lr.", ge=0
+    )
+    betas: tuple[float, float] = setting((0.9, 0.95), "The decay rates of Adam's two moments.", ge=0, lt=1)
+    eps: float = setting(1e-8, "The constant that is added to Adam's denominator.", gt=0)
+    weight_decay: float = setting(0.1, "The strength of the decoupled weight decay.", ge=0)
+    decayed: Literal["projections", "matrices"] = setting(
+        "projections",
+        "Which weights decay: the projection, MLP and MIMO weights, or every array with two or more axes.",
+    )
+    clip: float = setting(1.0, "Gradients are clipped to this norm. 0 turns clipping off.", ge=0)
+    max_skipped: int = setting(5, "The run stops after this many non-finite steps in a row.", gt=0)
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "optimizer.")
+        if self.min_lr > self.lr:
+            raise UserError(f"optimizer.min_lr is {self.min_lr}, and must not exceed lr, {self.lr}.")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """When to save a checkpoint. A run also saves when it ends or is stopped."""
+
+    every: int = setting(1908, "Save after every so many steps. 0 turns this off.", ge=0)
+    every_minutes: float = setting(
+        30.0, "Also save when the last checkpoint is this many minutes old. 0 turns this off.", ge=0
+    )
+    keep: int = setting(3, "How many of the latest checkpoints to keep.", gt=0)
+    milestone_every: int = setting(
+        19080, "Save after every so many steps, and never delete those checkpoints. 0 turns this off.", ge=0
+    )
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "checkpoint.")
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    """Perplexity on the validation split. In a mix, the first data set's split is used."""
+
+    every: int = setting(
+        1908, "Validate after every so many steps, and at the end. 0 validates only at the end.", ge=0
+    )
+    tokens: int = setting(10_000_000, "The most tokens to score. 0 turns validation off.", ge=0)
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "validation.")
+
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    """The PG-19 probe, which runs on a checkpoint whenever validation is due."""
+
+    data: str | None = setting(
+        None, "Long documents, in any form that `eval pg19 --data` takes. Without them no probe runs."
+    )
+    lengths: tuple[int, ...] = setting(
+        (2000, 8000, 16000, 32000, 64000),
+        "The window lengths, in tokens. Each window is a suffix of one span of the longest length.",
+        gt=0,
+    )
+    books: int = setting(32, "The number of books to draw. Each gives one span.", gt=0)
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "probe.")
+        if not self.lengths:
+            raise UserError("probe.lengths is empty, and must list lengths above 0.")
+
+
+def _whole_floats_to_ints(value: Any) -> Any:
+    """DeepSpeed wants its sizes as integers, and people write them as 5e8."""
+    if isinstance(value, dict):
+        return {name: _whole_floats_to_ints(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_whole_floats_to_ints(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+@dataclass(frozen=True)
+class DeepSpeedConfig:
+    """The DeepSpeed engine, and how long its ranks wait for each other."""
+
+    zero_stage: Literal["auto", 0, 1, 2, 3] = setting(
+        "auto",
+        "Stage 1 shards the optimiser's state, 2 also the gradients, and 3 also the weights. "
+        "auto chooses 0 if that fits in memory, and otherwise 1.",
+    )
+    settings: dict[str, Annotated[Any, _whole_floats_to_ints]] = setting(
+        {}, "DeepSpeed settings that override trapezia's, as a mapping or the path of a JSON file."
+    )
+    timeout_minutes: float = setting(
+        15.0, "A step that takes longer than this counts as hung, and ends the job.", gt=0, le=1_000_000
+    )
+    long_timeout_minutes: float = setting(
+        60.0,
+        "The time limit for start-up, the first step, validation, a save or a probe.",
+        gt=0,
+        le=1_000_000,
+    )
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "deepspeed.")
+        check_settings(self.settings, self.zero_stage)
+
+    @property
+    def collective_timeout(self) -> timedelta:
+        """The timeout of collectives. The watchdog, which says where the run stood, always fires first."""
+        return timedelta(seconds=2 * self.longest_wait_seconds)
+
+    @property
+    def longest_wait_seconds(self) -> float:
+        return 60 * max(self.timeout_minutes, self.long_timeout_minutes)
+
+
+@dataclass(frozen=True)
 class TrainConfig:
-    """A training run. The defaults are the paper's 187M recipe, less its vocabulary.
+    """A training run. The defaults are the paper's 187M recipe, less its vocabulary."""
 
-    Args:
-        run_dir: The run's folder. If it holds this run already, the run resumes.
-        steps: Optimiser steps.
-        seed: Seeds the initial weights and the order of the data.
-        arm: A label for reports: the arm of a study.
-        group: A label for reports: the cell of a study's grid.
-        device: auto is CUDA if there is one, and an error if Slurm gave GPUs that torch cannot see.
-        precision: Of the arithmetic; weights and optimiser are always fp32. auto is bf16 on CUDA.
-        backend: The scan's back end. A resumed run keeps what auto first chose.
-        compile: Compile each block with torch.compile; not under ZeRO 3. auto does for text on CUDA.
-        activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        init_from: Take the model and its initial weights from this run, checkpoint or hub id.
-        init_order: The batches after init_from: those that its run would take next, a new order, or the same.
-        stop_at: Save at this step and exit as stopped.
-        peak_tflops: One device's peak rate, for MFU. Unset, it is looked up or measured.
-        trust_code: Import the mixer that the model in init_from or run_dir names as module:Class.
-        allow_edited_mixer: Go on although your own mixer's code was edited, since it computes the same.
-    """
-
-    run_dir: str | None = None
-    steps: int = 190_735
-    seed: int = 42
-    arm: str | None = None
-    group: str | None = None
-    device: Literal["auto", "cuda", "cpu"] = "auto"
-    precision: Precision = "auto"
-    backend: Backend = "auto"
-    compile: Literal["auto", True, False] = "auto"
-    activation_checkpointing: bool = False
-    init_from: str | None = None
-    init_order: Literal["continue", "reshuffle", "repeat"] = "continue"
-    stop_at: int | None = None
-    peak_tflops: float | None = None
+    run_dir: str | None = setting(None, "The run's folder. If it already holds this run, the run resumes.")
+    steps: int = setting(190_735, "The number of optimiser steps.", gt=0)
+    seed: int = setting(42, "The seed of the initial weights and of the order of the data.", ge=0, lt=2**63)
+    arm: str | None = setting(None, "The arm of a study that this run belongs to. Reports use it as a label.")
+    group: str | None = setting(
+        None, "The cell of a study's grid that this run belongs to. Reports use it as a label."
+    )
+    device: Literal["auto", "cuda", "cpu"] = setting(
+        "auto",
+        "Where to train. auto uses CUDA if it is there, and fails if Slurm gave GPUs that torch cannot see.",
+    )
+    precision: Precision = setting(
+        "auto",
+        "The precision of the arithmetic. Weights and optimiser state are always fp32. auto is bf16 on CUDA.",
+    )
+    backend: Backend = setting(
+        "auto", "The scan's backend. A resumed run keeps the one that auto first chose."
+    )
+    compile: Literal["auto", True, False] = setting(
+        "auto", "Compile each block with torch.compile, except under ZeRO 3. auto compiles for text on CUDA."
+    )
+    activation_checkpointing: bool = setting(
+        False, "Recompute each block in the backward pass, to save memory."
+    )
+    init_from: str | None = setting(
+        None, "Take the model's settings and initial weights from this run, checkpoint or hub id."
+    )
+    init_order: Literal["continue", "reshuffle", "repeat"] = setting(
+        "continue",
+        "The batches to train on after init_from: those that its run would have taken next, a new order, "
+        "or the same batches again.",
+    )
+    stop_at: int | None = setting(None, "Save at this step, and exit as a stopped run does.", gt=0)
+    peak_tflops: float | None = setting(
+        None, "The peak TFLOP/s of one device, for MFU. By default it is looked up or measured.", gt=0
+    )
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
@@ -77,24 +230,42 @@ class TrainConfig:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
-    trust_code: bool = False
-    allow_edited_mixer: bool = False
-    # The keys that the user set, as against a preset. `init_from` may replace only the others.
+    trust_code: bool = setting(
+        False, "Allow importing the mixer that the model in init_from or run_dir names as module:Class."
+    )
+    allow_edited_mixer: bool = setting(
+        False, "Continue although the code of your own mixer was edited. Use it if the result is unchanged."
+    )
+    # The keys that the user set, and not a preset. `init_from` may replace only the others.
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
-    # The keys that grow to hold the data's media: those of ELASTIC that still have `tiny`'s value.
+    # The keys that may grow to hold the data's media: those of ELASTIC that still have `tiny`'s value.
     elastic: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        _check(self)
+        check_bounds(self)
+        if self.compile is True and self.deepspeed.zero_stage == 3:
+            raise UserError(
+                "compile is true, and ZeRO 3's hooks would break up every block. "
+                "Use deepspeed.zero_stage 0, 1 or 2."
+            )
+        if self.task.name and (self.data.weights or self.probe.data):
+            raise UserError(
+                f"task.name is {self.task.name}, and text to train on or to probe is set too. Keep one."
+            )
+        cosine, cooldown = self.optimizer.cosine_steps, self.optimizer.cooldown_steps
+        if cosine and cosine < self.steps:
+            raise UserError(f"optimizer.cosine_steps is {cosine}, and is below steps, {self.steps}.")
+        if cooldown > self.steps:
+            raise UserError(f"optimizer.cooldown_steps is {cooldown}, and exceeds steps, {self.steps}.")
 
     @property
     def context(self) -> int:
-        """Tokens in the longest sample."""
+        """The number of tokens in the longest sample."""
         return self.data.context if self.task.name is None else self.task.last_length
 
     @property
     def has_fixed_shapes(self) -> bool:
-        """Whether all micro-batches have one shape. A task's grow, and media lose their padding."""
+        """Whether all micro-batches have one shape. A task's samples grow, and media lose their padding."""
         return self.task.name is None and not self.model.takes_media
 
     @property
@@ -107,25 +278,25 @@ def preset_names() -> list[str]:
 
 
 def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
-    """Read a preset or a YAML file, and lay overrides over it. Their keys may be dotted or nested."""
+    """Read a preset or a YAML file, and apply overrides, whose keys may be dotted or nested."""
     values: dict[str, Any] = {}
     stated: set[str] = set()
     elastic: frozenset[str] = frozenset()
-    for path, tree in _PRESETS.layers(source):
-        with blaming(path):
-            layer = schema.flatten(TrainConfig, tree)
+    for path, tree in _PRESETS.read_layers(source):
+        with name_file_in_errors(path):
+            layer = parse_settings(TrainConfig, tree)
         values |= layer
         if path.parent != PRESETS:
             stated |= layer.keys()
         elastic = ELASTIC if path == PRESETS / "tiny.yaml" else elastic.difference(layer)
-    given = schema.flatten(TrainConfig, overrides or {})
-    config = schema.build(TrainConfig, values | given)
+    given = parse_settings(TrainConfig, overrides or {})
+    config = build_config(TrainConfig, values | given)
     return replace(config, stated=frozenset(stated | given.keys()), elastic=elastic.difference(given))
 
 
 def to_flat(config: TrainConfig) -> dict[str, Any]:
-    """Every setting by its dotted key."""
-    return {key: reduce(getattr, key.split("."), config) for key in schema.keys_of(TrainConfig)}
+    """Return the settings that describe a run, by dotted key."""
+    return flatten_config(config)
 
 
 def to_yaml(config: TrainConfig) -> str:
@@ -166,46 +337,3 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
         data=replace(data, path=data.path and absolute(data.path), mix=mix),
         probe=replace(config.probe, data=if_local(config.probe.data)),
     )
-
-
-POSITIVE = (
-    *("steps", "stop_at", "peak_tflops", "data.context", "batch.size", "batch.micro", "optimizer.lr"),
-    *("optimizer.eps", "optimizer.max_skipped", "checkpoint.keep", "probe.books"),
-    *("deepspeed.timeout_minutes", "deepspeed.long_timeout_minutes"),
-)
-
-
-def _check(config: TrainConfig) -> None:
-    values = to_flat(config)
-
-    def require(key: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise UserError(f"{key} is {values[key]}, and {rule}.")
-
-    for key, value in values.items():
-        if isinstance(value, int | float):
-            require(key, value > 0 or key not in POSITIVE, "must be above 0")
-            require(key, value >= 0, "must not be negative")
-    optimizer, data, lengths = config.optimizer, config.data, config.probe.lengths
-    for key in ("deepspeed.timeout_minutes", "deepspeed.long_timeout_minutes"):
-        require(key, values[key] <= 1e6, "must be at most 1,000,000")
-    require("seed", config.seed < 2**63, "must be below 2^63")
-    require("optimizer.min_lr", optimizer.min_lr <= optimizer.lr, f"must not exceed lr, {optimizer.lr}")
-    require("optimizer.warmup_fraction", optimizer.warmup_fraction <= 1, "must be from 0 to 1")
-    require("optimizer.betas", all(0 <= beta < 1 for beta in optimizer.betas), "each must lie in [0, 1)")
-    require("data.mix", all(weight > 0 for weight in data.mix.values()), "its weights must be above 0")
-    hooked = config.compile is True and config.deepspeed.zero_stage == 3
-    require(
-        "compile", not hooked, "ZeRO 3's hooks would break up every block. Use deepspeed.zero_stage 0, 1 or 2"
-    )
-    require("data.path", not (data.path and data.mix), "data.mix is set too. Keep one")
-    has_text = data.path or data.mix or config.probe.data
-    require(
-        "task.name", not (config.task.name and has_text), "text to train on or to probe is set too. Keep one"
-    )
-    require(
-        "optimizer.cosine_steps", (optimizer.cosine_steps or config.steps) >= config.steps, "is below steps"
-    )
-    require("optimizer.cooldown_steps", optimizer.cooldown_steps <= config.steps, "exceeds steps")
-    require("probe.lengths", min(lengths, default=0) > 0, "must list lengths above 0")
-    check_settings(config.deepspeed.settings, config.deepspeed.zero_stage)

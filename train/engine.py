@@ -20,13 +20,12 @@ from trapezia.errors import UserError
 from trapezia.models.initialise import projections
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.media import Media
-from trapezia.train.config import TrainConfig
+from trapezia.train.config import OptimizerConfig, TrainConfig
 from trapezia.train.data_parallel import GradientBuffer, clip_or_skip
 from trapezia.train.deepspeed_settings import STATE, engine_settings
 from trapezia.train.engine_state import MOMENTS, NAMES, SavedState, load_file, read_state
 from trapezia.train.gradient_order import Arrivals
 from trapezia.train.schedule import split_batch
-from trapezia.train.sections import OptimizerConfig
 from trapezia.train.team import Team
 
 TORCH_LINEAR = torch.nn.functional.linear

@@ -4,8 +4,7 @@ import math
 
 from trapezia.data.curriculum import TaskBatches
 from trapezia.errors import UserError
-from trapezia.train.config import TrainConfig
-from trapezia.train.sections import BatchConfig, OptimizerConfig
+from trapezia.train.config import BatchConfig, OptimizerConfig, TrainConfig
 
 
 def warmup_steps(optimizer: OptimizerConfig, steps: int) -> int:

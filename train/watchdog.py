@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from trapezia.console import duration
 from trapezia.ranks import current_ranks
-from trapezia.train.sections import DeepSpeedConfig
+from trapezia.train.config import DeepSpeedConfig
 
 HUNG_STATUS = 124  # as from timeout(1)
 TICK_SECONDS = 0.5

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from trapezia.config import list_settings
 from trapezia.errors import UserError
 from trapezia.models.costs import parameter_count
-from trapezia.train.config import TrainConfig, load_config, to_yaml
+from trapezia.train.config import BatchConfig, TrainConfig, load_config, to_yaml
 from trapezia.train.deepspeed_settings import engine_settings
 from trapezia.train.schedule import learning_rate, split_batch
-from trapezia.train.schema import keys_of
-from trapezia.train.sections import BatchConfig
 
 
 @pytest.mark.parametrize(
@@ -68,6 +67,10 @@ def test_a_file_extends_another_as_people_write_it(tmp_path, encoding):
         ("steps: 3\nsteps: 4", "line 2, is not valid YAML: steps is set twice"),
         ("batch.size: 3\nbatch: {size: 4}", "batch.size is set twice"),
         ("steps: 2.5", "must be a whole number"),
+        ("steps: true", "steps is True, and must be a whole number"),
+        ("arm: no", "must be text. Put it in quotes"),
+        ("optimizer.betas: [0.9, 1]", "each value in it must be at least 0 and below 1"),
+        ("batch.qqqqqqqqqqqqqqq: 1", "Choose from: size, micro."),
         ("steps: 0", "steps is 0, and must be above 0"),
         ("optimizer.lr: .nan", "must be a finite number"),
         ("optimizer.betas: [0.9]", "must be a list of 2"),
@@ -88,6 +91,24 @@ def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(UserError) as refusal:
         load_config(tmp_path / "mine.yaml")
     assert message in str(refusal.value)
+
+
+def test_bounds_hold_for_a_config_that_python_builds():
+    with pytest.raises(UserError, match=r"batch\.size is 0, and must be above 0"):
+        BatchConfig(size=0)
+
+
+def test_numerals_of_no_stated_type_become_numbers():
+    options = {"deepspeed.settings": "{a: 5e8, b: 0.5}", "model.mixer_options": "{a: 1.0, b: [2, x]}"}
+    config = load_config("tiny", {"model.mixer": "mine:Mixer", **options})
+    assert repr(config.deepspeed.settings) == "{'a': 500000000, 'b': 0.5}"
+    assert repr(config.model.mixer_options) == "{'a': 1.0, 'b': [2, 'x']}"
+
+
+def test_a_key_describes_itself():
+    key = list_settings(TrainConfig)["optimizer.betas"]
+    described = key.type_text, key.default_text, key.bounds_text
+    assert described == ("a list of 2 finite numbers", "[0.9, 0.95]", "at least 0 and below 1")
 
 
 def test_a_users_deepspeed_file_is_laid_over_ours(tmp_path):
@@ -122,7 +143,7 @@ def test_help_needs_no_torch():
         "import contextlib, sys; from trapezia.cli.main import main\n"
         "for command in ('train', 'plan'):\n"
         "    with contextlib.suppress(SystemExit): main([command, '--help'])\n"
-        "assert 'torch' not in sys.modules"
+        "assert not {'torch', 'pydantic'} & sys.modules.keys()"
     )
     shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert shown.count("--checkpoint.every_minutes") >= 2
@@ -130,4 +151,4 @@ def test_help_needs_no_torch():
 
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    assert [key for key in keys_of(TrainConfig) if f"| `{key}` |" not in manual] == []
+    assert [key for key in list_settings(TrainConfig) if f"| `{key}` |" not in manual] == []

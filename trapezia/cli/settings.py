@@ -6,11 +6,11 @@ from typing import Any, get_origin
 
 from jsonargparse import ArgumentParser, Namespace
 
+from trapezia.config import list_settings
 from trapezia.errors import UserError
 from trapezia.models.config import check_trusted
 from trapezia.runs import RunFolder
-from trapezia.train.config import TrainConfig, load_config, preset_names, to_flat
-from trapezia.train.schema import keys_of
+from trapezia.train.config import TrainConfig, load_config, preset_names
 
 
 def add_config_flags(parser: ArgumentParser) -> None:
@@ -19,25 +19,24 @@ def add_config_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--config", help=f"A YAML file or a preset: {presets}. Unset, the config in --run_dir."
     )
-    defaults = to_flat(TrainConfig())
-    for name, key in keys_of(TrainConfig).items():
+    for name, key in list_settings(TrainConfig).items():
         arity: dict[str, Any] = {}
-        if key.kind is bool or name == "compile":
+        if key.type is bool or name == "compile":
             arity = {"nargs": "?", "const": "true"}
-        elif get_origin(key.kind) is tuple:
+        elif get_origin(key.type) is tuple:
             arity = {"nargs": "+"}
-        default = "" if defaults[name] in (None, {}) else f" Without a preset: {defaults[name]}."
+        default = f" Without a preset: {key.default_text}." if key.default_text else ""
         parser.add_argument(
             f"--{name}",
             default=argparse.SUPPRESS,
             metavar=name.split(".")[-1].upper(),
-            help=(key.description + default).replace("%", "%%"),
+            help=(key.help + default).replace("%", "%%"),
             **arity,
         )
 
 
 def config_of(args: Namespace) -> TrainConfig:
-    given = {name: args[name] for name in keys_of(TrainConfig) if name in args}
+    given = {name: args[name] for name in list_settings(TrainConfig) if name in args}
     overrides = {name: " ".join(value) if isinstance(value, list) else value for name, value in given.items()}
     if args.config is not None:
         return load_config(args.config, overrides)

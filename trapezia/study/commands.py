@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trapezia.config import parse_value
 from trapezia.data.manifest import MANIFEST
 from trapezia.data.media.synthetic.tasks import StreamFolder
 from trapezia.errors import UserError
@@ -20,7 +21,6 @@ from trapezia.study.runs import Run, runs_of
 from trapezia.study.sample import STANDARD_LIBRARY, is_sampled
 from trapezia.study.stamps import Stamps, unless_unreadable
 from trapezia.study.steps import ALLOW_EDITED, CONTENT, Step
-from trapezia.train import schema
 from trapezia.train.config import TrainConfig
 from trapezia.train.schedule import saves_at, validates_at, warmup_steps
 
@@ -217,8 +217,8 @@ def _evaluation(
     evaluation, config, place = study.evaluations[name], run.config(), f"evaluations.{name}"
     command = _command_of(evaluation)
     flags = {flag: value for flag, value in evaluation.items() if flag != "command"}
-    ranks = schema.coerce(f"{place}.ranks", int, flags.pop("ranks", 1))
-    held_out = schema.coerce(f"{place}.held_out", bool, flags.pop("held_out", True))
+    ranks = parse_value(f"{place}.ranks", int, flags.pop("ranks", 1))
+    held_out = parse_value(f"{place}.held_out", bool, flags.pop("held_out", True))
     if not command.startswith(("eval ", "probe ")) or command.count(" ") > 1:
         raise UserError(f"{place}.command must name an evaluator or a probe, such as `eval pg19`.")
     if ranks < 1 or flags.keys() & {"name", "out", "help"}:

@@ -8,13 +8,18 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from trapezia.config import parse_yaml
+from trapezia.config import (
+    Presets,
+    list_settings,
+    name_file_in_errors,
+    parse_settings,
+    parse_value,
+    parse_yaml,
+)
 from trapezia.data.media.synthetic.tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamRequest
 from trapezia.errors import UserError
 from trapezia.eval.checkpoints import slug
 from trapezia.train import config as training
-from trapezia.train import schema
-from trapezia.train.extending import Presets, blaming
 
 PRESETS = Path(__file__).parent / "presets"
 EARLIER = PRESETS / "earlier"  # NAME@VERSION.yaml extends the preset NAME, and restores that version's recipe
@@ -101,7 +106,7 @@ def preset_names() -> list[str]:
 
 def editions_of(source: str | Path) -> list[Path]:
     """The earlier recipes of a preset, or of those that a file extends."""
-    presets = [path.stem for path, _ in _PRESETS.layers(source) if path.parent == PRESETS]
+    presets = [path.stem for path, _ in _PRESETS.read_layers(source) if path.parent == PRESETS]
     return [edition for name in presets for edition in sorted(EARLIER.glob(f"{name}@*.yaml"))]
 
 
@@ -109,14 +114,14 @@ def load_study(
     source: str | Path, overrides: Mapping[str, Any] | None = None, edition: Path | None = None
 ) -> Study:
     """Read a preset or a YAML file, and lay overrides over it. An edition takes the place of its preset."""
-    layers = _PRESETS.layers(source)
+    layers = _PRESETS.read_layers(source)
     if edition:
-        *shared, own = _PRESETS.layers(edition)
+        *shared, own = _PRESETS.read_layers(edition)
         layers.insert(len(shared), own)
     values: dict[str, Any] = {section: {} for section in SECTIONS}
     origins: dict[Place, int] = {}
     for number, (path, tree) in enumerate(layers):
-        with blaming(path):
+        with name_file_in_errors(path):
             for key, value in tree.items():
                 _lay(values, str(key), value, path.parent)
                 origins |= dict.fromkeys(_places_set_by(str(key), value), number)
@@ -142,12 +147,12 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 
 def typed_settings(section: type, tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """The keys of a flat dataclass. Where a list of text is due, one text is one item, spaces and all."""
-    keys, typed = schema.keys_of(section), {}
+    keys, typed = list_settings(section), {}
     for name, value in tree.items():
         _require_known(str(name), keys, prefix)
-        if keys[name].kind == tuple[str, ...] and not isinstance(value, list | tuple):
+        if keys[name].type == tuple[str, ...] and not isinstance(value, list | tuple):
             value = [] if value is None else [value]
-        typed[name] = schema.coerce(prefix + name, keys[name].kind, value)
+        typed[name] = parse_value(prefix + name, keys[name].type, value)
     return typed
 
 
@@ -156,7 +161,7 @@ def _lay(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
     section, _, rest = key.partition(".")
     _require_known(key if section in SCALARS else section, (*SECTIONS, *SCALARS))
     if section in SCALARS:
-        values[section] = schema.coerce(section, SCALARS[section], value)
+        values[section] = parse_value(section, SCALARS[section], value)
         return
     tree = {rest: value} if rest else _mapping(section, value)
     if section == "data":
@@ -208,12 +213,12 @@ def _overrides(place: str, value: Any, folder: Path) -> Overrides:
     tree, own = _mapping(place, value), {}
     try:
         if "ranks" in tree:
-            own["ranks"] = schema.coerce("ranks", int, tree.pop("ranks"))
+            own["ranks"] = parse_value("ranks", int, tree.pop("ranks"))
         if "extends" in tree:
             base = str(tree.pop("extends"))
             is_preset = base.lower() in training.preset_names()
             own["extends"] = base.lower() if is_preset else str(folder / Path(base).expanduser())
-        settings = schema.flatten(training.TrainConfig, tree)
+        settings = parse_settings(training.TrainConfig, tree)
     except UserError as error:
         raise UserError(f"In {place}, {error}") from error
     if owned := [key for key in OWNED_BY_STUDY if key in settings]:
