@@ -99,9 +99,9 @@ def test_bounds_hold_for_a_config_that_python_builds():
 
 
 def test_numerals_of_no_stated_type_become_numbers():
-    options = {"deepspeed.settings": "{a: 5e8, b: 0.5}", "model.mixer_options": "{a: 1.0, b: [2, x]}"}
+    options = {"deepspeed.settings": "{steps_per_print: 5e8}", "model.mixer_options": "{a: 1.0, b: [2, x]}"}
     config = load_config("tiny", {"model.mixer": "mine:Mixer", **options})
-    assert repr(config.deepspeed.settings) == "{'a': 500000000, 'b': 0.5}"
+    assert repr(config.deepspeed.settings) == "{'steps_per_print': 500000000}"
     assert repr(config.model.mixer_options) == "{'a': 1.0, 'b': [2, 'x']}"
 
 
