@@ -1,6 +1,5 @@
 """Trainer and peft on an export."""
 
-import re
 import runpy
 import shutil
 from functools import partial
@@ -13,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import trapezia
+from support.manual import example
 from support.tiny_checkpoints import Checkpoint, prose, write_books, write_rows
 from support.tiny_models import random_tokens
 from trapezia.data.tokenizer import load_tokenizer
@@ -118,8 +118,7 @@ def test_prompt_tuning_generates_in_a_padded_batch_and_prefix_tuning_is_refused(
 
 def test_the_example_of_the_manual(mamba3, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs/fine-tuning.md").read_text()
-    Path("fine_tune.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    Path("fine_tune.py").write_text(example("fine_tune.py"))
     shutil.copytree(mamba3.folder, "exported/hf")
     write_rows(Path("examples.jsonl"), ({"text": prose(6, seed)} for seed in range(16)))
     rows = runpy.run_path("fine_tune.py")["rows"]

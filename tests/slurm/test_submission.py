@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import trapezia
-from support.own_mixers import AWKWARD, example, working_among_mixers
+from support.manual import example
+from support.own_mixers import AWKWARD, working_among_mixers
 from support.tiny_checkpoints import tiny_checkpoint
 from support.tiny_data import tiny_dataset
 

@@ -1,13 +1,12 @@
-"""The examples of docs/architecture.md as files, and mixers that do all that a user's may."""
+"""The manual's example mixer as a file, and mixers that do all that a user's may."""
 
-import re
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
-PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
+from support.manual import example
+
 AWKWARD = '''
 from dataclasses import dataclass
 
@@ -75,12 +74,6 @@ class Skipless(Mamba3):
 class Second(Mamba2):
     pass
 '''
-
-
-def example(name):
-    """The code block that begins with `# name`."""
-    [block] = re.findall(rf"```\w+\n(# {re.escape(name)}\n.*?)```", PAGE.read_text(), re.DOTALL)
-    return block
 
 
 @contextmanager

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import trapezia
-from support.own_mixers import example, forget_mixers, working_among_mixers
+from support.manual import example
+from support.own_mixers import forget_mixers, working_among_mixers
 from support.training import column, final_weights, train_words
 from trapezia.cli.main import COMMANDS, main, parse
 from trapezia.models.costs import parameter_count
