@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 from trapezia.data.batch import step_indices
-from trapezia.data.checksums import BLOCK_BYTES, checksums_of
+from trapezia.data.checksums import BLOCK_BYTES, compute_checksums
 from trapezia.data.dataset import open_dataset
 from trapezia.data.manifest import Manifest, Shard, write_manifest
 from trapezia.data.read_ahead import read_ahead
@@ -41,7 +41,7 @@ def make_dataset(folder: Path, shard_count: int, shard_tokens: int, is_sparse: b
         else:
             np.random.default_rng(index).integers(VOCAB_SIZE, size=shard_tokens, dtype=np.uint32).tofile(path)
         if checksums is None or not is_sparse:
-            checksums = checksums_of(path)
+            checksums = compute_checksums(path)
             checksums.save(folder)
         shards.append(Shard(path.name, shard_tokens, checksums.sha256))
     values: dict = dict.fromkeys((field.name for field in fields(Manifest)), 0)

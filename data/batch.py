@@ -23,7 +23,7 @@ class MediaRows(NamedTuple):
     log_width: np.ndarray  # (n, 3) float32
 
     @classmethod
-    def joined(cls, parts: Sequence["MediaRows"]) -> "MediaRows":
+    def concatenate(cls, parts: Sequence["MediaRows"]) -> "MediaRows":
         if len(parts) == 1:
             return parts[0]
         width = max(part.features.shape[1] for part in parts)

@@ -55,9 +55,9 @@ class Checksums:
             draft.write_bytes(self.table.tobytes())
 
 
-def checksums_of(path: Path, on_read: OnRead = lambda _: None) -> Checksums:
+def compute_checksums(path: Path, on_read: OnRead = lambda _: None) -> Checksums:
     checksums = Checksums()
-    for block in file_blocks(path):
+    for block in read_blocks(path):
         checksums.update(block)
         on_read(len(block))
     return checksums
@@ -67,7 +67,7 @@ def table_path(folder: Path, sha256: str) -> Path:
     return folder / TABLES / f"{sha256[:32]}.crc32"
 
 
-def file_blocks(path: Path, end: int = sys.maxsize, start: int = 0) -> Iterator[bytes]:
+def read_blocks(path: Path, end: int = sys.maxsize, start: int = 0) -> Iterator[bytes]:
     with path.open("rb") as file:
         file.seek(start)
         while block := file.read(min(READ_BYTES, end - file.tell())):
@@ -95,7 +95,7 @@ class CheckedFile:
         """Reads the whole file. With `cache`, a table that is missing or wrong is saved for later reads."""
         if fault := self.size_fault():
             return fault
-        found = checksums_of(self.path, on_read)
+        found = compute_checksums(self.path, on_read)
         if found.sha256 != self._sha256:
             return f"{self.path} has been altered: its checksum is not the manifest's."
         self._table = found.table

@@ -158,7 +158,7 @@ def _woven(parts: Sequence[tuple[np.ndarray, Batch]], shape: tuple[int, int]) ->
             resets[own] = part.resets
         if part.media is not None:
             media.append(part.media._replace(row=np.flatnonzero(own)[part.media.row]))
-    return Batch(inputs, targets, resets, media=MediaRows.joined(media) if media else None)
+    return Batch(inputs, targets, resets, media=MediaRows.concatenate(media) if media else None)
 
 
 def _check(datasets: Sequence[Dataset | MediaDataset], context: int) -> None:

@@ -41,7 +41,7 @@ TASKS = {
 }
 
 
-def task_of(tokenizer: Tokenizer, source: str) -> Task:
+def find_task(tokenizer: Tokenizer, source: str) -> Task:
     for task in TASKS.values():
         if task.tokenizer().fingerprint == tokenizer.fingerprint:
             return task
@@ -69,7 +69,9 @@ def draw(task: Task, sizes: np.ndarray, random: np.random.Generator) -> tuple[np
     return inputs, answers
 
 
-def held_out(task: Task, split: str, length: int, block: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+def draw_held_out(
+    task: Task, split: str, length: int, block: int, count: int
+) -> tuple[np.ndarray, np.ndarray]:
     """A block of validation or test samples, the same for every run, and their answers."""
     sizes = task.input_sizes(np.full(count, length))
     inputs, answers = draw(task, sizes, generator(split, length, block))

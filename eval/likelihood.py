@@ -43,7 +43,7 @@ def score_documents(subject: Subject, documents: Sequence[Batch]) -> list[Scores
         [each.inputs[0] for each in documents],
         [each.targets[0] for each in documents],
         subject.intervention_over([each.inputs.size - 1 for each in documents]),
-        media=Media.of(MediaRows.joined(media)) if media else None,
+        media=Media.of(MediaRows.concatenate(media)) if media else None,
     )
 
 

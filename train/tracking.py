@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from trapezia.data.curriculum import TaskBatches, TaskConfig
-from trapezia.data.tasks import TASKS, held_out
+from trapezia.data.tasks import TASKS, draw_held_out
 from trapezia.eval.tracking.accuracy import BLOCK_SAMPLES, are_correct
 from trapezia.train.config import TrainConfig
 from trapezia.train.feed import Feed
@@ -33,7 +33,7 @@ def _validate(config: TaskConfig, engine: "Engine") -> dict[str, float]:
     blocks = -(-config.validation_samples // BLOCK_SAMPLES)
     # Every rank makes equally many passes, and those past the end do not count.
     for block in range(ranks.rank, blocks + -blocks % ranks.world_size, ranks.world_size):
-        inputs, answers = held_out(task, "validation", config.test_length, block, BLOCK_SAMPLES)
+        inputs, answers = draw_held_out(task, "validation", config.test_length, block, BLOCK_SAMPLES)
         wanted = max(config.validation_samples - block * BLOCK_SAMPLES, 0)
         correct += sum(are_correct(task, engine.logits(inputs)[:, -1], answers)[:wanted])
     accuracy = sum(engine.team.pool(correct=correct)["correct"]) / config.validation_samples

@@ -40,7 +40,7 @@ def lay_out(document: Document, readout: str) -> Batch:
             clips.append(media_rows(np.zeros_like(place), place, *interleaved(part), readout))
         start += len(part)
     inputs, targets = np.where(ids == NO_LOSS, PLACEHOLDER, ids), np.append(ids[1:], NO_LOSS)
-    return Batch(inputs[None], targets[None], media=MediaRows.joined(clips) if clips else None)
+    return Batch(inputs[None], targets[None], media=MediaRows.concatenate(clips) if clips else None)
 
 
 def interleaved(clip: Clip) -> tuple[Support, np.ndarray, list[np.ndarray]]:

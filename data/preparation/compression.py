@@ -14,7 +14,7 @@ import torch
 from trapezia import console
 from trapezia.data.aperture.policies import compress
 from trapezia.data.aperture.tokens import Tokens
-from trapezia.data.checksums import checksums_of
+from trapezia.data.checksums import compute_checksums
 from trapezia.data.dataset import is_prepared
 from trapezia.data.manifest import COMPRESSION_PLAN, WORK, MediaManifest
 from trapezia.data.media.clips import Clip
@@ -64,7 +64,7 @@ class ShardCompressor:
                 smaller = [self._clip(part, where) if isinstance(part, Clip) else part for part in parts]
                 add_record(files, source.codec.record(smaller, where, fields))
                 self.worker.report(1)
-            checksums_of(task.shard.path).save(task.shard.out)
+            compute_checksums(task.shard.path).save(task.shard.out)
             files.progress.is_complete = True
 
     def _clip(self, clip: Clip, where: str) -> Clip:

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from trapezia.data.checksums import TABLES, Checksums, file_blocks, table_path
+from trapezia.data.checksums import TABLES, Checksums, read_blocks, table_path
 from trapezia.data.digests import OnRead, read_in_threads
 from trapezia.data.manifest import WORK
 from trapezia.errors import UserError
@@ -104,7 +104,7 @@ def _rewrite(out: Path, edit: Edit, is_first: bool, on_read: OnRead) -> str:
                 checksums.update(block)
         else:
             with draft.open("wb") as file:
-                for block in chain(file_blocks(validation) if is_first else (), blocks):
+                for block in chain(read_blocks(validation) if is_first else (), blocks):
                     checksums.update(block)
                     file.write(block)
             sync(draft)
@@ -119,7 +119,7 @@ def _rewrite(out: Path, edit: Edit, is_first: bool, on_read: OnRead) -> str:
 def _kept_blocks(path: Path, edit: Edit, on_read: OnRead) -> Iterator[bytes | memoryview]:
     """Reads the whole shard, so that new checksums never come to vouch for damaged tokens."""
     digest, position, ends = hashlib.sha256(), 0, [end for _, end in edit.kept]
-    for block in file_blocks(path, edit.size):
+    for block in read_blocks(path, edit.size):
         digest.update(block)
         first, last = (bisect_right(ends, edge) for edge in (position, position + len(block)))
         for start, end in edit.kept[first : last + 1]:

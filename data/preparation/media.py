@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from trapezia import console
-from trapezia.data.checksums import file_blocks
+from trapezia.data.checksums import read_blocks
 from trapezia.data.identity import media_identity, write_identity
 from trapezia.data.manifest import WORK, MediaShard
 from trapezia.data.media.encoding import Encoder
@@ -118,7 +118,7 @@ class MediaPreparation:
         validation = (
             block
             for at in held
-            for block in file_blocks(out / shards[owners[at]].path, starts[at] + sizes[at], starts[at])
+            for block in read_blocks(out / shards[owners[at]].path, starts[at] + sizes[at], starts[at])
         )
         return begin_join(out, Join(self.request.settings(self.tokenizer), edits, counts), validation)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trapezia.data.checksums import Checksums, file_blocks
+from trapezia.data.checksums import Checksums, read_blocks
 from trapezia.data.digests import OnRead, read_in_threads
 from trapezia.data.manifest import WORK
 from trapezia.files import atomic_file
@@ -77,7 +77,7 @@ class Scanner:
         width, ends_in, checksums = self.dtype.itemsize, file.document_ends(), Checksums()
         edges, digests, is_last = array("q", [0]), bytearray(), bytearray()
         digest, position = hashlib.sha256(), 0
-        for block in file_blocks(file.path, file.tokens * width):
+        for block in read_blocks(file.path, file.tokens * width):
             checksums.update(block)
             ids = np.frombuffer(block, self.dtype)
             limit = position + len(ids)

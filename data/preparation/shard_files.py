@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from trapezia import console
-from trapezia.data.checksums import file_blocks
+from trapezia.data.checksums import read_blocks
 from trapezia.data.preparation.plan import ShardPlan
 from trapezia.data.preparation.progress import (
     ShardProgress,
@@ -28,7 +28,7 @@ class ShardFiles:
         """Check what was saved, and drop what was written after it."""
         self._shard, self._lock, self._tokens, self._ledger = shard, lock, tokens, ledger
         self.progress, self._digest = read_progress(shard), hashlib.sha256()
-        for block in file_blocks(shard.path, self.progress.size):
+        for block in read_blocks(shard.path, self.progress.size):
             self._digest.update(block)
         if self.progress.records and self._digest.hexdigest() != self.progress.sha256:
             console.warn(f"{shard.path} was altered since it was saved, and is made again.")

@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trapezia import console
-from trapezia.data.checksums import file_blocks
+from trapezia.data.checksums import read_blocks
 from trapezia.data.preparation.joining import Span, merge_spans
 from trapezia.data.preparation.passages import DIGEST, Passages, Scanner, TokenFile
 from trapezia.data.preparation.plan import allow_changes
@@ -89,7 +89,7 @@ class Splits:
     def validation_blocks(self, eos_id: int) -> Iterator[bytes]:
         dtype = self.scanner.dtype
         for pick in self.validation:
-            yield from file_blocks(pick.file.path, pick.end * dtype.itemsize, pick.start * dtype.itemsize)
+            yield from read_blocks(pick.file.path, pick.end * dtype.itemsize, pick.start * dtype.itemsize)
             if pick.lacks_eos:
                 yield np.array(eos_id, dtype).tobytes()
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trapezia.data.tasks import Task, held_out
+from trapezia.data.tasks import Task, draw_held_out
 from trapezia.eval.job import Job, Summary
 from trapezia.eval.results import Record
 from trapezia.eval.subject import Subject
@@ -52,7 +52,9 @@ def are_correct(task: Task, logits: Tensor, answers: np.ndarray) -> list[bool]:
 def _measure(task: Task, split: str, subject: Subject, blocks: list[Block]) -> list[Record]:
     records = []
     for length, number, samples in blocks:
-        inputs, answers = (part[:samples] for part in held_out(task, split, length, number, BLOCK_SAMPLES))
+        inputs, answers = (
+            part[:samples] for part in draw_held_out(task, split, length, number, BLOCK_SAMPLES)
+        )
         intervention = subject.intervention_over(inputs.shape[1])
         hidden, _ = prefill(subject.model, torch.from_numpy(inputs), intervention=intervention)
         correct = are_correct(task, subject.model.logits(hidden), answers)

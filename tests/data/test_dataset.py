@@ -91,9 +91,11 @@ def large(tmp_path, monkeypatch):
     """Every set counts as too large to check on opening. Lists the shards that are then read whole."""
     monkeypatch.setattr(dataset_module, "CHECKED_ON_OPENING_BYTES", 0)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "assets")
-    names, checksums_of = [], checksums.checksums_of
+    names, compute_checksums = [], checksums.compute_checksums
     monkeypatch.setattr(
-        checksums, "checksums_of", lambda path, *rest: names.append(path.name) or checksums_of(path, *rest)
+        checksums,
+        "compute_checksums",
+        lambda path, *rest: names.append(path.name) or compute_checksums(path, *rest),
     )
     return names
 

@@ -3,7 +3,7 @@ import pytest
 
 from trapezia.data.batch import NO_LOSS, step_indices
 from trapezia.data.curriculum import TaskBatches, TaskConfig
-from trapezia.data.tasks import TASKS, held_out
+from trapezia.data.tasks import TASKS, draw_held_out
 from trapezia.errors import UserError
 
 
@@ -33,11 +33,11 @@ def test_every_label_is_the_answer_to_its_prefix(name, supervision):
 @pytest.mark.parametrize("name", TASKS)
 def test_held_out_samples_have_the_test_length_and_balanced_answers(name):
     task = TASKS[name]
-    inputs, answers = held_out(task, "test", 224, 0, 600)
+    inputs, answers = draw_held_out(task, "test", 224, 0, 600)
     assert inputs.shape == (600, 222 if name == "arithmetic" else 223)
     assert [answer(name, spelled(name, row)) for row in inputs[:40]] == list(answers[:40])
     assert np.bincount(answers) / 600 == pytest.approx([1 / task.modulus] * task.modulus, abs=0.06)
-    others = [held_out(task, "validation", 224, 0, 600)[0], held_out(task, "test", 224, 1, 600)[0]]
+    others = [draw_held_out(task, "validation", 224, 0, 600)[0], draw_held_out(task, "test", 224, 1, 600)[0]]
     assert len({row.tobytes() for rows in (inputs, *others) for row in rows}) == 1800
     assert task.tokenizer().encode(spelled(name, inputs[0])) == list(inputs[0])
     assert (task.scaled_accuracy(1 / task.modulus), task.scaled_accuracy(1)) == pytest.approx((0, 100))

@@ -12,7 +12,7 @@ import trapezia
 from support.training import column, final_weights, run_script
 from trapezia.cli.main import main
 from trapezia.data.curriculum import TaskBatches
-from trapezia.data.tasks import TASKS, held_out
+from trapezia.data.tasks import TASKS, draw_held_out
 from trapezia.eval.tracking.published import departures
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.runs import DIVERGED, RunFolder
@@ -80,7 +80,7 @@ def test_a_stopped_run_resumes_exactly_and_only_as_itself(run, tmp_path, cli):
 def test_validation_and_the_evaluator_count_the_models_right_answers(run, cli, tmp_path):
     model, right = trapezia.load(run, device="cpu"), []
     for block in (0, 1):
-        inputs, _ = held_out(TASKS["mod3"], "validation", 14, block, 32)
+        inputs, _ = draw_held_out(TASKS["mod3"], "validation", 14, block, 32)
         right += [
             model(row[None]).logits[0, -1].argmax() == row.sum() % 3 for row in torch.from_numpy(inputs)
         ]

@@ -15,7 +15,7 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, evaluate
 from trapezia.data.curriculum import LONGEST, TaskConfig
-from trapezia.data.tasks import SHORTEST, task_of
+from trapezia.data.tasks import SHORTEST, find_task
 from trapezia.errors import UserError
 from trapezia.eval.options import TRACKING_PRECISION
 
@@ -40,7 +40,7 @@ def run(args: Namespace) -> Result:
     def plan(subject: Subject) -> Job:
         from trapezia.eval.tracking.accuracy import tracking_job
 
-        task = task_of(subject.tokenizer, args.checkpoint)
+        task = find_task(subject.tokenizer, args.checkpoint)
         return tracking_job(task, args.split, dict.fromkeys(args.lengths, args.samples))
 
     return evaluate(args, plan)

@@ -26,9 +26,9 @@ def configure(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> Result:
     def plan(subject: Subject) -> Job:
-        from trapezia.data.tasks import task_of
+        from trapezia.data.tasks import find_task
         from trapezia.eval.tracking.pairs import pairs_job
 
-        return pairs_job(task_of(subject.tokenizer, args.checkpoint), subject)
+        return pairs_job(find_task(subject.tokenizer, args.checkpoint), subject)
 
     return evaluate(args, plan)
