@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from trapezia.data.columns import find_column
 from trapezia.data.containers import ExpansionLimit
-from trapezia.data.decoding import Bad, Unreadable
+from trapezia.data.decoding import BadRecord, UnreadableFile
 
 BATCH_BYTES = 1 << 21
 MAX_BATCH_ROWS = 256
@@ -41,7 +41,7 @@ def arrow_rows(
         except MemoryError:
             raise
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-            raise Unreadable(f"it is truncated, damaged or not {kind} ({error})") from error
+            raise UnreadableFile(f"it is truncated, damaged or not {kind} ({error})") from error
 
 
 def _parquet_batches(file: Any, wanted: str | None, limit: ExpansionLimit) -> Iterator[pyarrow.RecordBatch]:
@@ -73,6 +73,6 @@ def _arrow_batches(file: Any, wanted: str | None) -> Iterator[pyarrow.RecordBatc
 def _columns(schema: pyarrow.Schema, wanted: str | None) -> list[str] | None:
     if wanted is None:
         return None
-    if isinstance(column := find_column(schema.names, wanted), Bad):
-        raise Unreadable(column.cause)
+    if isinstance(column := find_column(schema.names, wanted), BadRecord):
+        raise UnreadableFile(column.cause)
     return [column]

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from trapezia import console
-from trapezia.data.decoding import Unreadable
+from trapezia.data.decoding import UnreadableFile
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
@@ -57,13 +57,13 @@ class ExpansionLimit:
     def check(self, size: int) -> None:
         self._read = max(self._read, self._stored.tell())
         if size > FREE_EXPANSION_BYTES + MOST_EXPANSION * self._read:
-            raise Unreadable(
+            raise UnreadableFile(
                 f"it unpacks to over the limit of {MOST_EXPANSION} times its size (if it is real text, "
                 "unpack it first)"
             )
 
 
-def suffix_of(name: str) -> str:
+def get_suffix(name: str) -> str:
     """The extension under any compression, in lower case."""
     path = PurePosixPath(name.lower())
     return (path.with_suffix("") if path.suffix in COMPRESSED_SUFFIXES else path).suffix
@@ -71,8 +71,8 @@ def suffix_of(name: str) -> str:
 
 def data_files(names: Iterable[str]) -> list[str]:
     """Those of a folder's or an archive's files that hold data, in reading order."""
-    known = [name for name in names if suffix_of(name) in FORMATS and not is_hidden(name)]
-    has_tables = any(FORMATS[suffix_of(name)] != "text" for name in known)
+    known = [name for name in names if get_suffix(name) in FORMATS and not is_hidden(name)]
+    has_tables = any(FORMATS[get_suffix(name)] != "text" for name in known)
     companions = COMPANIONS_OF_TABLES if has_tables else COMPANIONS
     last_parts = ((name, PurePosixPath(name).name.lower()) for name in known)
     kept = [name for name, last in last_parts if last not in companions and not MAP_CACHE.fullmatch(last)]
@@ -81,7 +81,7 @@ def data_files(names: Iterable[str]) -> list[str]:
 
 def other_kinds(names: Iterable[str]) -> tuple[str, str]:
     """The files that `data_files` does not know, counted for a message, and their commonest extension."""
-    unknown = (name for name in names if suffix_of(name) not in FORMATS and not is_hidden(name))
+    unknown = (name for name in names if get_suffix(name) not in FORMATS and not is_hidden(name))
     kinds = Counter(PurePosixPath(name).suffix for name in unknown).most_common(5)
     listed = ", ".join(f"{count} {suffix or 'with no extension'}" for suffix, count in kinds)
     return listed, kinds[0][0] if kinds else ""
@@ -94,15 +94,15 @@ def is_hidden(name: str) -> bool:
 def format_of(name: str, stream: io.BufferedReader) -> str:
     """By content where the format has a signature, or else by extension. Anything unknown is text."""
     start = stream.peek(8)
-    if suffix_of(name) in UNSUPPORTED_SUFFIXES:
-        raise Unreadable(
-            f"{suffix_of(name)} files are not read (unpack it, or save it as text, JSONL or CSV)"
+    if get_suffix(name) in UNSUPPORTED_SUFFIXES:
+        raise UnreadableFile(
+            f"{get_suffix(name)} files are not read (unpack it, or save it as text, JSONL or CSV)"
         )
     if start.startswith(b"version https://git-lfs"):
-        raise Unreadable("it is a Git LFS pointer, not the data (run `git lfs pull`)")
+        raise UnreadableFile("it is a Git LFS pointer, not the data (run `git lfs pull`)")
     signatures = {b"PAR1\x15": "parquet", b"ARROW1\0": "arrow", b"PK\3\4": "zip"}
     by_content = (kind for signature, kind in signatures.items() if start.startswith(signature))
-    return next(by_content, FORMATS.get(suffix_of(name), "text"))
+    return next(by_content, FORMATS.get(get_suffix(name), "text"))
 
 
 def decompressed(stream: io.BufferedReader, limit: ExpansionLimit) -> io.BufferedReader:
@@ -111,7 +111,7 @@ def decompressed(stream: io.BufferedReader, limit: ExpansionLimit) -> io.Buffere
         return stream
     unpacked = _forward_only(chunks, limit)
     if _unpacked_chunks(unpacked) is not None:
-        raise Unreadable(NESTED)
+        raise UnreadableFile(NESTED)
     return unpacked
 
 
@@ -122,7 +122,7 @@ def zip_members(
         # A file that was added again replaces the earlier one of its name.
         files = dict.fromkeys(name for name in archive.namelist() if not name.endswith("/"))
         if not (names := data_files(files)):
-            raise Unreadable("it holds no text, JSON, CSV, parquet or Arrow file")
+            raise UnreadableFile("it holds no text, JSON, CSV, parquet or Arrow file")
         if others := other_kinds(files)[0]:
             console.warn(f"Files of other kinds in {archive_name} are left out ({others}).")
         limit.check(sum(archive.getinfo(name).file_size for name in names))
@@ -130,7 +130,7 @@ def zip_members(
             try:
                 member = archive.open(name)
             except RuntimeError as error:  # a password, or a method that zipfile lacks
-                raise Unreadable(f"{name} cannot be unpacked ({error})") from error
+                raise UnreadableFile(f"{name} cannot be unpacked ({error})") from error
             with member:
                 yield name, _forward_only(_chunks_of(member), limit)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from trapezia.data.columns import find_column, matching_columns
-from trapezia.data.decoding import MAX_RECORD_CHARACTERS, Bad, Unreadable, split_lines
+from trapezia.data.columns import find_column, match_columns
+from trapezia.data.decoding import MAX_RECORD_CHARACTERS, BadRecord, UnreadableFile, split_lines
 
 SEPARATORS = ",\t;|"
 NO_SEPARATOR = "\x1f"  # In a file of one column, a comma is text.
@@ -22,7 +22,7 @@ def csv_rows(blocks: Iterator[str], wanted: str | None) -> Iterator[tuple[int, A
     above, separator = found
     header = _cells(top[above], separator)
     column = header[0] if wanted is None else find_column(header, wanted)
-    if isinstance(column, Bad):
+    if isinstance(column, BadRecord):
         yield above + 1, column
         return
     least_cells = header.index(column) + 1  # Spreadsheets drop empty cells from the end of a row.
@@ -37,21 +37,24 @@ def csv_rows(blocks: Iterator[str], wanted: str | None) -> Iterator[tuple[int, A
         except StopIteration:
             return
         except csv.Error as error:
-            yield number, Bad(f"it is not valid CSV ({error})")
+            yield number, BadRecord(f"it is not valid CSV ({error})")
             continue
         if not "".join(cells).strip("\x1a \t"):
             if len(cells) > 1 or cells == [""]:  # an empty row, as against an empty line
                 yield number, dict.fromkeys(header, "")
         elif len(cells) < least_cells or "".join(cells[len(header) :]).strip():
             columns = ", ".join(header[:20])
-            yield number, Bad(f"it has {len(cells)} cells, and the header has {len(header)} ({columns})")
+            yield (
+                number,
+                BadRecord(f"it has {len(cells)} cells, and the header has {len(header)} ({columns})"),
+            )
         elif not _repeats(header, cells):
             yield number, dict(zip(header, cells, strict=False))
 
 
-def _within_limit(line: str | Bad) -> str:
-    if isinstance(line, Bad):
-        raise Unreadable(line.cause)
+def _within_limit(line: str | BadRecord) -> str:
+    if isinstance(line, BadRecord):
+        raise UnreadableFile(line.cause)
     return line
 
 
@@ -73,7 +76,7 @@ def _find_header(top: list[str], wanted: str | None) -> tuple[int, str] | None:
     ] or filled
     for index in filled if wanted else []:
         for separator in _likeliest_separators(top[index]):
-            if matching_columns(_cells(top[index], separator), wanted or ""):
+            if match_columns(_cells(top[index], separator), wanted or ""):
                 titles = (top[above] for above in filled if above < index)
                 if all(_may_be_title(title, top[index], separator) for title in titles):
                     return index, separator

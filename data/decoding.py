@@ -24,17 +24,17 @@ codecs.register_error(MARK_INVALID, lambda error: (INVALID, error.end))
 
 
 @dataclass(frozen=True)
-class Bad:
+class BadRecord:
     """Stands in for a record that cannot be read."""
 
     cause: str
 
 
-class Unreadable(Exception):
+class UnreadableFile(Exception):
     """The rest of a file cannot be read."""
 
 
-TOO_LONG = Bad(
+TOO_LONG = BadRecord(
     f"it is over the limit of {MAX_RECORD_CHARACTERS:,} characters a record (a .txt file has none)"
 )
 
@@ -63,7 +63,7 @@ def decode(stream: io.BufferedIOBase, encoding: str | None) -> Iterator[str]:
             yield text if number else _checked_start(text)
         yield decoder.decode(b"", final=True)
     except UnicodeError as error:  # Plain utf-16 and utf-32 need a mark.
-        raise Unreadable(f"{error} (name the byte order, as in --encoding {encoding}-le)") from error
+        raise UnreadableFile(f"{error} (name the byte order, as in --encoding {encoding}-le)") from error
 
 
 def read_text(path: Path) -> str:
@@ -77,7 +77,7 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}, line {line}: it is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def split_lines(blocks: Iterable[str]) -> Iterator[str | Bad]:
+def split_lines(blocks: Iterable[str]) -> Iterator[str | BadRecord]:
     """Lines with their newlines. One that is over the limit is never held whole."""
     held: list[str] = []
     length = 0
@@ -93,7 +93,7 @@ def split_lines(blocks: Iterable[str]) -> Iterator[str | Bad]:
         yield "".join(held) if length <= MAX_RECORD_CHARACTERS else TOO_LONG
 
 
-def first_invalid(text: str) -> int | None:
+def find_invalid(text: str) -> int | None:
     """Where the text holds undecodable bytes or half a surrogate pair, which no tokenizer takes."""
     try:
         if not text.isascii():
@@ -124,7 +124,7 @@ def _checked_start(text: str) -> str:
     """Token ids and UTF-16 can be valid UTF-8, but they are full of control characters."""
     sample = text[:4096]
     if len(CONTROL_CHARACTERS.findall(sample)) > len(sample) / 20 + 4 or sample[1:4:2] == "\0\0":
-        raise Unreadable(
+        raise UnreadableFile(
             "it is binary, or in another encoding (name that with --encoding, such as utf-16; for a file of "
             "token ids, add --adopt)"
         )
@@ -135,4 +135,4 @@ def _check_not_utf8(block: bytes, encoding: str | None) -> None:
     """One flag serves every file, and would turn the UTF-8 files of a mixed folder into other letters."""
     text = codecs.getincrementaldecoder("utf-8")(MARK_INVALID).decode(block)
     if INVALID not in text and not text.isascii():
-        raise Unreadable(f"it is UTF-8, and --encoding is {encoding} (convert the other files to UTF-8)")
+        raise UnreadableFile(f"it is UTF-8, and --encoding is {encoding} (convert the other files to UTF-8)")

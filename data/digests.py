@@ -31,13 +31,13 @@ R = TypeVar("R")
 OnRead = Callable[[int], None]  # is told of each read's size, and may raise to stop the work
 
 
-def file_digests(paths: Iterable[str | Path], check: Callable[[], None] = lambda: None) -> dict[str, str]:
+def compute_digests(paths: Iterable[str | Path], check: Callable[[], None] = lambda: None) -> dict[str, str]:
     """The SHA-256 of each file, by its absolute path and in order. `check` may raise to stop the work."""
     statuses = {path: path.stat() for path in (Path(path).absolute() for path in paths)}
     if sum(status.st_size for status in statuses.values()) < BYTES_WORTH_CACHING:
         return read_digests(statuses, lambda _: check())
     cached = dict(entry for folder in {path.parent for path in statuses} for entry in _read_cache(folder))
-    digests = {path: cached.get(stamp_of(path, status), "") for path, status in statuses.items()}
+    digests = {path: cached.get(make_stamp(path, status), "") for path, status in statuses.items()}
     if missing := [path for path, digest in digests.items() if not digest]:
         size = sum(statuses[path].st_size for path in missing)
         with _digest_reader(use_cache=True) as read:
@@ -120,7 +120,7 @@ def _digest_reader(use_cache: bool) -> Iterator[Callable[[Path, OnRead], str]]:
                 digest.update(block)
                 on_read(len(block))
         if use_cache and is_settled:
-            lines[path.parent].append(json.dumps([stamp_of(path, status), digest.hexdigest()]))
+            lines[path.parent].append(json.dumps([make_stamp(path, status), digest.hexdigest()]))
         return digest.hexdigest()
 
     try:
@@ -147,6 +147,6 @@ def _cache_of(folder: Path) -> Path:
     return cache_folder() / "digests" / f"{hashlib.sha256(bytes(folder)).hexdigest()[:32]}.jsonl"
 
 
-def stamp_of(path: Path, status: os.stat_result) -> str:
+def make_stamp(path: Path, status: os.stat_result) -> str:
     """Changes with any edit. It leaves out the device, whose number differs from node to node."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {path}"

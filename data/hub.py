@@ -78,7 +78,7 @@ def status_of(error: BaseException) -> int | None:
     return next(filter(None, map(http_status, error_chain(error))), None)
 
 
-def refusal(error: Exception, what: str, page: str) -> UserError:
+def explain_error(error: Exception, what: str, page: str) -> UserError:
     """Why the hub will not give `what`, and how to get access."""
     names = {type(cause).__name__ for cause in error_chain(error)}
     log_in = "run `hf auth login` or set HF_TOKEN"
@@ -94,7 +94,7 @@ def refusal(error: Exception, what: str, page: str) -> UserError:
     return UserError(f"{what} cannot be loaded from the hub: {' '.join(str(error).split())[:400]}")
 
 
-def cached_model_folder(repository: str, choices: Sequence[str]) -> Path | None:
+def find_cached_model(repository: str, choices: Sequence[str]) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     cached = (try_to_load_from_cache(repository, name) for name in choices)
@@ -115,9 +115,9 @@ def download_tokenizer(repository: str, choices: Sequence[str], settings: Sequen
         except Exception as error:
             if status_of(error) == 404 and "Repo" not in type(error).__name__:
                 return None
-            raise refusal(error, f"The tokenizer {repository}", repository) from error
+            raise explain_error(error, f"The tokenizer {repository}", repository) from error
 
-    folder = cached_model_folder(repository, choices)
+    folder = find_cached_model(repository, choices)
     if folder and (is_offline() or all((folder / names[0]).is_file() for names in (choices, settings))):
         return folder
     if is_offline():
@@ -178,7 +178,7 @@ class _RemoteFile(io.RawIOBase):
                 with_retries(partial(self._extend, data, count), self._url, self._check)
         except OSError as error:  # The readers would take it for a damaged file.
             repository = split_dataset_url(self._url)[0]
-            raise refusal(error, self._url, f"datasets/{repository}") from error
+            raise explain_error(error, self._url, f"datasets/{repository}") from error
         buffer[:count] = data[:count]
         self._position += count
         return count

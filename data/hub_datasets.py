@@ -11,7 +11,7 @@ from pathlib import Path
 
 from trapezia import console
 from trapezia.data import hub
-from trapezia.data.containers import FORMATS, suffix_of
+from trapezia.data.containers import FORMATS, get_suffix
 from trapezia.data.reading import SourceFile
 from trapezia.errors import UserError
 from trapezia.files import Format
@@ -55,7 +55,7 @@ def list_split(split: HubSplit) -> Listing:
     except UserError:
         raise
     except Exception as error:
-        raise hub.refusal(
+        raise hub.explain_error(
             error, f"The data set {split.repository}", f"datasets/{split.repository}"
         ) from error
 
@@ -103,7 +103,7 @@ def _ask_hub(split: HubSplit) -> Listing:
     files = []
     for url in splits[name]:
         path = hub.split_dataset_url(url)[2]
-        if suffix_of(path) not in FORMATS or sizes.get(path) is None:
+        if get_suffix(path) not in FORMATS or sizes.get(path) is None:
             raise UserError(f"{url} is not a text, JSON, CSV, parquet or Arrow file of {split.repository}.")
         files.append(SourceFile(f"{hub.DATASET_PREFIX}{info.id}@{info.sha}/{path}", sizes[path] or 0))
     return Listing(tuple(files))
@@ -132,7 +132,7 @@ def _download(files: tuple[SourceFile, ...], check: Callable[[], None]) -> None:
             try:
                 hub.with_retries(download, file.name, check)
             except (OSError, RuntimeError) as error:
-                raise hub.refusal(error, file.name, f"datasets/{repository}") from error
+                raise hub.explain_error(error, file.name, f"datasets/{repository}") from error
             progress.advance()
             check()
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from trapezia.data import hub
-from trapezia.data.containers import FORMATS, suffix_of
-from trapezia.data.digests import describe_change, file_digests
+from trapezia.data.containers import FORMATS, get_suffix
+from trapezia.data.digests import compute_digests, describe_change
 from trapezia.data.media.documents import Entry, list_quietly, lists_media, read_media_documents
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.reading import Reader, SourceFile
-from trapezia.data.sources import Source, hub_split, is_local
+from trapezia.data.sources import Source, is_local, parse_hub_split
 from trapezia.errors import UserError, is_transient
 from trapezia.files import Format
 
@@ -20,30 +20,30 @@ SOURCES_FORMAT = Format("trapezia.sources", 1)
 UNREAD = "unread"  # A file past the budget decides no token, and is known by its size alone.
 
 
-def source_identity(source: Source, with_media: bool = False) -> dict[str, str]:
+def identify_source(source: Source, with_media: bool = False) -> dict[str, str]:
     """A digest for each name, in reading order. Compare two with `digests.describe_change`.
 
     The clips that a list of media names are included. `with_media` is `prepare`'s flag of that name.
     """
     if is_local(source):
         files = list_quietly(source)
-        return media_identity(source, files) if with_media or lists_media(source) else files_identity(files)
+        return identify_media(source, files) if with_media or lists_media(source) else identify_files(files)
     identity: dict[str, str] = {}
     for location in source.locations:
-        split = hub_split(source, location)
+        split = parse_hub_split(source, location)
         if split is None:
-            identity |= files_identity(list_quietly(Source((location,))))
+            identity |= identify_files(list_quietly(Source((location,))))
         elif re.fullmatch("[0-9a-f]{40}", split.revision or ""):  # needs no network
             identity[hub.DATASET_PREFIX + split.repository] = str(split.revision)
         else:
-            identity |= files_identity(list_quietly(replace(source, locations=(location,))))
+            identity |= identify_files(list_quietly(replace(source, locations=(location,))))
     return identity
 
 
-def files_identity(files: Sequence[SourceFile], digests: Mapping[str, str] | None = None) -> dict[str, str]:
+def identify_files(files: Sequence[SourceFile], digests: Mapping[str, str] | None = None) -> dict[str, str]:
     """As `source_identity`, for listed files. If `digests` are given, any other local file is unread."""
     if digests is None:
-        digests = file_digests(file.name for file in files if not file.is_remote)
+        digests = compute_digests(file.name for file in files if not file.is_remote)
     identity = {}
     for file in files:
         if file.is_remote:
@@ -54,11 +54,11 @@ def files_identity(files: Sequence[SourceFile], digests: Mapping[str, str] | Non
     return identity
 
 
-def media_identity(
+def identify_media(
     source: Source, files: Sequence[SourceFile], check: Callable[[], None] = lambda: None
 ) -> dict[str, str]:
     """The lists, and then each clip that can be read."""
-    return file_digests([*(file.name for file in files), *_clips(source, files, check)], check)
+    return compute_digests([*(file.name for file in files), *_clips(source, files, check)], check)
 
 
 def write_identity(folder: Path, identity: Mapping[str, str]) -> None:
@@ -69,22 +69,22 @@ def read_identity(folder: Path) -> dict[str, str] | None:
     return SOURCES_FORMAT.read(folder / SOURCES)["files"] if (folder / SOURCES).is_file() else None
 
 
-def change_since(
+def find_source_change(
     stored: Mapping[str, str], source: Source, is_media: bool, check: Callable[[], None]
 ) -> str | None:
     """How the local files differ from those that were prepared. A location or a clip may be deleted."""
-    local = [location for location in source.locations if not hub_split(source, location)]
+    local = [location for location in source.locations if not parse_hub_split(source, location)]
     if not (left := tuple(filter(_holds_files, local))):
         return None
     files = list_quietly(Source(left))
     if is_media:
-        found = media_identity(source, files, check)
+        found = identify_media(source, files, check)
     else:
         read = (file.name for file in files if not stored.get(file.name, "").startswith(UNREAD))
-        found = files_identity(files, file_digests(read, check))
+        found = identify_files(files, compute_digests(read, check))
 
     def is_expected(name: str) -> bool:
-        may_be_gone = len(left) < len(local) or (is_media and suffix_of(name) not in FORMATS)
+        may_be_gone = len(left) < len(local) or (is_media and get_suffix(name) not in FORMATS)
         return not name.startswith(hub.DATASET_PREFIX) and (name in found or not may_be_gone)
 
     return describe_change({name: digest for name, digest in stored.items() if is_expected(name)}, found)

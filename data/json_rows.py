@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
-from trapezia.data.columns import matching_columns
-from trapezia.data.decoding import MAX_RECORD_CHARACTERS, TOO_LONG, Bad, split_lines
+from trapezia.data.columns import match_columns
+from trapezia.data.decoding import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, split_lines
 
 DECODER = json.JSONDecoder(strict=False)  # allows a raw tab in a string
 PADDING = " \t\n\ufeff\x1a"  # Joined files keep their byte-order marks, and DOS ends one with Ctrl-Z.
 BETWEEN_VALUES = re.compile(f"[{PADDING},]*")
 MOST_DEPTH = 100
-TOO_DEEP = Bad(f"it is nested beyond the limit of {MOST_DEPTH} levels")
+TOO_DEEP = BadRecord(f"it is nested beyond the limit of {MOST_DEPTH} levels")
 
 
 def json_rows(blocks: Iterator[str], named_as_lines: bool, wanted: str | None) -> Iterator[tuple[int, Any]]:
@@ -29,7 +29,7 @@ def json_rows(blocks: Iterator[str], named_as_lines: bool, wanted: str | None) -
 
 def _lines(blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(split_lines(blocks), 1):
-        if isinstance(line, Bad):
+        if isinstance(line, BadRecord):
             yield number, line
         elif line := line.strip(PADDING):
             yield number, _parse_line(line)
@@ -57,13 +57,13 @@ def _within_depth(value: Any) -> Any:
     return TOO_DEEP
 
 
-def _not_json(error: Exception) -> Bad:
+def _not_json(error: Exception) -> BadRecord:
     if isinstance(error, RecursionError):
         return TOO_DEEP
     cause = (
         error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "a number is too long"
     )
-    return Bad(f"it is not valid JSON ({cause.removesuffix(' starting')})")
+    return BadRecord(f"it is not valid JSON ({cause.removesuffix(' starting')})")
 
 
 def _values(blocks: Iterator[str], wanted: str | None) -> Iterator[tuple[int, Any]]:
@@ -77,15 +77,15 @@ def _values(blocks: Iterator[str], wanted: str | None) -> Iterator[tuple[int, An
         line, value = window.next_value()
         for row in [value] if in_array else _unwrapped(value, wanted):
             yield line, row
-        if isinstance(value, Bad):
+        if isinstance(value, BadRecord):
             return
     if in_array:
-        yield window.line, Bad("the file ends before its array does")
+        yield window.line, BadRecord("the file ends before its array does")
 
 
 def _unwrapped(value: Any, wanted: str | None) -> list[Any]:
     """The rows of {"data": [rows]}."""
-    if wanted is None or not isinstance(value, dict) or matching_columns(value, wanted):
+    if wanted is None or not isinstance(value, dict) or match_columns(value, wanted):
         return [value]
     tables = [
         rows for rows in value.values() if isinstance(rows, list) and rows and isinstance(rows[0], dict)

@@ -14,17 +14,17 @@ from trapezia.errors import UserError
 from trapezia.files import glob_paths
 
 
-def absolute(location: str) -> Path:
+def make_absolute(location: str) -> Path:
     """Links are kept, since a link's name often has the extension that its target lacks."""
     return Path(os.path.normpath(Path(location).expanduser().absolute()))
 
 
-def local_files(location: str) -> list[SourceFile]:
-    path = absolute(location)
+def list_local_files(location: str) -> list[SourceFile]:
+    path = make_absolute(location)
     if path.exists():
         matches = [path]
     else:
-        matches = sorted({absolute(str(match)) for match in glob_paths(os.path.expanduser(location))})  # noqa: PTH111
+        matches = sorted({make_absolute(str(match)) for match in glob_paths(os.path.expanduser(location))})  # noqa: PTH111
         if "**" in location:  # It has already gone through the folders.
             matches = [match for match in matches if not match.is_dir()]
     if not matches:

@@ -14,17 +14,19 @@ from trapezia.data.decoding import (
     MARK_INVALID,
     MAX_RECORD_CHARACTERS,
     TOO_LONG,
-    Bad,
-    Unreadable,
+    BadRecord,
+    UnreadableFile,
     decode,
-    first_invalid,
+    find_invalid,
 )
 from trapezia.data.json_rows import json_rows
 from trapezia.data.pieces import Piece, cut_into_pieces
 from trapezia.errors import UserError
 
 DEFAULT_TEXT_FIELD = "text"
-NOT_UNICODE = Bad("it is not valid Unicode (save the file as UTF-8, or name its encoding with --encoding)")
+NOT_UNICODE = BadRecord(
+    "it is not valid Unicode (save the file as UTF-8, or name its encoding with --encoding)"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class SourceFile:
     def is_remote(self) -> bool:
         return self.name.startswith(hub.DATASET_PREFIX)
 
-    def is_at_hand(self) -> bool:
+    def is_available(self) -> bool:
         """False for a hub file that is neither staged nor allowed to be fetched."""
         return not (self.is_remote and hub.is_offline() and hub.cached_dataset_file(self.name) is None)
 
@@ -54,17 +56,19 @@ class SourceFile:
 class Reader:
     encoding: str | None = None
 
-    def pieces(self, name: str, stream: io.BufferedReader, text_field: str | None) -> Iterator[Piece | Bad]:
+    def pieces(
+        self, name: str, stream: io.BufferedReader, text_field: str | None
+    ) -> Iterator[Piece | BadRecord]:
         """A file's documents, blank ones included. A long document that breaks off ends where it does."""
         wanted = text_field or DEFAULT_TEXT_FIELD
         is_open = False
         for place, row in self.rows(name, stream, wanted):
-            text = row if isinstance(row, Piece | Bad) else _text_of(row, wanted)
-            if isinstance(text, Bad):
+            text = row if isinstance(row, Piece | BadRecord) else _text_of(row, wanted)
+            if isinstance(text, BadRecord):
                 if is_open:
                     yield Piece("", before=" ")
                 is_open = False
-                yield Bad(f"{place}: {text.cause}")
+                yield BadRecord(f"{place}: {text.cause}")
             elif isinstance(text, Piece):
                 is_open = not text.is_last
                 yield text
@@ -87,22 +91,22 @@ class Reader:
             kind = containers.format_of(name, stream)
             if kind == "zip":
                 if not stream.seekable():
-                    raise Unreadable(containers.NESTED)
+                    raise UnreadableFile(containers.NESTED)
                 for member, content in containers.zip_members(name, stream, limit):
                     yield from self._rows(f"{name}/{member}", content, wanted, limit)
                 return
             unit = "row" if kind in ("parquet", "arrow") else "line"
             for line, row in self._numbered_rows(stream, kind, wanted, limit):
                 yield f"{name}, {unit} {line}", row
-        except Unreadable as fault:
-            yield f"{name}, after {unit} {line}" if line else name, Bad(str(fault))
+        except UnreadableFile as fault:
+            yield f"{name}, after {unit} {line}" if line else name, BadRecord(str(fault))
         except DAMAGE as error:
             # A failing disk is not a bad record, and must never be skipped.
             if isinstance(error, OSError) and error.errno is not None:
                 raise UserError(f"{name} cannot be read: {error.strerror}.") from error
             yield (
                 f"{name}, after {unit} {line}" if line else name,
-                Bad(f"it is truncated or damaged ({error})"),
+                BadRecord(f"it is truncated or damaged ({error})"),
             )
 
     def _numbered_rows(
@@ -118,22 +122,22 @@ class Reader:
         return _text_rows(blocks) if kind == "text" else json_rows(blocks, kind == "jsonl", wanted)
 
 
-def _text_rows(blocks: Iterator[str]) -> Iterator[tuple[int, Piece | Bad]]:
+def _text_rows(blocks: Iterator[str]) -> Iterator[tuple[int, Piece | BadRecord]]:
     """A text file is one document."""
     line = 1
     for piece in cut_into_pieces(blocks):
-        if (invalid := first_invalid(piece.text)) is not None:
+        if (invalid := find_invalid(piece.text)) is not None:
             yield line + piece.text.count("\n", 0, invalid), NOT_UNICODE
             return
         yield line, piece
         line += piece.text.count("\n")
 
 
-def _text_of(row: Any, wanted: str) -> str | Bad:
+def _text_of(row: Any, wanted: str) -> str | BadRecord:
     text = row
     if isinstance(row, dict):
         column = wanted if wanted in row else find_column(row, wanted)
-        if isinstance(column, Bad):
+        if isinstance(column, BadRecord):
             return column
         text = row[column]
     if isinstance(text, bytes):
@@ -142,7 +146,7 @@ def _text_of(row: Any, wanted: str) -> str | Bad:
         return ""
     if not isinstance(text, str):
         what = f"its {wanted!r}" if isinstance(row, dict) else "it"
-        return Bad(f"{what} is of type {type(text).__name__}, not text")
+        return BadRecord(f"{what} is of type {type(text).__name__}, not text")
     if len(text) > MAX_RECORD_CHARACTERS:
         return TOO_LONG
-    return text if first_invalid(text) is None else NOT_UNICODE
+    return text if find_invalid(text) is None else NOT_UNICODE

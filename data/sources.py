@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.data import hub
-from trapezia.data.decoding import MAX_RECORD_CHARACTERS, Bad, check_encoding, first_invalid
+from trapezia.data.decoding import MAX_RECORD_CHARACTERS, BadRecord, check_encoding, find_invalid
 from trapezia.data.hub_datasets import HubSplit, is_split_staged, list_split, stage_split
-from trapezia.data.local_files import absolute, local_files
+from trapezia.data.local_files import list_local_files, make_absolute
 from trapezia.data.pieces import Piece
 from trapezia.data.reading import DEFAULT_TEXT_FIELD, NOT_UNICODE, Reader, SourceFile
-from trapezia.data.token_estimates import tokens_per_byte
+from trapezia.data.token_estimates import estimate_tokens_per_byte
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 
@@ -68,8 +68,8 @@ def list_groups(source: Source) -> list[FileGroup]:
         )
     groups, seen = [], set()
     for location in source.locations:
-        split, files = hub_split(source, location), []
-        for file in list_split(split).files if split else local_files(location):
+        split, files = parse_hub_split(source, location), []
+        for file in list_split(split).files if split else list_local_files(location):
             if (key := file.name if split else str(Path(file.name).resolve())) not in seen:
                 seen.add(key)
                 files.append(file)
@@ -80,19 +80,19 @@ def list_groups(source: Source) -> list[FileGroup]:
     merged = []
     for is_single, neighbours in groupby(groups, key=lambda group: len(group.files) == 1):
         run = list(neighbours)
-        merged += [FileGroup(f"{run[0].name} and so on", tuple(files_of(run)))] if is_single else run
+        merged += [FileGroup(f"{run[0].name} and so on", tuple(flatten_groups(run)))] if is_single else run
     return merged
 
 
-def files_of(groups: Iterable[FileGroup]) -> list[SourceFile]:
+def flatten_groups(groups: Iterable[FileGroup]) -> list[SourceFile]:
     return [file for group in groups for file in group.files]
 
 
 def list_files(source: Source) -> list[SourceFile]:
-    return files_of(list_groups(source))
+    return flatten_groups(list_groups(source))
 
 
-def read_pieces(source: Source) -> Iterator[Piece | Bad]:
+def read_pieces(source: Source) -> Iterator[Piece | BadRecord]:
     for file in list_files(source):
         with file.open() as stream:
             yield from Reader(source.encoding).pieces(file.name, stream, source.text_field)
@@ -114,13 +114,13 @@ def read_records(source: Source) -> Iterator[dict[str, Any]]:
                 yield {source.text_field or DEFAULT_TEXT_FIELD: row} if isinstance(row, str) else row
 
 
-def describe(source: Source) -> dict[str, Any]:
+def describe_source(source: Source) -> dict[str, Any]:
     """The source as JSON, the same from any working directory. Touches no network."""
-    splits = [hub_split(source, location) for location in source.locations]
+    splits = [parse_hub_split(source, location) for location in source.locations]
     chosen = next(filter(None, splits), source)
     return {
         "locations": [
-            split.repository if split else str(absolute(location))
+            split.repository if split else str(make_absolute(location))
             for split, location in zip(splits, source.locations, strict=True)
         ],
         "text_field": source.text_field,
@@ -137,10 +137,10 @@ def stage(source: Source, max_tokens: int | None = None, tokenizer: Tokenizer | 
     With the tokenizer, the estimate is closer and fewer files are fetched.
     """
     for location in source.locations:
-        if split := hub_split(source, location):
+        if split := parse_hub_split(source, location):
             stage_split(split, max_tokens, partial(_least_tokens_per_byte, source, tokenizer))
         else:
-            local_files(location)
+            list_local_files(location)
 
 
 def is_staged(source: Source, max_tokens: int | None = None) -> bool:
@@ -154,10 +154,10 @@ def is_local(source: Source) -> bool:
 
 def is_papers_corpus(source: Source) -> bool:
     """The `fineweb-edu` preset alone, under either name."""
-    return describe(source)["locations"] == [PRESETS["fineweb-edu"].repository]
+    return describe_source(source)["locations"] == [PRESETS["fineweb-edu"].repository]
 
 
-def hub_split(source: Source, location: str) -> HubSplit | None:
+def parse_hub_split(source: Source, location: str) -> HubSplit | None:
     if (preset := PRESETS.get(location)) and not Path(location).exists():
         subset, split = source.subset or preset.subset, source.split or preset.split
         return HubSplit(preset.repository, subset, split, source.revision or preset.revision)
@@ -170,14 +170,14 @@ def hub_split(source: Source, location: str) -> HubSplit | None:
 
 
 def _hub_splits(source: Source) -> list[HubSplit]:
-    return [split for location in source.locations if (split := hub_split(source, location))]
+    return [split for location in source.locations if (split := parse_hub_split(source, location))]
 
 
 def _whole(file: SourceFile, rows: Iterable[Any]) -> Iterator[Any]:
     """The rows, with each document's pieces put together as text. Stops at a bad one."""
     text = ""
     for row in rows:
-        if isinstance(row, Bad):
+        if isinstance(row, BadRecord):
             raise UserError(f"{row.cause}.")
         if not isinstance(row, Piece):
             yield row
@@ -194,16 +194,16 @@ def _whole(file: SourceFile, rows: Iterable[Any]) -> Iterator[Any]:
 
 def _checked(place: str, row: Any) -> Any:
     values = row.values() if isinstance(row, dict) else [row]
-    if any(first_invalid(value) is not None for value in values if isinstance(value, str)):
+    if any(find_invalid(value) is not None for value in values if isinstance(value, str)):
         row = NOT_UNICODE
-    elif not isinstance(row, dict | str | Piece | Bad):
-        row = Bad(f"it is of type {type(row).__name__}, not an object")
-    return Bad(f"{place}: {row.cause}") if isinstance(row, Bad) else row
+    elif not isinstance(row, dict | str | Piece | BadRecord):
+        row = BadRecord(f"it is of type {type(row).__name__}, not an object")
+    return BadRecord(f"{place}: {row.cause}") if isinstance(row, BadRecord) else row
 
 
 def _least_tokens_per_byte(source: Source, tokenizer: Tokenizer | None, file: SourceFile) -> float:
-    if rate := tokens_per_byte(file, source.text_field, source.encoding, tokenizer):
+    if rate := estimate_tokens_per_byte(file, source.text_field, source.encoding, tokenizer):
         return rate / STAGING_MARGIN
     with file.open() as stream:
         first = next(Reader(source.encoding).pieces(file.name, stream, source.text_field), None)
-    raise UserError(f"{first.cause}." if isinstance(first, Bad) else f"{file.name} holds no text.")
+    raise UserError(f"{first.cause}." if isinstance(first, BadRecord) else f"{file.name} holds no text.")

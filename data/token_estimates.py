@@ -12,7 +12,7 @@ EXCERPT_CHARACTERS = 500
 CAUTIOUS_BYTES_PER_TOKEN = 5.0  # Large vocabularies give 4 to 5 on English.
 
 
-def tokens_per_byte(
+def estimate_tokens_per_byte(
     file: SourceFile,
     text_field: str | None,
     encoding: str | None,

@@ -136,7 +136,7 @@ def stage_tokenizer(name: str | Path) -> None:
 def is_tokenizer_staged(name: str | Path) -> bool:
     if not hub.is_repository_name(str(name)):
         return Path(name).expanduser().exists()
-    return hub.cached_model_folder(str(name), VOCABULARY_FILES) is not None
+    return hub.find_cached_model(str(name), VOCABULARY_FILES) is not None
 
 
 def _fingerprint(content: bytes) -> str:

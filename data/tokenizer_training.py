@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trapezia import console
-from trapezia.data.decoding import Bad
+from trapezia.data.decoding import BadRecord
 from trapezia.data.sources import Source, read_pieces
 from trapezia.data.tokenizer import load_tokenizer
 from trapezia.data.vocabularies import SPACE_MARK, SentencePiece
@@ -114,7 +114,7 @@ def _check_vocab_size(vocab_size: int) -> None:
 def _texts(source: Source, skip_bad: bool) -> Iterator[str]:
     with console.progress("reading documents", None) as progress:
         for piece in read_pieces(source):
-            if isinstance(piece, Bad):
+            if isinstance(piece, BadRecord):
                 if not skip_bad:
                     raise UserError(f"{piece.cause}. Fix it, or add --skip_bad.")
                 console.warn(f"Skipped {piece.cause}.")

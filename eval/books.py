@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trapezia import console
-from trapezia.data.sources import Source, describe, read_documents
+from trapezia.data.sources import Source, describe_source, read_documents
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.job import spread_over
@@ -59,7 +59,7 @@ def read_books(source: Source, tokenizer: Tokenizer) -> Books:
             tokens.append(np.array(ids))  # SentencePiece's is read-only, which torch minds
             sizes.append(counts)
             progress.advance()
-    data = {"source": describe(source), "fingerprint": fingerprint(texts)}
+    data = {"source": describe_source(source), "fingerprint": fingerprint(texts)}
     return Books(tokens, sizes, data, " ".join(map(str, source.locations)))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.config import read_yaml
-from trapezia.data.sources import PRESETS, Source, describe, is_local, read_documents, read_records
+from trapezia.data.sources import PRESETS, Source, describe_source, is_local, read_documents, read_records
 from trapezia.errors import UserError
 from trapezia.eval.options import held_out, source_of
 from trapezia.runs import run_of
@@ -84,7 +84,7 @@ def check_leading_held_out(corpus: Corpus, checkpoint: Path) -> None:
 
     run = run_of(checkpoint)
     data = read_yaml(run.config, typed=True).get("data", {}) if run else {}
-    scored = describe(corpus.source)["locations"]
+    scored = describe_source(corpus.source)["locations"]
     for path in filter(is_prepared, filter(None, [data.get("path"), *data.get("mix", ())])):
         manifest = read_manifest(Path(path))
         places = manifest.settings.get("locations", ())

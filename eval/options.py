@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trapezia.data.hub_datasets import HELD_OUT
-from trapezia.data.sources import Source, hub_split, is_local
+from trapezia.data.sources import Source, is_local, parse_hub_split
 from trapezia.errors import UserError
 
 # The official checkpoints hold no tokenizer.
@@ -91,7 +91,7 @@ def books_of(flags: Mapping[str, Any], default_split: str = "test") -> Source:
 
 def held_out(source: Source) -> Source:
     """A hub data set at its held-out split, unless one is named: a model may have trained on the others."""
-    splits = filter(None, (hub_split(source, location) for location in source.locations))
+    splits = filter(None, (parse_hub_split(source, location) for location in source.locations))
     return replace(source, split=HELD_OUT) if any(each.split is None for each in splits) else source
 
 

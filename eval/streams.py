@@ -12,7 +12,7 @@ import numpy as np
 
 from trapezia import console
 from trapezia.data.dataset import open_dataset
-from trapezia.data.sources import describe
+from trapezia.data.sources import describe_source
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.books import encode_each
@@ -53,7 +53,7 @@ def grouped_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: in
         ]
         streams = dict(spread_over(named, limit))
     return Streams(
-        streams, "groups", {"source": describe(corpus.source), "fingerprint": fingerprint(digests)}
+        streams, "groups", {"source": describe_source(corpus.source), "fingerprint": fingerprint(digests)}
     )
 
 
@@ -100,7 +100,7 @@ def leading_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: in
                 break
     tokens = np.concatenate(documents)
     return _validation(
-        partial(_slice, tokens), len(tokens), length, limit, describe(corpus.source), corpus.place
+        partial(_slice, tokens), len(tokens), length, limit, describe_source(corpus.source), corpus.place
     )
 
 

@@ -5,8 +5,8 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
-from trapezia.data.decoding import first_invalid
-from trapezia.data.media.parts import MEDIA_TYPES, MediaPart, MediaType, local_path, type_of
+from trapezia.data.decoding import find_invalid
+from trapezia.data.media.parts import MEDIA_TYPES, MediaPart, MediaType, guess_media_type, resolve_media_path
 from trapezia.data.media.record_keys import (
     LABEL_KEYS,
     PATH_KEY,
@@ -130,7 +130,7 @@ def _media_part(stated: str, name: Any, values: Values, folder: Path) -> MediaPa
     if not isinstance(name, str) or not name.strip():
         raise UserError(f"a media path is {repr(name)[:60]}, and must be the name of one file.")
     path = _located(_text(name), folder)
-    kind: MediaType = next((kind for kind in MEDIA_TYPES if kind == stated), type_of(path))
+    kind: MediaType = next((kind for kind in MEDIA_TYPES if kind == stated), guess_media_type(path))
     return MediaPart(kind, path, *span_of(values))
 
 
@@ -141,16 +141,16 @@ def _located(name: str, folder: Path) -> Path:
         [name, tidied, *(unicodedata.normalize(form, tidied) for form in ("NFC", "NFD"))]
     )
     if len(spellings) > 1:
-        for path in (local_path(spelling, folder) for spelling in spellings):
+        for path in (resolve_media_path(spelling, folder) for spelling in spellings):
             if os.path.exists(path):  # noqa: PTH110
                 return path
-    return local_path(tidied, folder)
+    return resolve_media_path(tidied, folder)
 
 
 def _text(value: Any) -> str:
     if not isinstance(value, str | int | float):
         raise UserError(f"its text is of type {type(value).__name__}, and must be a string.")
-    if first_invalid(str(value)) is not None:
+    if find_invalid(str(value)) is not None:
         raise UserError(f"{NOT_UNICODE.cause}.")
     return str(value)
 

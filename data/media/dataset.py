@@ -132,7 +132,7 @@ def verify_media_dataset(folder: Path) -> MediaDataset:
 def check_alike(datasets: Sequence[MediaDataset]) -> None:
     """One model must be able to read them all."""
     for first, second in combinations(datasets, 2):
-        conflict = first.recipe.conflict(second.recipe)
+        conflict = first.recipe.find_conflict(second.recipe)
         for name in ("picture_features", "sound_features"):
             ours, theirs = getattr(first, name), getattr(second, name)
             if ours and theirs and ours != theirs:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trapezia.data.media.parts import MOST_PIXELS, MOST_SECONDS, MediaPart, unreadable
+from trapezia.data.media.parts import MOST_PIXELS, MOST_SECONDS, MediaPart, explain_read_error
 from trapezia.data.media.truncation import is_cut_short
 from trapezia.errors import UserError, is_transient, require
 
@@ -206,7 +206,7 @@ def open_recording(part: MediaPart, with_sound: bool = True) -> Iterator[Recordi
             yield recording
     except (av.FFmpegError, OSError) as error:
         if not isinstance(error, av.FFmpegError) and (error.filename or is_transient(error)):
-            raise unreadable(part.path, error) from error
+            raise explain_read_error(part.path, error) from error
         raise UserError(
             f"{part.path} cannot be decoded ({error.strerror}). It is truncated, damaged, or not in a "
             "media format that is read; playlists are not. Copy it again, or re-encode it."

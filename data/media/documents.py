@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from trapezia import console
-from trapezia.data.columns import matching_columns
-from trapezia.data.containers import FORMATS, suffix_of
-from trapezia.data.decoding import Bad
+from trapezia.data.columns import match_columns
+from trapezia.data.containers import FORMATS, get_suffix
+from trapezia.data.decoding import BadRecord
 from trapezia.data.media.content import Part, lacks_header, names_media, parse_content, parse_record
 from trapezia.data.pieces import Piece
 from trapezia.data.reading import DEFAULT_TEXT_FIELD, Reader, SourceFile
@@ -36,22 +36,26 @@ class Entry:
 
 def read_media_documents(
     files: Iterable[SourceFile], text_field: str | None = None, reader: Reader | None = None
-) -> Iterator[Entry | Bad]:
+) -> Iterator[Entry | BadRecord]:
     """One item for each record. The cause of a bad one begins with its file and line."""
     for file in files:
         for where, row in _rows(file, text_field, reader or Reader()):
             if isinstance(row, Piece):
-                row = row.text if row.is_last and not row.before else Bad("it is too long for one document")
+                row = (
+                    row.text
+                    if row.is_last and not row.before
+                    else BadRecord("it is too long for one document")
+                )
             if lacks_header(row):
-                if FORMATS.get(suffix_of(file.name)) == "csv":
+                if FORMATS.get(get_suffix(file.name)) == "csv":
                     raise UserError(f"{file.name} has no header. Add a first line such as: path,label")
                 raise UserError(f"{where} has file names for its keys. Give each a record of path and label.")
             try:
-                if isinstance(row, Bad):
+                if isinstance(row, BadRecord):
                     raise UserError(row.cause)
                 entry = Entry(parse_record(row, Path(file.name).parent, text_field), where, _fields(row))
             except UserError as error:
-                yield Bad(f"{where}: {str(error).rstrip('.')}")
+                yield BadRecord(f"{where}: {str(error).rstrip('.')}")
             else:
                 yield entry
 
@@ -74,7 +78,7 @@ def lists_media(source: Source) -> bool:
     if found is None:
         return False
     folder, where, row = found
-    texts = [row[key] for key in matching_columns(row, source.text_field or DEFAULT_TEXT_FIELD)]
+    texts = [row[key] for key in match_columns(row, source.text_field or DEFAULT_TEXT_FIELD)]
     if not texts or isinstance(texts[0], list | dict):
         return True
     if texts[0] is None and isinstance(row.get("content"), list):  # Other records gave it that column.
@@ -88,7 +92,7 @@ def lists_media(source: Source) -> bool:
 
 def _media_rows(source: Source) -> Iterator[tuple[Path, str, dict[str, Any]]]:
     """Among the first records of files from all over the source."""
-    tables = [file for file in list_files(source) if FORMATS.get(suffix_of(file.name), "text") != "text"]
+    tables = [file for file in list_files(source) if FORMATS.get(get_suffix(file.name), "text") != "text"]
     probed = tables[:: 1 + len(tables) // PROBED_FILES]
     for file in probed:
         left = PROBED_CHARACTERS // len(probed)
@@ -100,7 +104,7 @@ def _media_rows(source: Source) -> Iterator[tuple[Path, str, dict[str, Any]]]:
 
 
 def _rows(file: SourceFile, text_field: str | None, reader: Reader) -> Iterator[tuple[str, Any]]:
-    kind, wanted = FORMATS.get(suffix_of(file.name)), None
+    kind, wanted = FORMATS.get(get_suffix(file.name)), None
     if kind == "csv":
         columns = (text_field or DEFAULT_TEXT_FIELD, *USUAL_COLUMNS)
         wanted = next((column for column in columns if _has_column(file, column, reader.encoding)), None)

@@ -14,10 +14,10 @@ from trapezia.data.media.demuxing import open_recording
 from trapezia.data.media.features import log_mels, pixel_patches
 from trapezia.data.media.frozen import dinov2_patches, whisper_frames
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.media.pictures import FrameSampler, Picture, Scaler
-from trapezia.data.media.pinning import locate
+from trapezia.data.media.pictures import Frame, FrameSampler, Scaler
+from trapezia.data.media.pinning import locate_encoder
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.data.media.sound import RATE, Excerpt, Excerpter
+from trapezia.data.media.sound import RATE, AudioChunk, Excerpter
 from trapezia.errors import UserError, require
 
 BLOCK_TOKENS = 1024  # of the picture, rounded up to whole frames
@@ -29,13 +29,13 @@ class Encoder:
     def __init__(self, recipe: MediaRecipe) -> None:
         require("av", "media")
         if recipe.picture_encoder:
-            folder, name = locate(recipe.picture_encoder)
+            folder, name = locate_encoder(recipe.picture_encoder)
             self._picture = dinov2_patches(folder, name, recipe.picture_size)
             recipe = replace(recipe, picture_encoder=name)
         else:
             self._picture = pixel_patches(recipe.picture_size, recipe.patch)
         if recipe.sound_encoder:
-            folder, name = locate(recipe.sound_encoder)
+            folder, name = locate_encoder(recipe.sound_encoder)
             self._sound = whisper_frames(folder, name)
             recipe = replace(recipe, sound_encoder=name)
         else:
@@ -58,9 +58,9 @@ class Encoder:
 
     def blocks(self, part: MediaPart) -> Iterator[tuple[bool, Tokens]]:
         """The uncompressed tokens as (is_sound, block). The blocks of each kind are in time order."""
-        pictures: list[Picture] = []
+        pictures: list[Frame] = []
         for piece in self.pieces(part):
-            if isinstance(piece, Excerpt):
+            if isinstance(piece, AudioChunk):
                 if not np.abs(piece.padded).max() < 1e12:  # also where its power would overflow
                     raise UserError(f"{part.path} has sound samples that are not finite. Re-encode it.")
                 yield True, self._sound_tokens(piece)
@@ -72,7 +72,7 @@ class Encoder:
         if pictures:
             yield False, self._picture_tokens(pictures)
 
-    def pieces(self, part: MediaPart) -> Iterator[Picture | Excerpt]:
+    def pieces(self, part: MediaPart) -> Iterator[Frame | AudioChunk]:
         """The pixels and samples that the features are made from."""
         if part.type == "audio" and not self.recipe.sound_tokens:
             raise UserError(f"{part.path} is audio, and media.sound_tokens is 0, which leaves sound out.")
@@ -86,7 +86,7 @@ class Encoder:
         if is_empty:
             raise UserError(f"{part.path} holds nothing that can be decoded. Copy it again, or re-encode it.")
 
-    def _decoded(self, part: MediaPart) -> Iterator[Picture | Excerpt]:
+    def _decoded(self, part: MediaPart) -> Iterator[Frame | AudioChunk]:
         length = part.span[1] - part.span[0]
         scaler = Scaler(self._picture.size)
         sampler = FrameSampler(scaler, self.recipe.fps, length)
@@ -94,13 +94,13 @@ class Encoder:
         with open_recording(part, with_sound=self.recipe.sound_tokens > 0) as recording:
             for timed in recording.frames():
                 if part.type == "image":
-                    yield Picture(scaler(timed.frame), 0.0, 0.0)
+                    yield Frame(scaler(timed.frame), 0.0, 0.0)
                     return
                 yield from (excerpter if timed.is_sound else sampler).add(timed)
             yield from sampler.finish()
             yield from excerpter.finish()
 
-    def _picture_tokens(self, pictures: Sequence[Picture]) -> Tokens:
+    def _picture_tokens(self, pictures: Sequence[Frame]) -> Tokens:
         features = self._picture.of(np.stack([picture.pixels for picture in pictures]))
         times = torch.tensor([(picture.start, picture.end) for picture in pictures], dtype=torch.float64)
         edges = torch.arange(self._picture.side + 1, dtype=torch.float64) / self._picture.side
@@ -110,7 +110,7 @@ class Encoder:
         mass = torch.where(seconds == 0, 1.0, seconds * self.recipe.fps)  # Only an image takes no time.
         return Tokens(features.flatten(0, 1), boxes(self._bank, lower, upper, mass))
 
-    def _sound_tokens(self, excerpt: Excerpt) -> Tokens:
+    def _sound_tokens(self, excerpt: AudioChunk) -> Tokens:
         features, stride = self._sound.of(excerpt), self._sound.stride
         edges = (torch.arange(len(features) + 1, dtype=torch.float64) * stride).clamp(
             max=len(excerpt.samples)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trapezia.data.media.sound import EXCERPT, MARGIN, RATE, Excerpt
+from trapezia.data.media.sound import EXCERPT, MARGIN, RATE, AudioChunk
 
 HOP = RATE // 100
 WINDOW = HOP + 2 * MARGIN
@@ -27,7 +27,7 @@ class PictureFeatures:
 class SoundFeatures:
     stride: int  # samples in a token
     count: int
-    of: Callable[[Excerpt], Tensor]  # -> (tokens, count); the last token may be short
+    of: Callable[[AudioChunk], Tensor]  # -> (tokens, count); the last token may be short
 
     @property
     def excerpt(self) -> int:
@@ -50,7 +50,7 @@ def log_mels(mels: int, frames: int) -> SoundFeatures:
     """Whisper's bands and scale, with a fixed floor: silence is −1, and loud sound a little over 1."""
     filters, window = _mel_filters(mels), torch.hann_window(WINDOW)
 
-    def of(excerpt: Excerpt) -> Tensor:
+    def of(excerpt: AudioChunk) -> Tensor:
         padded = torch.from_numpy(np.pad(excerpt.padded, (0, -len(excerpt.samples) % HOP)))
         spectrum = torch.fft.rfft(padded.unfold(0, WINDOW, HOP) * window)
         power = (spectrum.real.square() + spectrum.imag.square()) @ filters

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from trapezia.data.media.features import HOP, PictureFeatures, SoundFeatures
-from trapezia.data.media.sound import RATE, Excerpt
+from trapezia.data.media.sound import RATE, AudioChunk
 from trapezia.errors import UserError, require
 from trapezia.files import read_json
 
@@ -39,7 +39,7 @@ def whisper_frames(folder: Path, name: str) -> SoundFeatures:
     extractor = require("transformers", "hf").WhisperFeatureExtractor.from_pretrained(folder)
 
     @torch.no_grad()
-    def of(excerpt: Excerpt) -> Tensor:
+    def of(excerpt: AudioChunk) -> Tensor:
         inputs = extractor(excerpt.samples, sampling_rate=RATE, return_tensors="pt").input_features
         return encoder(inputs).last_hidden_state[0, : math.ceil(len(excerpt.samples) / WHISPER_STRIDE)]
 

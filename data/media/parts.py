@@ -61,7 +61,7 @@ class MediaPart:
                 f"{self.path} does not exist. A path in a list counts from the list's folder."
             ) from error
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise explain_read_error(self.path, error) from error
         if not stat.S_ISREG(status.st_mode):
             raise UserError(f"{self.path} is not a regular file. Media paths name local files.")
         if status.st_size == 0:
@@ -71,7 +71,7 @@ class MediaPart:
         return status
 
 
-def local_path(text: str, folder: Path = Path()) -> Path:
+def resolve_media_path(text: str, folder: Path = Path()) -> Path:
     """The file that a user's words name, counted from `folder`."""
     if URL.match(text.strip()):
         raise UserError(f"{text[:200]} is a URL, and media paths are local files only. Download it first.")
@@ -79,7 +79,7 @@ def local_path(text: str, folder: Path = Path()) -> Path:
     return (folder / os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
-def type_of(path: Path) -> MediaType:
+def guess_media_type(path: Path) -> MediaType:
     """A guess from the name. A video part takes whatever picture and sound the file has."""
     suffix = path.suffix.lower()
     if suffix in IMAGE_SUFFIXES.split():
@@ -87,6 +87,6 @@ def type_of(path: Path) -> MediaType:
     return "audio" if suffix in AUDIO_SUFFIXES.split() else "video"
 
 
-def unreadable(path: Path, error: OSError) -> UserError:
+def explain_read_error(path: Path, error: OSError) -> UserError:
     kind = MachineFault if is_transient(error) else UserError
     return kind(f"{path} cannot be read: {error.strerror}.")

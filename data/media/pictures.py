@@ -16,7 +16,7 @@ STRIP_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Picture:
+class Frame:
     pixels: np.ndarray  # (size, size, 3) uint8
     start: float
     end: float
@@ -52,7 +52,7 @@ class FrameSampler:
         self._kept: tuple[np.ndarray, float] | None = None
         self._first = self._tick = 0.0
 
-    def add(self, timed: Timed) -> Iterator[Picture]:
+    def add(self, timed: Timed) -> Iterator[Frame]:
         if self._shown is None:
             self._first = self._tick = max(timed.start, 0.0)
         elif timed.start < self._shown.start:
@@ -61,21 +61,21 @@ class FrameSampler:
             yield from self._consider(self._shown, timed.start)
         self._shown = timed
 
-    def finish(self) -> Iterator[Picture]:
+    def finish(self) -> Iterator[Frame]:
         if self._shown is None:
             return
         yield from self._consider(self._shown, self._shown.end)
         if self._kept:
-            yield Picture(*self._kept, min(self._shown.end, self._length))
+            yield Frame(*self._kept, min(self._shown.end, self._length))
 
-    def _consider(self, shown: Timed, until: float) -> Iterator[Picture]:
+    def _consider(self, shown: Timed, until: float) -> Iterator[Frame]:
         slack = CLOCK_SLACK if self._kept else 1e-9
         until = min(until, self._length) - slack
         start = max(shown.start, 0.0)
         if until <= self._tick or (self._kept and start <= self._kept[1]):
             return
         if self._kept:
-            yield Picture(*self._kept, start)
+            yield Frame(*self._kept, start)
         self._kept = self._scaler(shown.frame), start
         self._tick = self._first + math.ceil((until - self._first) * self._fps) / self._fps
 

@@ -17,13 +17,15 @@ from trapezia.errors import UserError
 FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 
-def pinned(recipe: MediaRecipe) -> MediaRecipe:
+def pin_encoders(recipe: MediaRecipe) -> MediaRecipe:
     """The recipe to store: its encoders are downloaded, and carry their exact versions."""
-    picture, sound = (name and locate(name)[1] for name in (recipe.picture_encoder, recipe.sound_encoder))
+    picture, sound = (
+        name and locate_encoder(name)[1] for name in (recipe.picture_encoder, recipe.sound_encoder)
+    )
     return replace(recipe, picture_encoder=picture, sound_encoder=sound)
 
 
-def locate(encoder: str) -> tuple[Path, str]:
+def locate_encoder(encoder: str) -> tuple[Path, str]:
     """The folder that holds `FILES`, and the encoder's name with its exact version."""
     source, version = encoder, None
     if "@" in encoder and not Path(encoder).is_dir():
@@ -74,7 +76,7 @@ def _download(repository: str, revision: str | None) -> Path:
             except Exception as error:
                 if "Revision" in type(error).__name__:
                     raise UserError(f"The encoder {repository} has no revision {revision}.") from error
-                raise hub.refusal(error, f"{name} of the encoder {repository}", repository) from error
+                raise hub.explain_error(error, f"{name} of the encoder {repository}", repository) from error
         folder = Path(path).parent
         revision = folder.name
     return folder

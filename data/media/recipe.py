@@ -96,7 +96,7 @@ class MediaRecipe:
             *((0.0, 0.0, frequency) for frequency in space),
         ]
 
-    def conflict(self, other: "MediaRecipe") -> str | None:
+    def find_conflict(self, other: "MediaRecipe") -> str | None:
         """Why one model cannot read the tokens of both. Rates, sizes, policies and budgets may differ."""
         names = ["time_pairs", "time_periods", "space_pairs"]
         names += ["space_periods"] if self.space_pairs else []

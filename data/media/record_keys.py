@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from trapezia.data.columns import find_column
-from trapezia.data.decoding import Bad
+from trapezia.data.decoding import BadRecord
 from trapezia.data.media.parts import MEDIA_TYPES, SUFFIXES
 from trapezia.errors import UserError
 
@@ -50,7 +50,7 @@ def file_keys(values: Values) -> dict[str, str]:
 def label_of(record: Mapping[str, Any], text_field: str | None) -> tuple[str, Any]:
     """The letters of the key that holds the text, and its value."""
     if text_field is not None:
-        if isinstance(column := find_column(record, text_field), Bad):
+        if isinstance(column := find_column(record, text_field), BadRecord):
             raise UserError(f"{column.cause}.")
         return letters(column), record[column]
     values = by_letters(record)

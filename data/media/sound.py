@@ -17,7 +17,7 @@ GAP_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class AudioChunk:
     padded: np.ndarray  # float32, with MARGIN samples of its neighbours, or of silence, at each end
     start: float
 
@@ -40,7 +40,7 @@ class Excerpter:
         self._due: float | None = None  # when the next frame starts if the run goes on
         self._begin(0.0)
 
-    def add(self, timed: Timed) -> Iterator[Excerpt]:
+    def add(self, timed: Timed) -> Iterator[AudioChunk]:
         if self._due is not None and timed.start < self._due - GAP_SECONDS:
             return  # That time has been heard already.
         if self._due is None or timed.start > self._due + GAP_SECONDS:
@@ -59,7 +59,7 @@ class Excerpter:
         while self._count >= self._size + MARGIN:
             yield self._cut(self._size)
 
-    def finish(self) -> Iterator[Excerpt]:
+    def finish(self) -> Iterator[AudioChunk]:
         self._flush()
         self._pieces.append(_silence())
         while self._count > 0:
@@ -87,9 +87,9 @@ class Excerpter:
                 self._room -= len(kept)
                 self._count += len(kept)
 
-    def _cut(self, count: int) -> Excerpt:
+    def _cut(self, count: int) -> AudioChunk:
         joined = np.concatenate(self._pieces)
-        excerpt = Excerpt(joined[: count + 2 * MARGIN], self._start)
+        excerpt = AudioChunk(joined[: count + 2 * MARGIN], self._start)
         self._pieces, self._count, self._start = [joined[count:]], self._count - count, excerpt.end
         return excerpt
 

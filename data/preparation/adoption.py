@@ -11,8 +11,8 @@ import numpy as np
 from trapezia import console
 from trapezia.data.checksums import Checksums
 from trapezia.data.containers import COMPRESSED_SUFFIXES, FORMATS
-from trapezia.data.digests import stamp_of
-from trapezia.data.identity import files_identity, write_identity
+from trapezia.data.digests import make_stamp
+from trapezia.data.identity import identify_files, write_identity
 from trapezia.data.manifest import TOKEN_TYPES, Shard
 from trapezia.data.preparation.joining import remove_other_tables
 from trapezia.data.preparation.passages import TokenFile
@@ -20,7 +20,7 @@ from trapezia.data.preparation.plan import ADOPTED_VALIDATION
 from trapezia.data.preparation.request import Contents, Request
 from trapezia.data.preparation.splits import Splits, choose_splits, warn_of_unread
 from trapezia.data.reading import SourceFile
-from trapezia.data.sources import FileGroup, files_of
+from trapezia.data.sources import FileGroup, flatten_groups
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import atomic_file
@@ -43,7 +43,7 @@ class AdoptedFile(TokenFile):
     def __init__(self, file: SourceFile, dtype: np.dtype, tokenizer: Tokenizer, out: Path) -> None:
         _check_flat(file, dtype, tokenizer)
         self.path, self.tokens = Path(file.name), file.size // dtype.itemsize
-        self.version = f"{stamp_of(self.path, self.path.stat())} {tokenizer.fingerprint} {tokenizer.eos_id}"
+        self.version = f"{make_stamp(self.path, self.path.stat())} {tokenizer.fingerprint} {tokenizer.eos_id}"
         self._tokenizer, self._out = tokenizer, out
 
     def document_ends(self) -> Callable[[int, np.ndarray], np.ndarray]:
@@ -87,7 +87,7 @@ def adopt(
             f"{np.iinfo(dtype).max:,}. Check --tokenizer, or tokenise again and write uint32."
         )
     files = [[AdoptedFile(file, dtype, tokenizer, out) for file in group.files] for group in groups]
-    is_split = len(files_of(groups)) > 1 and files[0][0].tokens == request.validation_tokens
+    is_split = len(flatten_groups(groups)) > 1 and files[0][0].tokens == request.validation_tokens
     validation_file = files[0].pop(0) if is_split else None
     sources = [AdoptedSupply(group.name, own) for group, own in zip(groups, files, strict=True) if own]
     splits = choose_splits(request, sources, out, dtype, stop, validation_file=validation_file)
@@ -105,7 +105,7 @@ def adopt(
         )
         shards.append(Shard(str(file.path), file.tokens, digests[str(file.path)], omitted=omitted))
     remove_other_tables(out, (shard.sha256 for shard in shards))
-    write_identity(out, files_identity(files_of(groups), digests))
+    write_identity(out, identify_files(flatten_groups(groups), digests))
     counts = splits.counts()
     if counts["documents"] <= len(digests) and counts["tokens"] > 1_000_000:
         console.warn(f"EOS ({tokenizer.eos_id}) separates no documents. Check --tokenizer and --eos_token.")

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from trapezia import console
 from trapezia.data.containers import COMPRESSED_SUFFIXES, FORMATS
-from trapezia.data.digests import READING_THREADS, describe_change, file_digests
+from trapezia.data.digests import READING_THREADS, compute_digests, describe_change
 from trapezia.data.identity import read_identity, write_identity
 from trapezia.data.manifest import TOKEN_TYPES, token_type
 from trapezia.data.preparation.plan import ShardPlan, changes_are_allowed, refusal_of_change
@@ -20,7 +20,7 @@ from trapezia.data.preparation.request import Request
 from trapezia.data.preparation.shard_writer import ShardWriter, Task
 from trapezia.data.preparation.workers import run_here, run_in_processes
 from trapezia.data.reading import SourceFile
-from trapezia.data.token_estimates import tokens_per_byte
+from trapezia.data.token_estimates import estimate_tokens_per_byte
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.stopping import StopRequest
@@ -41,7 +41,7 @@ class Filler:
         """Refuse to continue from text that has changed. After bad input, its shards are made again."""
         begun = [shard for shard in shards if (saved := read_progress(shard)).records or saved.is_complete]
         names = (file.name for shard in begun for file in shard.files if not file.is_remote)
-        digests = file_digests(names, self.stop.check)
+        digests = compute_digests(names, self.stop.check)
         for shard in begun:
             files = [file for file in shard.files if not file.is_remote]
             now = {file.name: digests[file.name] for file in files}
@@ -106,13 +106,15 @@ class Filler:
         """The first file of each kind speaks for the rest."""
         suffixes = PurePosixPath(file.name.lower()).suffixes[-2:]
         kind = "".join(suffix for suffix in suffixes if suffix in FORMATS or suffix in COMPRESSED_SUFFIXES)
-        if kind not in self._rates and file.is_at_hand():
+        if kind not in self._rates and file.is_available():
             self._rates[kind] = self._measure(file)
         return file.size * (self._rates.get(kind) or USUAL_TOKENS_PER_BYTE)
 
     def _measure(self, file: SourceFile) -> float:
         source = self.request.source
-        return tokens_per_byte(file, source.text_field, source.encoding, self.tokenizer, self.stop.check)
+        return estimate_tokens_per_byte(
+            file, source.text_field, source.encoding, self.tokenizer, self.stop.check
+        )
 
     def _run(self, tasks: Sequence[Task], expected: int) -> Generator[tuple[Task, UserError], None, None]:
         is_large = min(self.cores, len(tasks)) > 1 and expected >= TOKENS_WORTH_PROCESSES

@@ -11,7 +11,7 @@ import numpy as np
 
 from trapezia import console
 from trapezia.data.checksums import read_blocks
-from trapezia.data.identity import media_identity, write_identity
+from trapezia.data.identity import identify_media, write_identity
 from trapezia.data.manifest import WORK, MediaShard
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.records import INDEX, INDEX_ROW, Layout
@@ -34,7 +34,7 @@ from trapezia.data.preparation.progress import Kind, read_progress
 from trapezia.data.preparation.request import Request, files_fingerprint
 from trapezia.data.preparation.workers import Crash, run_in_processes
 from trapezia.data.reading import SourceFile
-from trapezia.data.sources import files_of
+from trapezia.data.sources import flatten_groups
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import atomic_file
@@ -156,8 +156,8 @@ def plan_media(request: Request, tokenizer: Tokenizer, out: Path, stop: StopRequ
     layout = Layout(request.media.pairs, encoder.picture_features, encoder.sound_features)
     may_change = changes_are_allowed(out)
     groups = plan_groups(request, tokenizer, out)
-    files = files_of(groups)
-    found = survey(request.source, groups, media_identity(request.source, files, stop.check), stop)
+    files = flatten_groups(groups)
+    found = survey(request.source, groups, identify_media(request.source, files, stop.check), stop)
     if found.faults and not request.skip_bad:
         allow_changes(out)
         rest = found.fault_count - len(found.faults)

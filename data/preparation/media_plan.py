@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trapezia import console
-from trapezia.data.decoding import Bad
+from trapezia.data.decoding import BadRecord
 from trapezia.data.digests import describe_change
 from trapezia.data.identity import read_identity, write_identity
 from trapezia.data.manifest import WORK, Manifest
@@ -61,9 +61,9 @@ class Survey:
     faults: list[str] = field(default_factory=list)  # the first few
     fault_count: int = 0
 
-    def add(self, entry: Entry | Bad, group: int) -> None:
+    def add(self, entry: Entry | BadRecord, group: int) -> None:
         parts, clips = media_of(entry), []
-        fault = entry.cause if isinstance(entry, Bad) else None
+        fault = entry.cause if isinstance(entry, BadRecord) else None
         for part in parts:
             self.parts[part.type] += 1
             try:
@@ -129,7 +129,7 @@ def plan_media_shards(found: Survey, settings: dict[str, Any], out: Path) -> lis
 
 def entries_of(
     shards: Sequence[MediaShardPlan], source: Source, files: Sequence[SourceFile], found: Survey
-) -> Iterator[list[Entry | Bad]]:
+) -> Iterator[list[Entry | BadRecord]]:
     """Read the lists again, a shard at a time."""
     entries = read_media_documents(files, source.text_field, Reader(source.encoding))
     position = 0
@@ -165,7 +165,7 @@ def have_media_changed(
     )
 
 
-def media_of(entry: Entry | Bad) -> list[MediaPart]:
+def media_of(entry: Entry | BadRecord) -> list[MediaPart]:
     return [part for part in entry.parts if isinstance(part, MediaPart)] if isinstance(entry, Entry) else []
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trapezia import console
-from trapezia.data.decoding import Bad
+from trapezia.data.decoding import BadRecord
 from trapezia.data.media.clips import Clip
 from trapezia.data.media.documents import Entry
 from trapezia.data.media.encoding import Encoder
@@ -32,7 +32,7 @@ CLIPS_KEPT = 8  # Neighbouring documents often ask about the same clip.
 @dataclass(frozen=True)
 class MediaTask:
     shard: MediaShardPlan
-    entries: Sequence[Entry | Bad]
+    entries: Sequence[Entry | BadRecord]
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class MediaWriter:
                 self.worker.report(1)
             files.progress.is_complete = True
 
-    def _record(self, entry: Entry | Bad) -> Records | Kind:
-        if isinstance(entry, Bad):
+    def _record(self, entry: Entry | BadRecord) -> Records | Kind:
+        if isinstance(entry, BadRecord):
             raise UserError(f"{entry.cause}.")
         if not entry.parts:
             return Kind.BLANK

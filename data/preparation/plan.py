@@ -18,7 +18,7 @@ from trapezia.data.manifest import COMPRESSION_PLAN, WORK, is_media_dataset
 from trapezia.data.media.parts import SUFFIXES
 from trapezia.data.preparation.request import Request, difference
 from trapezia.data.reading import SourceFile
-from trapezia.data.sources import FileGroup, files_of, list_groups
+from trapezia.data.sources import FileGroup, flatten_groups, list_groups
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import Format, draft_path, glob_paths, publish
@@ -55,8 +55,8 @@ def plan_groups(request: Request, tokenizer: Tokenizer, out: Path) -> list[FileG
     settings, path = request.token_settings(tokenizer), out / WORK / "plan.json"
     if not path.is_file():
         groups = _list_groups(request)
-        _check_not_media(files_of(groups), request)
-        _check_folder(out, files_of(groups), request)
+        _check_not_media(flatten_groups(groups), request)
+        _check_folder(out, flatten_groups(groups), request)
         if _create(path, settings, groups):
             return groups
     stored = PLAN_FORMAT.read(path)
@@ -64,14 +64,14 @@ def plan_groups(request: Request, tokenizer: Tokenizer, out: Path) -> list[FileG
     counts = stored.get("groups") or [(" ".join(request.source.locations), len(stored["files"]))]
     planned = [FileGroup(name, tuple(islice(files, size))) for name, size in counts]
     change = difference(stored["settings"], settings)
-    if change is None and all(file.is_remote for file in files_of(planned)):
+    if change is None and all(file.is_remote for file in flatten_groups(planned)):
         return planned  # They are pinned to a commit.
     groups = _list_groups(request)
-    if not (change := change or _changed_file(files_of(planned), files_of(groups))):
+    if not (change := change or _changed_file(flatten_groups(planned), flatten_groups(groups))):
         return planned
     if glob_paths("*/progress.json", path.parent) and not changes_are_allowed(out):
         raise refusal_of_change(out, change)
-    _check_folder(out, files_of(groups), request)
+    _check_folder(out, flatten_groups(groups), request)
     _write(path, settings, groups)
     _rejection_mark(out).unlink(missing_ok=True)
     return groups
@@ -107,7 +107,7 @@ def remove_leftovers(out: Path) -> None:
 def plan_shards(groups: Sequence[FileGroup], settings: dict[str, Any], out: Path) -> list[list[ShardPlan]]:
     """The shards of each group, numbered through all of them."""
     # A power of two, so that mending one file leaves the other shards as they were.
-    share = 1 << (sum(file.size for file in files_of(groups)) // GROUPS_WANTED).bit_length()
+    share = 1 << (sum(file.size for file in flatten_groups(groups)) // GROUPS_WANTED).bit_length()
     limit = min(max(share, SMALLEST_GROUP_BYTES), LARGEST_GROUP_BYTES)
     shared = {name: value for name, value in settings.items() if name != "locations"}
     numbers = count()
@@ -142,7 +142,7 @@ def _rejection_mark(out: Path) -> Path:
 
 
 def _write(path: Path, settings: dict[str, Any], groups: Sequence[FileGroup]) -> None:
-    files = [asdict(file) for file in files_of(groups)]
+    files = [asdict(file) for file in flatten_groups(groups)]
     counts = [(group.name, len(group.files)) for group in groups]
     PLAN_FORMAT.write(path, {"settings": settings, "files": files, "groups": counts})
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trapezia import console
 from trapezia.data.dataset import is_prepared
-from trapezia.data.identity import change_since, read_identity
+from trapezia.data.identity import find_source_change, read_identity
 from trapezia.data.manifest import MANIFEST, WORK, Manifest, write_manifest
 from trapezia.data.media.documents import list_quietly
 from trapezia.data.preparation.adoption import adopt
@@ -19,7 +19,7 @@ from trapezia.data.preparation.request import Request, difference, files_fingerp
 from trapezia.data.preparation.text import fill_part, finish_text
 from trapezia.data.preparation.workers import usable_cores
 from trapezia.data.sampler import open_set
-from trapezia.data.sources import files_of, is_local
+from trapezia.data.sources import flatten_groups, is_local
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError, is_transient
 from trapezia.lock import lock_folder
@@ -73,7 +73,7 @@ def _finish(request: Request, tokenizer: Tokenizer, out: Path, cores: int, stop:
         else:
             contents = finish_text(Filler(request, tokenizer, cores, stop), groups, out)
         tokenizer.save(out)
-        write_manifest(out, manifest_of(request, tokenizer, files_of(groups), contents))
+        write_manifest(out, manifest_of(request, tokenizer, flatten_groups(groups), contents))
 
 
 def _plan_media(request: Request, tokenizer: Tokenizer, out: Path, stop: StopRequest) -> "MediaPreparation":
@@ -100,7 +100,7 @@ def _check_same(request: Request, tokenizer: Tokenizer, out: Path, stop: StopReq
         return
     change = difference(settings, request.settings(tokenizer))
     if change is None and (identity := read_identity(out)) is not None:
-        change = change_since(identity, request.source, request.media is not None, stop.check)
+        change = find_source_change(identity, request.source, request.media is not None, stop.check)
     elif change is None and is_local(request.source):
         change = _change_of_sizes(request, out, stop)
     if change:

@@ -9,7 +9,7 @@ from trapezia.data.hub import split_dataset_url
 from trapezia.data.manifest import Manifest
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.reading import SourceFile
-from trapezia.data.sources import Source, describe, is_local
+from trapezia.data.sources import Source, describe_source, is_local
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
 from trapezia.errors import UserError
 
@@ -69,7 +69,7 @@ class Request:
     def token_settings(self, tokenizer: Tokenizer) -> dict[str, Any]:
         """What decides the tokens of a file."""
         return {
-            **describe(self.source),
+            **describe_source(self.source),
             "tokenizer": tokenizer.fingerprint,
             "bos": self.bos,
             "eos_token": tokenizer.eos_id,

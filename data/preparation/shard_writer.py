@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from trapezia import console
-from trapezia.data.decoding import Bad
+from trapezia.data.decoding import BadRecord
 from trapezia.data.digests import read_digests
 from trapezia.data.identity import write_identity
 from trapezia.data.manifest import TOKEN_TYPES, token_type
@@ -55,7 +55,7 @@ class ShardWriter:
                 self.worker.check()
             progress.is_complete = True
 
-    def _records(self, shard: ShardPlan, progress: ShardProgress) -> Iterator[Piece | Bad]:
+    def _records(self, shard: ShardPlan, progress: ShardProgress) -> Iterator[Piece | BadRecord]:
         """The records that `progress` lacks."""
         done, number, bad = progress.records, 0, 0
         reader = Reader(self.request.source.encoding)
@@ -66,7 +66,7 @@ class ShardWriter:
                     if number <= done:
                         self.worker.check()
                         continue
-                    if isinstance(record, Bad):
+                    if isinstance(record, BadRecord):
                         if not self.request.skip_bad:
                             allow_changes(shard.out)
                             hint = " For media, add --with_media." if "'content'" in record.cause else ""
@@ -75,10 +75,10 @@ class ShardWriter:
                             console.warn(f"Skipped {record.cause}.")
                     yield record
 
-    def _encoded(self, records: Iterator[Piece | Bad]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _encoded(self, records: Iterator[Piece | BadRecord]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """In batches. An error is raised after all the records before it, since those may be enough."""
         pending: deque[Future[tuple[np.ndarray, np.ndarray]]] = deque()
-        batch: list[Piece | Bad] = []
+        batch: list[Piece | BadRecord] = []
         characters, failure = 0, None
         try:
             for record in records:
@@ -99,7 +99,7 @@ class ShardWriter:
         if failure:
             raise failure
 
-    def _encode(self, batch: list[Piece | Bad]) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, batch: list[Piece | BadRecord]) -> tuple[np.ndarray, np.ndarray]:
         """A batch's ids, and its rows of the ledger."""
         tokenizer = self.tokenizer
         texts = [
@@ -109,8 +109,8 @@ class ShardWriter:
         bos, eos = np.array([tokenizer.bos_id or 0]), np.array([tokenizer.eos_id or 0])
         parts, rows = [eos[:0]], []
         for record in batch:
-            if isinstance(record, Bad) or record.is_blank:
-                rows.append((0, Kind.BAD if isinstance(record, Bad) else Kind.BLANK))
+            if isinstance(record, BadRecord) or record.is_blank:
+                rows.append((0, Kind.BAD if isinstance(record, BadRecord) else Kind.BLANK))
                 continue
             own = [bos] if self.request.bos and not record.before else []
             own.append(self._without_context(record, next(encoded)) if record.before else next(encoded))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from trapezia.data.checksums import Checksums
-from trapezia.data.identity import files_identity, read_identity, write_identity
+from trapezia.data.identity import identify_files, read_identity, write_identity
 from trapezia.data.manifest import TOKEN_TYPES, WORK, Shard, token_type
 from trapezia.data.preparation.filling import Filler
 from trapezia.data.preparation.joining import Edit, Join, begin_join, read_join, rewrite_shards
@@ -20,7 +20,7 @@ from trapezia.data.preparation.plan import ShardPlan, plan_shards
 from trapezia.data.preparation.progress import Kind, ShardProgress, read_ledger, read_progress
 from trapezia.data.preparation.request import Contents
 from trapezia.data.preparation.splits import Splits, choose_splits, shares_of, warn_of_unread
-from trapezia.data.sources import FileGroup, files_of, is_papers_corpus
+from trapezia.data.sources import FileGroup, flatten_groups, is_papers_corpus
 from trapezia.errors import UserError
 from trapezia.lock import LOCK_NAME, lock_folder
 
@@ -92,7 +92,7 @@ def fill_part(
         return every_own
     for source, shards, goal in zip(sources, own, goals, strict=True):
         # Staging stops where the budget does, and a part's turn may come after that.
-        at_hand = list(takewhile(lambda shard: all(file.is_at_hand() for file in shard.files), shards))
+        at_hand = list(takewhile(lambda shard: all(file.is_available() for file in shard.files), shards))
         filler.fill(at_hand, math.ceil(goal / min(count, len(source.shards))))
     return every_own
 
@@ -129,7 +129,7 @@ def _begin_join(filler: Filler, groups: Sequence[FileGroup], out: Path) -> Join:
     with ExitStack() as locks:
         for lock in (out / WORK).glob(f"*/{LOCK_NAME}"):  # refuses while a part is still at work
             locks.enter_context(lock_folder(lock.parent))
-        write_identity(out, files_identity(files_of(groups), _digests_read(sources, splits)))
+        write_identity(out, identify_files(flatten_groups(groups), _digests_read(sources, splits)))
         counts = {"dtype": dtype, **splits.counts(), **_count_skipped(sources, splits)}
         assert tokenizer.eos_id is not None
         join = Join(request.settings(tokenizer), _edits(splits), counts)

@@ -10,7 +10,7 @@ from trapezia.data.aperture.streaming import Compressor
 from trapezia.data.aperture.support import Support
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.media.pictures import Picture
+from trapezia.data.media.pictures import Frame
 from trapezia.data.media.sound import RATE
 
 FRAMES = 4  # that are drawn
@@ -37,7 +37,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Backdrop:
-    frames: dict[int, Picture]  # by moment
+    frames: dict[int, Frame]  # by moment
     peaks: np.ndarray  # (n, 2), a time and the sound's greatest amplitude near it
 
 
@@ -76,7 +76,7 @@ def backdrop_of(encoder: Encoder, part: MediaPart, traces: dict[str, Trace]) -> 
     frames, peaks, moment = {}, [np.zeros((0, 2))], 0
     with progress("Frames decoded again", count or None) as bar:
         for piece in encoder.pieces(part):
-            if isinstance(piece, Picture):
+            if isinstance(piece, Frame):
                 if moment in wanted:
                     frames[moment] = piece
                 moment += 1

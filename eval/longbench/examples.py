@@ -71,7 +71,7 @@ def stage_archive() -> Path:
     try:
         return Path(hub.with_retries(download, REPOSITORY, first_contact=True))
     except OSError as error:
-        raise hub.refusal(error, f"The data set {REPOSITORY}", f"datasets/{REPOSITORY}") from error
+        raise hub.explain_error(error, f"The data set {REPOSITORY}", f"datasets/{REPOSITORY}") from error
 
 
 def archive_is_staged() -> bool:

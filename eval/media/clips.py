@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from trapezia.data.batch import Batch
-from trapezia.data.digests import file_digests
+from trapezia.data.digests import compute_digests
 from trapezia.data.media.clips import Clip, lay_out
-from trapezia.data.media.parts import MediaPart, unreadable
+from trapezia.data.media.parts import MediaPart, explain_read_error
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import UserError
 from trapezia.eval.subject import Subject
@@ -134,7 +134,7 @@ def _origin(part: MediaPart) -> str:
     """The `fingerprint` of the file's bytes, from a cached digest: a benchmark is many gigabytes."""
     part.check_file()
     try:
-        [digest] = file_digests([part.path]).values()
+        [digest] = compute_digests([part.path]).values()
     except OSError as error:
-        raise unreadable(part.path, error) from error
+        raise explain_read_error(part.path, error) from error
     return hashlib.sha256(bytes.fromhex(digest)).hexdigest()[:16]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from trapezia import console
-from trapezia.data.decoding import Bad
+from trapezia.data.decoding import BadRecord
 from trapezia.data.media.clips import Clip
 from trapezia.data.media.dataset import MediaDataset, open_media_dataset
 from trapezia.data.media.documents import Entry, list_quietly, read_media_documents
@@ -70,7 +70,7 @@ def _listed(source: Source, subject: Subject) -> tuple[int, Callable[[int], Docu
     tokenizer = subject.tokenizer
     end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
     listed = read_media_documents(list_quietly(source), source.text_field, Reader(source.encoding))
-    entries = [entry for entry in listed if isinstance(entry, Bad) or entry.parts]
+    entries = [entry for entry in listed if isinstance(entry, BadRecord) or entry.parts]
 
     def read(number: int) -> Document:
         entry = _checked(entries[number])
@@ -108,8 +108,8 @@ def _scored_bytes(texts: Sequence[np.ndarray], *, opens_with_text: bool) -> int:
     return int(sum(sizes.sum() for sizes in texts) - (texts[0][:1].sum() if opens_with_text else 0))
 
 
-def _checked(entry: Entry | Bad) -> Entry:
-    if isinstance(entry, Bad):
+def _checked(entry: Entry | BadRecord) -> Entry:
+    if isinstance(entry, BadRecord):
         raise UserError(f"{entry.cause}.")
     return entry
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trapezia.data.columns import matching_columns
-from trapezia.data.decoding import Bad, first_invalid
-from trapezia.data.local_files import local_files
+from trapezia.data.columns import match_columns
+from trapezia.data.decoding import BadRecord, find_invalid
+from trapezia.data.local_files import list_local_files
 from trapezia.data.media.documents import parse_content
-from trapezia.data.media.parts import MEDIA_TYPES, MediaPart, local_path
+from trapezia.data.media.parts import MEDIA_TYPES, MediaPart, resolve_media_path
 from trapezia.data.reading import NOT_UNICODE, Reader
 from trapezia.errors import UserError, is_transient
 from trapezia.eval.job import spread
@@ -62,7 +62,7 @@ def read_questions(
     for path, where, record in _records(locations, encoding):
         with _blaming(where):
             if not isinstance(record, dict):
-                cause = record.cause if isinstance(record, Bad) else "it is not a JSON object"
+                cause = record.cause if isinstance(record, BadRecord) else "it is not a JSON object"
                 raise UserError(f"{cause}.")
             task = _text(_field(record, "task") or path.name.split(".")[0], "task")
         records.append((f"{task}/{len(places[task])}", task, path, where, record))
@@ -87,7 +87,7 @@ def _blaming(where: str) -> Iterator[None]:
 
 
 def _records(locations: Sequence[str], encoding: str | None) -> Iterator[tuple[Path, str, Any]]:
-    files = {Path(file.name).resolve(): file for location in locations for file in local_files(location)}
+    files = {Path(file.name).resolve(): file for location in locations for file in list_local_files(location)}
     for file in files.values():
         with file.open() as stream:
             for where, record in Reader(encoding).rows(file.name, stream, None):
@@ -129,7 +129,7 @@ def _choices(record: Mapping[str, Any]) -> tuple[list[str], int]:
             f"it has {len(candidates):,} different candidates, and needs 2 to {MOST_CANDIDATES:,}."
         )
     answer = _text(answer, "answer")
-    if len(matches := matching_columns(candidates, answer)) != 1:
+    if len(matches := match_columns(candidates, answer)) != 1:
         raise UserError(
             f"its answer, {answer[:60]!r}, is not a candidate. Give its text, not a letter or an index."
         )
@@ -139,7 +139,7 @@ def _choices(record: Mapping[str, Any]) -> tuple[list[str], int]:
 def _find(name: str, task: str, folders: Sequence[Path]) -> Path:
     places = [*(folder / MVBENCH_FOLDERS[task] for folder in folders if task in MVBENCH_FOLDERS), *folders]
     spellings = dict.fromkeys([name, name.replace("\\", "/"), f"{name}.mp4"])
-    paths = [local_path(spelling, place) for place in places for spelling in spellings]
+    paths = [resolve_media_path(spelling, place) for place in places for spelling in spellings]
     try:
         if found := next(filter(Path.is_file, paths), None):
             return found
@@ -155,7 +155,7 @@ def _find(name: str, task: str, folders: Sequence[Path]) -> Path:
 
 def _field(record: Mapping[str, Any], name: str) -> Any:
     """None if it is absent or blank. pandas writes a null as NaN."""
-    value = next((record[key] for key in matching_columns(record, name)), None)
+    value = next((record[key] for key in match_columns(record, name)), None)
     is_blank = (isinstance(value, str) and not value.strip()) or (
         isinstance(value, float) and math.isnan(value)
     )
@@ -165,7 +165,7 @@ def _field(record: Mapping[str, Any], name: str) -> Any:
 def _text(value: Any, what: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float) or not str(value).strip():
         raise UserError(f"its {what} is {repr(value)[:60]}, and must be text.")
-    if first_invalid(str(value)) is not None:
+    if find_invalid(str(value)) is not None:
         raise UserError(f"{NOT_UNICODE.cause}.")
     return str(value).strip()
 

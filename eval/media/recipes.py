@@ -22,7 +22,7 @@ def stored_recipe(checkpoint: Path, config: ModelConfig) -> MediaRecipe | None:
 
 def check_same_media(checkpoint: Path | str, own: MediaRecipe, data: Path | str, given: MediaRecipe) -> None:
     """Budgets, policies and frame rates may differ. The bank and the features may not."""
-    if conflict := own.conflict(given):
+    if conflict := own.find_conflict(given):
         raise UserError(
             f"The model in {checkpoint} and {data} have different frequency banks or features: {conflict}. "
             f"Prepare the data with the settings in the model's {RECIPE}."

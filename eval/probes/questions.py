@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from trapezia import console
-from trapezia.data.sources import Source, describe, read_documents
+from trapezia.data.sources import Source, describe_source, read_documents
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.job import spread, spread_over
@@ -60,7 +60,7 @@ def lambada_questions(source: Source, tokenizer: Tokenizer, limit: int | None = 
         raise UserError(f"{' '.join(source.locations)} holds no passage.")
     if long := sum(len(item.prompt) == LONGEST_PROMPT for item in items):
         console.warn(f"{long:,} passages are cut to their last {LONGEST_PROMPT:,} tokens.")
-    return Questions(items, {"source": describe(source), "fingerprint": fingerprint(passages)})
+    return Questions(items, {"source": describe_source(source), "fingerprint": fingerprint(passages)})
 
 
 def relation_questions(

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from trapezia.data import digests
-from trapezia.data.digests import describe_change, file_digests
-from trapezia.data.identity import source_identity
+from trapezia.data.digests import compute_digests, describe_change
+from trapezia.data.identity import identify_source
 from trapezia.data.sources import Source
 
 
@@ -31,25 +31,25 @@ def opened(tmp_path, monkeypatch):
 def test_a_file_is_read_once_and_again_after_an_edit_that_keeps_its_size_and_date(tmp_path, opened):
     (path := tmp_path / "a.txt").write_text("one")
     for _ in range(2):
-        assert file_digests([path]) == {str(path): hashlib.sha256(b"one").hexdigest()}
+        assert compute_digests([path]) == {str(path): hashlib.sha256(b"one").hexdigest()}
     assert opened == ["a.txt"]
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         path.write_text("two")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert file_digests([path]) == {str(path): hashlib.sha256(b"two").hexdigest()}
+    assert compute_digests([path]) == {str(path): hashlib.sha256(b"two").hexdigest()}
 
 
 def test_a_fresh_file_and_a_damaged_or_unwritable_cache_are_not_trusted(tmp_path, opened, monkeypatch):
     (path := tmp_path / "a.txt").write_text("one")
-    expected = file_digests([path])
+    expected = compute_digests([path])
     (cache,) = (tmp_path / "assets").rglob("*.jsonl")
     cache.write_text("[1")
     monkeypatch.setattr(digests, "SETTLING_SECONDS", 3600)
-    assert file_digests([path]) == file_digests([path]) == expected and len(opened) == 3
+    assert compute_digests([path]) == compute_digests([path]) == expected and len(opened) == 3
     monkeypatch.setattr(digests, "SETTLING_SECONDS", -1)
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", path)
-    assert file_digests([path]) == expected
+    assert compute_digests([path]) == expected
 
 
 @pytest.mark.parametrize(
@@ -70,9 +70,9 @@ def test_a_list_of_media_includes_its_clips_and_a_pinned_hub_set_needs_no_networ
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (clip := tmp_path / "a.png").write_bytes(b"one")
     (listed := tmp_path / "clips.jsonl").write_text(json.dumps({"path": "a.png", "label": "cat"}))
-    before = source_identity(Source((listed,)))
+    before = identify_source(Source((listed,)))
     clip.write_bytes(b"two")
-    assert describe_change(before, source_identity(Source((listed,)))) == f"{clip} has changed"
-    assert source_identity(Source(("fineweb-edu",))) == {
+    assert describe_change(before, identify_source(Source((listed,)))) == f"{clip} has changed"
+    assert identify_source(Source(("fineweb-edu",))) == {
         "hf://datasets/HuggingFaceFW/fineweb-edu": "87f09149ef4734204d70ed1d046ddc9ca3f2b8f9"
     }

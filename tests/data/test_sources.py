@@ -19,8 +19,15 @@ import zstandard
 from support.prepared import plain_ids, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer
 from trapezia.data import containers, decoding, json_rows
-from trapezia.data.decoding import Bad
-from trapezia.data.sources import Source, describe, list_files, read_documents, read_pieces, read_records
+from trapezia.data.decoding import BadRecord
+from trapezia.data.sources import (
+    Source,
+    describe_source,
+    list_files,
+    read_documents,
+    read_pieces,
+    read_records,
+)
 from trapezia.errors import UserError
 
 TEXTS = ["Plain, first; text", 'She said “café” – "twice".\n\n  And\tleft | €5 ', "text"]
@@ -254,7 +261,7 @@ def test_a_fault_is_named_with_its_place_and_costs_only_what_it_broke(tmp_path, 
     path = saved(tmp_path, name, content)
     with pytest.raises(UserError, match=f"^{path}.*{message}"):
         texts_of(path)
-    is_bad = [isinstance(piece, Bad) for piece in read_pieces(Source((path,)))]
+    is_bad = [isinstance(piece, BadRecord) for piece in read_pieces(Source((path,)))]
     assert (is_bad.count(True), is_bad.count(False)) == (1, intact)
 
 
@@ -377,6 +384,6 @@ def test_records_are_whole_rows(tmp_path):
 
 
 def test_the_preset_is_the_papers_subset_and_revision():
-    described = describe(Source(("fineweb-edu",)))
+    described = describe_source(Source(("fineweb-edu",)))
     assert described["locations"] == ["HuggingFaceFW/fineweb-edu"] and described["subset"] == "sample-350BT"
     assert described["revision"] == "87f09149ef4734204d70ed1d046ddc9ca3f2b8f9"

@@ -9,7 +9,7 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.command import Result
 from trapezia.cli.media_flags import BUDGET_FIELDS, add_recipe_arguments, recipe_changes
 from trapezia.cli.prepare import add_workers_argument, summary, workers_of
-from trapezia.data.local_files import absolute
+from trapezia.data.local_files import make_absolute
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -22,5 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from trapezia.data.preparation.compression import compress_dataset
 
-    out = absolute(args.out)
-    return summary(out, compress_dataset(absolute(args.folder), out, recipe_changes(args), workers_of(args)))
+    out = make_absolute(args.out)
+    return summary(
+        out, compress_dataset(make_absolute(args.folder), out, recipe_changes(args), workers_of(args))
+    )

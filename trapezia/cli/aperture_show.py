@@ -10,7 +10,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result
 from trapezia.cli.media_flags import add_recipe_arguments, recipe_of
-from trapezia.data.media.parts import MediaPart, local_path, type_of
+from trapezia.data.media.parts import MediaPart, guess_media_type, resolve_media_path
 from trapezia.errors import UserError
 from trapezia.tables import Table
 
@@ -26,8 +26,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> Result:
-    recipe, path = recipe_of(args), local_path(args.clip)
-    part = MediaPart(type_of(path), path, args.start, args.end)
+    recipe, path = recipe_of(args), resolve_media_path(args.clip)
+    part = MediaPart(guess_media_type(path), path, args.start, args.end)
     part.check_file()
     out = Path(args.out or f"{path.stem}-tokens.png").expanduser()
     if out.suffix.lower() not in SUFFIXES or out.is_dir():

@@ -15,7 +15,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, add_shuffle_flag, evaluate
-from trapezia.data.local_files import absolute
+from trapezia.data.local_files import make_absolute
 from trapezia.errors import UserError
 from trapezia.eval.options import CHOICE_TEMPLATE
 
@@ -43,7 +43,10 @@ def run(args: Namespace) -> Result:
     from trapezia.eval.media.questions import read_questions
 
     source = Source(tuple(args.data), encoding=args.encoding)
-    clips, template = [absolute(folder) for folder in args.clips or ()], args.template.replace(r"\n", "\n")
+    clips, template = (
+        [make_absolute(folder) for folder in args.clips or ()],
+        args.template.replace(r"\n", "\n"),
+    )
     if missing := [folder for folder in clips if not folder.is_dir()]:
         raise UserError(f"--clips {missing[0]} is not a folder.")
 
@@ -53,7 +56,7 @@ def run(args: Namespace) -> Result:
         return choice_job(
             read_questions(source.locations, clips, template, args.limit, source.encoding),
             subject.tokenizer,
-            [str(absolute(location)) for location in source.locations],
+            [str(make_absolute(location)) for location in source.locations],
             template=template,
             shuffle_media=args.shuffle_media,
             batch_size=args.batch_size,

@@ -19,7 +19,7 @@ from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_evaluation_flags, add_shuffle_flag, add_source_flags, evaluate
 from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media.documents import lists_media
-from trapezia.data.sources import Source, describe
+from trapezia.data.sources import Source, describe_source
 from trapezia.errors import UserError
 from trapezia.eval.corpora import (
     CORPORA,
@@ -110,7 +110,7 @@ def _run_on_media(args: Namespace, source: Source, prepared: Path | None) -> Res
 
         return media_corpus_job(
             scored_documents(prepared or source, subject, args.limit),
-            describe(source),
+            describe_source(source),
             shuffle_media=args.shuffle_media,
             batch_size=args.batch_size,
             limit=args.limit,

@@ -16,7 +16,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result
 from trapezia.cli.evaluation import add_checkpoint_flags, add_compute_flags, subject_options
-from trapezia.data.media.parts import MediaPart, local_path, type_of
+from trapezia.data.media.parts import MediaPart, guess_media_type, resolve_media_path
 from trapezia.errors import UserError
 from trapezia.models.sampling import Sampling
 
@@ -52,7 +52,7 @@ def run(args: Namespace) -> Result:
     if args.max_new_tokens < 1:
         raise UserError(f"--max_new_tokens is {args.max_new_tokens}, and must be at least 1.")
     prompt, sampling = _prompt(args), _sampling(args)
-    files = [MediaPart(type_of(path), path) for path in map(local_path, args.media or ())]
+    files = [MediaPart(guess_media_type(path), path) for path in map(resolve_media_path, args.media or ())]
     if args.document < 0 or (args.document and not args.data):
         raise UserError("--document counts the documents of --data, from 0.")
 

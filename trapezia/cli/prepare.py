@@ -15,10 +15,10 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.command import Result
 from trapezia.cli.media_flags import add_recipe_arguments, recipe_changes, recipe_of
 from trapezia.cli.source_flags import add_source_arguments, count_of, source_of
-from trapezia.data.local_files import absolute
+from trapezia.data.local_files import make_absolute
 from trapezia.data.manifest import TOKEN_TYPES, Manifest
 from trapezia.data.media.documents import lists_media
-from trapezia.data.media.pinning import pinned
+from trapezia.data.media.pinning import pin_encoders
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.preparation.plan import was_begun_with_media
 from trapezia.data.preparation.prepare import prepare, prepare_part
@@ -82,7 +82,7 @@ def run(args: Namespace) -> Result:
     sizes = {
         flag: count_of(args, flag) for flag in ("validation_tokens", "max_tokens") if args[flag] is not None
     }
-    out, workers = absolute(args.out), workers_of(args)
+    out, workers = make_absolute(args.out), workers_of(args)
     request = Request(
         source=source_of(args),
         tokenizer=args.tokenizer,
@@ -108,7 +108,11 @@ def run(args: Namespace) -> Result:
 def _recipe(args: Namespace, out: Path) -> MediaRecipe | None:
     """None if the source is text."""
     is_asked = args.with_media or recipe_changes(args) or was_begun_with_media(out)
-    return pinned(recipe_of(args)) if is_asked or (not args.adopt and lists_media(source_of(args))) else None
+    return (
+        pin_encoders(recipe_of(args))
+        if is_asked or (not args.adopt and lists_media(source_of(args)))
+        else None
+    )
 
 
 def _parse_part(text: str) -> tuple[int, int]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from trapezia.data.digests import describe_change, file_digests
-from trapezia.data.identity import source_identity
+from trapezia.data.digests import compute_digests, describe_change
+from trapezia.data.identity import identify_source
 from trapezia.data.manifest import MANIFEST
-from trapezia.data.media.parts import local_path
+from trapezia.data.media.parts import resolve_media_path
 from trapezia.data.media.synthetic.tasks import StreamFolder
 from trapezia.data.sources import Source
 from trapezia.data.tokenizer import load_tokenizer
@@ -128,7 +128,7 @@ def _inputs_of(step: Step, folder: StudyFolder) -> Iterator[Input]:
         return place if place and _is_users(place, folder) else None
 
     def text(place: str, *options: str | None) -> Digests:
-        return stamps.outside(source_identity(Source((place,), options[0], encoding=options[1])))
+        return stamps.outside(identify_source(Source((place,), options[0], encoding=options[1])))
 
     if command[0] in ("tokenizer", "prepare"):
         options = flag_value(command, "--text_field"), flag_value(command, "--encoding")
@@ -146,8 +146,8 @@ def _inputs_of(step: Step, folder: StudyFolder) -> Iterator[Input]:
             yield Input("probe.data", books, partial(text, books, None, None))
     elif list(command[:2]) == ["aperture", "streams"]:
         for flag in ("clips", "held_out_clips"):
-            clips = [local_path(clip) for clip in flag_values(command, f"--{flag}")]
-            yield Input(f"data.{flag}", "", partial(file_digests, clips))
+            clips = [resolve_media_path(clip) for clip in flag_values(command, f"--{flag}")]
+            yield Input(f"data.{flag}", "", partial(compute_digests, clips))
 
 
 def _is_users(place: str, folder: StudyFolder) -> bool:
@@ -162,7 +162,7 @@ def _tokenizer_digests(place: str) -> Digests:
 def _weight_digests(source: str) -> Digests:
     """Of the checkpoint that a run would start from now, less its optimiser's state."""
     files = sorted(locate(source).iterdir())
-    return file_digests(path for path in files if path.is_file() and not path.name.startswith("."))
+    return compute_digests(path for path in files if path.is_file() and not path.name.startswith("."))
 
 
 def _made_from(changed: Input, folder: StudyFolder) -> list[Path]:

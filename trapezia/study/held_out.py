@@ -18,7 +18,7 @@ from trapezia import console
 from trapezia.data.dataset import Dataset, is_prepared, open_dataset
 from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media.documents import lists_media
-from trapezia.data.sources import describe, is_local
+from trapezia.data.sources import describe_source, is_local
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.cache import cache_folder
@@ -83,7 +83,7 @@ def check_documents(steps: Sequence[Step], due: Sequence[Step], folder: StudyFol
         if not _may_overlap(corpus, dataset):
             continue
         contents = [digest for place in corpus.source.locations for digest in stamps.files(place).values()]
-        described = json.dumps([corpus.name, describe(corpus.source)])
+        described = json.dumps([corpus.name, describe_source(corpus.source)])
         cleared = cache_folder("held-out") / fingerprint([dataset.fingerprint, described, *contents])
         if cleared.exists():
             continue
@@ -196,7 +196,7 @@ def _may_overlap(corpus: Corpus, dataset: Dataset) -> bool:
         return not is_media_dataset(prepared) and open_dataset(prepared).fingerprint != dataset.fingerprint
     if is_local(corpus.source):
         return not lists_media(corpus.source)
-    return not set(describe(corpus.source)["locations"]).isdisjoint(
+    return not set(describe_source(corpus.source)["locations"]).isdisjoint(
         dataset.manifest.settings.get("locations", ())
     )
 

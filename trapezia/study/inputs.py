@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.data import hub, sources
-from trapezia.data.local_files import local_files
-from trapezia.data.media.parts import local_path
+from trapezia.data.local_files import list_local_files
+from trapezia.data.media.parts import resolve_media_path
 from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer, stage_tokenizer
 from trapezia.errors import UserError
 from trapezia.eval import staging
@@ -52,7 +52,7 @@ def require_local_files(commands: Sequence[Parsed], folder: StudyFolder) -> None
                 is_made = Path(place).is_relative_to(folder.path)
                 if not (is_made or on_hub(place) or Path(place).expanduser().exists()):
                     try:
-                        local_files(place)  # It may be a glob.
+                        list_local_files(place)  # It may be a glob.
                     except UserError as error:
                         raise UserError(f"`{command}` cannot read its {flag}: {error}") from error
 
@@ -61,7 +61,7 @@ def _require_clips(flags: Mapping[str, Any]) -> None:
     """Unlike text, a clip is never a folder, a glob or a name on the hub."""
     for flag in ("clips", "held_out_clips"):
         for clip in flags[flag]:
-            if not local_path(clip).is_file():
+            if not resolve_media_path(clip).is_file():
                 raise UserError(f"data.{flag} names {clip}, which is no file. List each video by its path.")
 
 
@@ -88,7 +88,7 @@ def _of_command(command: str, flags: Mapping[str, Any]) -> Iterator[Download]:
         from trapezia.models.loading import locate
         from trapezia.models.weights import PICKLED, SAFETENSORS
 
-        cached = partial(hub.cached_model_folder, model, (SAFETENSORS, PICKLED))
+        cached = partial(hub.find_cached_model, model, (SAFETENSORS, PICKLED))
         yield Download(f"the model {model}", partial(locate, model), lambda: cached() is not None)
 
 

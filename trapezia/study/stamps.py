@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trapezia.data.digests import file_digests
-from trapezia.data.identity import source_identity
+from trapezia.data.digests import compute_digests
+from trapezia.data.identity import identify_source
 from trapezia.data.manifest import MANIFEST
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.sources import Source, is_local
@@ -66,7 +66,7 @@ class Stamps:
     def files(self, place: str) -> Digests:
         """Of a file, a folder or a glob."""
         if place not in self._known:
-            self._known[place] = file_digests(self._listed(place, whole_sets=False))
+            self._known[place] = compute_digests(self._listed(place, whole_sets=False))
         return self._known[place]
 
     def named_files(self, command: Sequence[str]) -> Digests:
@@ -94,14 +94,14 @@ class Stamps:
                 template = flag_value(command, "--template") or CHOICE_TEMPLATE
                 questions = read_questions(data, folders, template, encoding=encoding)
                 parts = (part for question in questions for part in question.opening)
-                return file_digests(part.path for part in parts if isinstance(part, MediaPart))
+                return compute_digests(part.path for part in parts if isinstance(part, MediaPart))
             case ["eval", "corpus"] if data:
                 source = Source(data, flag_value(command, "--text_field"), encoding=encoding)
                 with_media = not {"--with_media", "--shuffle_media"}.isdisjoint(command)
-                return self.outside(source_identity(source, with_media)) if is_local(source) else {}
+                return self.outside(identify_source(source, with_media)) if is_local(source) else {}
             case ["eval", "longbench"] if data and "--prompts" not in command:
                 beside = prompts.beside(Path(data[0]).expanduser())
-                return file_digests(beside / name for name in prompts.FILES) if beside else {}
+                return compute_digests(beside / name for name in prompts.FILES) if beside else {}
             case ["eval", "tasks"] if tasks := flag_value(command, "--include_path"):
                 texts = (Path(path).read_bytes() for path in self.files(tasks) if path.endswith(".yaml"))
                 entries = (found[2] for text in texts for found in DATA_FILES.finditer(os.fsdecode(text)))

@@ -13,7 +13,7 @@ from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.dataset import is_prepared
 from trapezia.data.manifest import read_manifest
 from trapezia.data.media.clips import Clip, Document
-from trapezia.data.media.parts import MediaPart, local_path
+from trapezia.data.media.parts import MediaPart, resolve_media_path
 from trapezia.data.media.synthetic import onsets, pulses
 from trapezia.data.media.synthetic.tasks import (
     END,
@@ -36,7 +36,9 @@ Draw = Callable[[np.random.Generator], tuple[Tokens, int]]
 def make_streams(request: StreamRequest, folder: StreamFolder, stop: StopRequest) -> None:
     """A stream depends only on its split, its number and the videos. Finished sets are kept."""
     task, count = request.task, request.test_streams
-    clips, held_out = (tuple(map(local_path, names)) for names in (request.clips, request.held_out_clips))
+    clips, held_out = (
+        tuple(map(resolve_media_path, names)) for names in (request.clips, request.held_out_clips)
+    )
     settings: dict[str, Any] = {
         "task": task.name,
         "train_streams": request.train_streams,

@@ -8,9 +8,9 @@ import torch
 from support.media_files import grey, noise, tone, write_sound, write_video, writing
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.media.pictures import Picture
+from trapezia.data.media.pictures import Frame
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.data.media.sound import Excerpt
+from trapezia.data.media.sound import AudioChunk
 from trapezia.errors import UserError
 
 REORDERED = {"g": "10", "bf": "3", "b_strategy": "0", "sc_threshold": "0"}
@@ -23,7 +23,7 @@ def encoder(**changes):
 
 
 def pieces(path, kind, start=None, end=None, **changes):
-    part = MediaPart("audio" if kind is Excerpt else "video", path, start, end)
+    part = MediaPart("audio" if kind is AudioChunk else "video", path, start, end)
     return [piece for piece in encoder(**changes).pieces(part) if isinstance(piece, kind)]
 
 
@@ -31,12 +31,12 @@ def shown(path, start=None, end=None, **changes):
     """The level in tens, the start and the end of each frame that is kept."""
     return [
         (round(picture.pixels.mean() / 10), round(picture.start, 3), round(picture.end, 3))
-        for picture in pieces(path, Picture, start, end, **changes)
+        for picture in pieces(path, Frame, start, end, **changes)
     ]
 
 
 def heard(path, start=None, end=None):
-    return [(round(one.start, 3), round(one.end, 3)) for one in pieces(path, Excerpt, start, end)]
+    return [(round(one.start, 3), round(one.end, 3)) for one in pieces(path, AudioChunk, start, end)]
 
 
 def onset(excerpts):
@@ -94,7 +94,7 @@ def test_a_flash_and_a_beep_coincide(tmp_path, suffix, codec, start):
         writer.video([grey(0)] * 30 + [grey(200)] * 10, **H264)
         writer.sound((0, tone(4, 2000, 48_000, begins=3)), rate=48_000, codec=codec)
     flash = next(begins for level, begins, _ in shown(path, start, fps=20) if level)
-    assert onset(pieces(path, Excerpt, start)) == pytest.approx(flash, abs=0.002)
+    assert onset(pieces(path, AudioChunk, start)) == pytest.approx(flash, abs=0.002)
     # MPEG-TS cannot mark an encoder's lead-in, so there it is the beginning of the recording.
     assert flash == pytest.approx(3 - (start or 0), abs=0.011 if suffix == "ts" else 0.002)
 
@@ -114,8 +114,8 @@ def test_a_flash_and_a_beep_coincide(tmp_path, suffix, codec, start):
 def test_sound_keeps_its_time_and_level(tmp_path, suffix, codec, rate):
     samples = tone(4, 1500, rate, begins=3)
     path = write_sound(tmp_path / f"a.{suffix}", samples, rate=rate, codec=codec, layout="stereo")
-    assert onset(pieces(path, Excerpt)) == pytest.approx(3, abs=0.001)
-    [excerpt] = pieces(path, Excerpt, 2.5, 3.5)
+    assert onset(pieces(path, AudioChunk)) == pytest.approx(3, abs=0.001)
+    [excerpt] = pieces(path, AudioChunk, 2.5, 3.5)
     assert (excerpt.start, excerpt.end, onset([excerpt])) == pytest.approx((0, 1, 0.5), abs=0.001)
     gain = 0.95 if codec == "libmp3lame" else 1  # That encoder turns its input down.
     assert excerpt.samples[-4000:].std() == pytest.approx(gain * 0.5 / 2**0.5, rel=0.025)
@@ -123,7 +123,7 @@ def test_sound_keeps_its_time_and_level(tmp_path, suffix, codec, rate):
 
 @pytest.mark.parametrize("layout", ["5.1", "7.1", "hexadecagonal"])
 def test_many_channels(tmp_path, layout):
-    [excerpt] = pieces(write_sound(tmp_path / "a.wav", tone(0.2), layout=layout), Excerpt)
+    [excerpt] = pieces(write_sound(tmp_path / "a.wav", tone(0.2), layout=layout), AudioChunk)
     np.testing.assert_allclose(excerpt.samples, tone(0.2), atol=1e-4)
 
 
@@ -143,7 +143,7 @@ def test_joined_files_that_change_size_and_sample_rate(tmp_path):
             writer.video([grey(level, side, side)] * 20, **H264)
             writer.sound((0, tone(2, rate=rate)), rate=rate, codec="mp2", layout=layout)
     (path := tmp_path / "both.ts").write_bytes(b"".join((tmp_path / f"{n}.ts").read_bytes() for n in "ab"))
-    frames, excerpts = shown(path), pieces(path, Excerpt)
+    frames, excerpts = shown(path), pieces(path, AudioChunk)
     assert [frames[0][0], frames[-1][0]] == [5, 15]
     assert (frames[-1][2], excerpts[-1].end) == pytest.approx((4, 4), abs=0.1)
     for samples in (excerpts[0].samples[4000:20_000], excerpts[-1].samples[-20_000:-4000]):
@@ -153,7 +153,7 @@ def test_joined_files_that_change_size_and_sample_rate(tmp_path):
 def test_a_capture_that_begins_between_key_frames(tmp_path):
     whole = write_video(tmp_path / "a.ts", [noise(seed) for seed in range(30)], **H264)
     (path := tmp_path / "b.ts").write_bytes(whole.read_bytes()[188 * 30 :])
-    expected, found = pieces(whole, Picture, fps=10), pieces(path, Picture, fps=10)
+    expected, found = pieces(whole, Frame, fps=10), pieces(path, Frame, fps=10)
     assert 10 <= len(found) < 30
     assert all(
         np.array_equal(a.pixels, b.pixels) for a, b in zip(expected[-len(found) :], found, strict=True)

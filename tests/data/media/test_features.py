@@ -11,7 +11,7 @@ from PIL import Image
 from support.media_files import tone, write_sound
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.media.pinning import FILES, locate, pinned
+from trapezia.data.media.pinning import FILES, locate_encoder, pin_encoders
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import UserError
 
@@ -46,9 +46,9 @@ def test_a_folder_is_pinned_by_its_content(tmp_path):
     (folder := tmp_path / "model@2").mkdir()
     for name in FILES:
         (folder / name).write_text('{"model_type": "bert"}')
-    recipe = pinned(MediaRecipe(picture_encoder=str(folder)))
+    recipe = pin_encoders(MediaRecipe(picture_encoder=str(folder)))
     assert recipe.picture_encoder.startswith(f"{folder}@")
-    assert pinned(recipe) == recipe
+    assert pin_encoders(recipe) == recipe
     with pytest.raises(UserError, match="is a bert model, and a dinov2 model is needed"):
         Encoder(recipe)
     (folder / "model.safetensors").write_text("other weights")
@@ -56,16 +56,16 @@ def test_a_folder_is_pinned_by_its_content(tmp_path):
         Encoder(recipe)
     (folder / "model.safetensors").unlink()
     with pytest.raises(UserError, match=r"has no model\.safetensors"):
-        pinned(recipe)
+        pin_encoders(recipe)
     shutil.rmtree(folder)
     with pytest.raises(UserError, match="neither a folder nor a hub model"):
-        pinned(recipe)
+        pin_encoders(recipe)
 
 
 def test_offline_an_uncached_encoder_is_named(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="hf download nobody/nothing"):
-        pinned(MediaRecipe(sound_encoder="nobody/nothing"))
+        pin_encoders(MediaRecipe(sound_encoder="nobody/nothing"))
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +75,9 @@ def frozen():
 
 @pytest.mark.slow
 def test_hub_encoders_are_pinned_to_commits(frozen, monkeypatch):
-    assert pinned(replace(frozen.recipe, picture_encoder=DINO, sound_encoder=WHISPER)) == frozen.recipe
+    assert pin_encoders(replace(frozen.recipe, picture_encoder=DINO, sound_encoder=WHISPER)) == frozen.recipe
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert pinned(frozen.recipe) == frozen.recipe
+    assert pin_encoders(frozen.recipe) == frozen.recipe
     name, commit = frozen.recipe.picture_encoder.split("@")
     assert (name, len(bytes.fromhex(commit))) == (DINO, 20)
 
@@ -128,7 +128,7 @@ def test_damaged_weights_are_named(tmp_path):
     from safetensors.torch import save_file
 
     for name in FILES[:2]:
-        shutil.copy(locate(DINO)[0] / name, tmp_path)
+        shutil.copy(locate_encoder(DINO)[0] / name, tmp_path)
     save_file({"layernorm.bias": torch.zeros(384)}, weights := tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="lacks weights"):
         Encoder(MediaRecipe(picture_encoder=str(tmp_path)))

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from trapezia.data.decoding import Bad
+from trapezia.data.decoding import BadRecord
 from trapezia.data.media.documents import lists_media, parse_content, read_media_documents
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.sources import Source, list_files
@@ -104,7 +104,7 @@ def test_text_lines_blank_lines_and_bad_lines_stand_among_media(listing):
     assert lists_media(source)
     *texts, broken, fileless, last = entries(source)
     assert [entry.parts for entry in texts] == [("One",), ("Two",), ("Three",), ()]
-    assert isinstance(broken, Bad) and "a.jsonl, line 5: it is not valid JSON" in broken.cause
+    assert isinstance(broken, BadRecord) and "a.jsonl, line 5: it is not valid JSON" in broken.cause
     assert "line 6: it has a label and names no media file" in fileless.cause
     assert last.fields == {"id": 7}
 

@@ -51,7 +51,7 @@ def test_bad_settings_are_named(name, value):
 
 def test_only_the_bank_and_the_features_can_conflict():
     recipe = MediaRecipe()
-    assert recipe.conflict(MediaRecipe(fps=8, picture_size=64, policy="grid", sound_tokens=1)) is None
+    assert recipe.find_conflict(MediaRecipe(fps=8, picture_size=64, policy="grid", sound_tokens=1)) is None
     for name, value in {
         "space_periods": (1, 2),
         "patch": 8,
@@ -59,8 +59,8 @@ def test_only_the_bank_and_the_features_can_conflict():
         "sound_encoder": "a/b",
     }.items():
         other = replace(recipe, **{name: value})
-        assert recipe.conflict(other).startswith(f"media.{name} is")
-        assert other.conflict(recipe).startswith(f"media.{name} is")
+        assert recipe.find_conflict(other).startswith(f"media.{name} is")
+        assert other.find_conflict(recipe).startswith(f"media.{name} is")
 
 
 def test_flags_change_only_what_they_name():

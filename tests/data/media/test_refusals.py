@@ -15,7 +15,7 @@ from PIL import Image
 
 from support.media_files import grey, noise, tone, write_sound, write_video, writing
 from trapezia.data.media.encoding import Encoder
-from trapezia.data.media.parts import MOST_BYTES, MediaPart, local_path, type_of
+from trapezia.data.media.parts import MOST_BYTES, MediaPart, guess_media_type, resolve_media_path
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import MachineFault, UserError
 
@@ -45,7 +45,7 @@ IMAGES = ["a.jpg", "a.png", "a.gif", "a.webp", "a.bmp", "a.tiff", "a.avif", "a.p
 
 
 def read(path, **span):
-    return list(ENCODER.blocks(MediaPart(type_of(path), path, **span)))
+    return list(ENCODER.blocks(MediaPart(guess_media_type(path), path, **span)))
 
 
 def refusal(path):
@@ -161,7 +161,7 @@ def test_a_failing_disk_is_not_the_files_fault(tmp_path, monkeypatch):
 )
 def test_a_name_means_nothing_to_ffmpeg(tmp_path, name):
     make(tmp_path / "a.png").rename(tmp_path / name)
-    assert len(ENCODER.encode(MediaPart("image", local_path(name, tmp_path)))) == 4
+    assert len(ENCODER.encode(MediaPart("image", resolve_media_path(name, tmp_path)))) == 4
 
 
 @pytest.fixture
@@ -190,7 +190,7 @@ def test_urls_are_refused(tmp_path, server):
         "data:image/png;base64,AA",
     ):
         with pytest.raises(UserError, match="is a URL"):
-            local_path(url, tmp_path)
+            resolve_media_path(url, tmp_path)
     assert "does not exist" in refusal(Path(f"tcp:{server}"))
 
 
