@@ -18,7 +18,7 @@ from trapezia.eval.interventions import parse_intervention
 from trapezia.eval.probes.perplexity import choose_conditions, window_losses
 from trapezia.eval.probes.state import time_means
 from trapezia.kernels.contract import ScanInputs, ScanState
-from trapezia.models.backend import backend_for
+from trapezia.models.backend import choose_backend as backend_for
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
 from trapezia.models.intervention import Scan, Site

@@ -25,11 +25,13 @@ from trapezia.data.media.clips import Clip, lay_out
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.models import language_model
-from trapezia.models.backend import DTYPES, backend_for
+from trapezia.models.backend import DTYPES
+from trapezia.models.backend import choose_backend as backend_for
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
 from trapezia.models.loading import resolve_device
-from trapezia.models.media import Media, multiplied, placement_of
+from trapezia.models.media import Media, multiplied
+from trapezia.models.media import make_placement as placement_of
 from trapezia.readouts import READOUTS
 from trapezia.tables import Table
 

@@ -14,7 +14,8 @@ from trapezia.errors import UserError
 from trapezia.eval.intervention_limits import Limited
 from trapezia.eval.own_interventions import is_own, load_own
 from trapezia.kernels import pieces
-from trapezia.kernels.contract import ScanInputs, ScanState, shape_of, zero_state
+from trapezia.kernels.contract import ScanInputs, ScanState, zero_state
+from trapezia.kernels.contract import get_shape as shape_of
 from trapezia.models.config import ModelConfig
 from trapezia.models.intervention import Intervention, Scan, Site
 

@@ -18,7 +18,8 @@ from trapezia.eval.media.recipes import stored_recipe
 from trapezia.eval.options import OFFICIAL_TOKENIZER, OFFICIAL_VOCAB_SIZE, SubjectOptions
 from trapezia.eval.results import fingerprint
 from trapezia.kernels.cpu.allocator import keep_freed_memory
-from trapezia.models.backend import DTYPES, backend_for
+from trapezia.models.backend import DTYPES
+from trapezia.models.backend import choose_backend as backend_for
 from trapezia.models.checkpoint import read_model
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.intervention import Intervention

@@ -43,7 +43,7 @@ def unsupported(backend: str, shape: ScanShape, dtype: torch.dtype, device: torc
     return upstream.unsupported(shape, dtype, device) if backend == "mamba_ssm" else None
 
 
-def assembler_for(device: torch.device) -> "Assembler | None":
+def find_device_assembler(device: torch.device) -> "Assembler | None":
     """The ptxas with which Triton compiles for this device, if it does."""
     if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:
         return None

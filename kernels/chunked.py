@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trapezia.kernels import pieces
-from trapezia.kernels.contract import ScanInputs, ScanState, shape_of, zero_state
+from trapezia.kernels.contract import ScanInputs, ScanState, get_shape, zero_state
 
 CHUNK_ROWS = 64
 
 
 def scan(inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState]:
-    _, length, heads, _, _, _, rank, _ = shape_of(inputs)
+    _, length, heads, _, _, _, rank, _ = get_shape(inputs)
     state = state or zero_state(inputs)
     phase = pieces.phases(inputs, state.phase)
     k = pieces.rotate(pieces.per_head(inputs.B, inputs.B_bias, heads), phase)

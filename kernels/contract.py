@@ -66,7 +66,7 @@ class ScanShape(NamedTuple):
     pairs: int = 0
 
 
-def shape_of(inputs: ScanInputs) -> ScanShape:
+def get_shape(inputs: ScanInputs) -> ScanShape:
     batch, length, heads, head_dim = inputs.x.shape
     rank, groups, d_state = inputs.B.shape[2:]
     pairs = 0 if inputs.frequency is None else inputs.frequency.shape[-1]
@@ -79,14 +79,14 @@ def state_shapes(shape: ScanShape) -> list[tuple[int, ...]]:
 
 
 def zero_state(inputs: ScanInputs) -> ScanState:
-    return ScanState(*(inputs.dt.new_zeros(size) for size in state_shapes(shape_of(inputs))))
+    return ScanState(*(inputs.dt.new_zeros(size) for size in state_shapes(get_shape(inputs))))
 
 
 def check_shapes(inputs: ScanInputs, state: ScanState | None) -> None:
     """Fused kernels index raw memory, so nothing of the wrong shape or device may reach them."""
     if inputs.x.ndim != 4 or inputs.B.ndim != 5:
         raise UserError("The scan takes x as (b, l, H, P) and B as (b, l, R, G, N).")
-    b, length, H, P, N, G, R, M = shape = shape_of(inputs)
+    b, length, H, P, N, G, R, M = shape = get_shape(inputs)
     if min(shape[:-1]) < 1 or H % G or N % 2 or 2 * M > N:
         raise UserError(
             f"The scan cannot take {shape}: sizes must be positive, groups must divide heads, "

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, shape_of, state_shapes
+from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, get_shape, state_shapes
 from trapezia.kernels.pieces import entering_state, leaving_state
 
 
@@ -48,7 +48,7 @@ class Gradients(NamedTuple):
 def scan(
     backend: str, inputs: ScanInputs, state: ScanState | None, final_state: bool = True
 ) -> tuple[Tensor, ScanState | None]:
-    shape = shape_of(inputs)
+    shape = get_shape(inputs)
     as_given = ("mimo_x", "mimo_z", "mimo_o") if backend == "triton" and shape.rank == 1 else ()
     inputs = with_defaults(inputs)._replace(**{name: getattr(inputs, name) for name in as_given})
     tensors = (*inputs, *(state or ()))
@@ -65,7 +65,7 @@ def scan(
 
 def with_defaults(inputs: ScanInputs) -> ScanInputs:
     """Spell out the biases, D and mimo weights that are absent."""
-    _, _, H, P, N, _, R, _ = shape_of(inputs)
+    _, _, H, P, N, _, R, _ = get_shape(inputs)
     defaults = {
         **dict.fromkeys(("B_bias", "C_bias"), ((H, R, N), 0.0)),
         **dict.fromkeys(("mimo_x", "mimo_z", "mimo_o"), ((H, R, P), 1.0)),
@@ -99,7 +99,7 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 def _forward_shapes(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     inputs, (ssm, phase, backend, keep) = ScanInputs(*args[:_COUNT]), args[_COUNT:]
-    b, length, H, P, _, _, R, _ = shape = shape_of(inputs)
+    b, length, H, P, _, _, R, _ = shape = get_shape(inputs)
     y = inputs.x.new_empty((b, length, R, H, P) if inputs.z is None else (b, length, H, P))
     snapshots = ssm.new_empty(_kernels(backend).snapshot_size(shape) if keep else 0)
     return y, ssm.new_empty(ssm.shape), phase.new_empty(phase.shape), snapshots

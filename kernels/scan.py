@@ -8,7 +8,7 @@ from torch import Tensor
 from trapezia.errors import UserError
 from trapezia.kernels import chunked, fused, reference, upstream
 from trapezia.kernels.backends import check_name, unsupported
-from trapezia.kernels.contract import ScanInputs, ScanState, check_shapes, shape_of, with_uniform_dtypes
+from trapezia.kernels.contract import ScanInputs, ScanState, check_shapes, get_shape, with_uniform_dtypes
 
 
 def scan(
@@ -24,7 +24,7 @@ def scan(
     inputs = with_uniform_dtypes(inputs)
     if state is not None:
         state = ScanState(*(tensor.to(inputs.dt.dtype) for tensor in state))
-    if reason := unsupported(backend, shape_of(inputs), inputs.x.dtype, inputs.x.device):
+    if reason := unsupported(backend, get_shape(inputs), inputs.x.dtype, inputs.x.device):
         raise UserError(f"The {backend} back end cannot run this scan: {reason}.")
     # Each back end sets its own precision, so autocast must not reach into it.
     with torch.autocast("cuda" if inputs.x.is_cuda else "cpu", enabled=False):

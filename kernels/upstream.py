@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trapezia.errors import UserError
-from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, shape_of, state_shapes
+from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, get_shape, state_shapes
 from trapezia.kernels.fused import with_defaults
 
 SISO_KERNEL = "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined"
@@ -81,11 +81,11 @@ def scan(inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState
     if torch.compiler.is_compiling():
         run = torch.compiler.disable(run)
     unknown = inputs.dt.new_full((), math.nan)
-    return run(inputs), ScanState(*map(unknown.expand, state_shapes(shape_of(inputs))))
+    return run(inputs), ScanState(*map(unknown.expand, state_shapes(get_shape(inputs))))
 
 
 def _siso(inputs: ScanInputs) -> Tensor:
-    pairs = shape_of(inputs).pairs
+    pairs = get_shape(inputs).pairs
     x, z = _scaled(inputs.x, inputs.mimo_x), None if inputs.z is None else _scaled(inputs.z, inputs.mimo_z)
     full: Any = with_defaults(inputs)
     y = _kernel(1)(
@@ -102,7 +102,7 @@ def _siso(inputs: ScanInputs) -> Tensor:
 
 
 def _mimo(inputs: ScanInputs) -> Tensor:
-    shape, full, gated = shape_of(inputs), with_defaults(inputs), inputs.z is not None
+    shape, full, gated = get_shape(inputs), with_defaults(inputs), inputs.z is not None
     divisor = 4 if shape.pairs <= shape.d_state // 4 else 2
     return _kernel(shape.rank)(
         **_shared_arguments(full, angles=shape.d_state // divisor),

@@ -10,15 +10,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from trapezia.kernels.linear import Linear
 from trapezia.kernels.pieces import rotate
 from trapezia.models.config import ModelConfig
-from trapezia.models.costs import attention_sizes
 from trapezia.models.intervention import Scan
 from trapezia.models.media import Placement, multiplied
+from trapezia.models.mixer_base import FP32_BYTES, Mixer, TrainingSetup
 
 # Where a mask is needed, so many queries share one. It ends at the last key that they can see.
 MASKED_QUERIES = 512
@@ -50,10 +50,13 @@ class AttentionState(NamedTuple):
         )
 
 
-class Attention(nn.Module):
+class Attention(Mixer):
+    """Attention with d_model / P query heads of P channels, which share G heads of keys and values."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, self.sizes = config, attention_sizes(config)
+        keys = config.kv_heads * config.head_dim or config.d_model
+        self.config, self.sizes = config, [config.d_model, keys, keys]  # q, k and v
         self.in_proj = Linear(config.d_model, sum(self.sizes))
         self.out_proj = Linear(config.d_model, config.d_model)
 
@@ -65,7 +68,7 @@ class Attention(nn.Module):
         scan: Scan,
         placement: Placement | None = None,
     ) -> tuple[Tensor, AttentionState]:
-        """(b, l, d_model) in and out. `scan` is not used."""
+        """Mix (b, l, d_model) inputs after the keys in `state`. Return that shape, and the new state."""
         config = self.config
         q, k, v = (
             part.unflatten(-1, (-1, config.head_dim)) for part in self.in_proj(hidden).split(self.sizes, -1)
@@ -85,6 +88,19 @@ class Attention(nn.Module):
         y = attend(q, k, v, None if one_document else positions)
         visible = None if one_document else positions[:, -1] + 1
         return self.out_proj(y.flatten(-2)), AttentionState(k, v, visible)
+
+    def count_flops(self, context: int) -> int:
+        # The mean token sees half of the context, once for its logits and once for its values.
+        return super().count_flops(context) + 2 * context * self.config.d_model
+
+    def count_activation_bytes(self, setup: TrainingSetup) -> int:
+        config, context, width = self.config, setup.context, setup.width
+        kept = 4 * width * config.d_model  # q, k, v and the output
+        if setup.resets:  # a row of the masks, the angles, and the output once more if it is made in parts
+            kept += width * (context + min(context, MASKED_QUERIES)) // 2
+            kept += 4 * FP32_BYTES * config.attention_pairs
+            kept += width * config.d_model if context > MASKED_QUERIES else 0
+        return kept
 
 
 def rope_angles(positions: Tensor, pairs: int, base: float) -> Tensor:

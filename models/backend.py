@@ -26,14 +26,14 @@ FALLBACK = "chunked"
 TRIAL_SECONDS = 600.0  # for one back end, compiling included
 
 
-def scan_for(config: ModelConfig, backend: str, *, final_state: bool = True) -> Scan:
+def make_scan(config: ModelConfig, backend: str, *, final_state: bool = True) -> Scan:
     if config.is_damped:
         return partial(damped.scan, backend=backend, regime=config.dynamics, overdamping=config.overdamping)
     return partial(scan, backend=backend, final_state=final_state)
 
 
 def scan_shape(config: ModelConfig, batch: int = 1, length: int = 1) -> ScanShape:
-    if config.mixer == "attention":
+    if not config.mixer_spec.scans:
         # It has no scan. The back end still picks the loss's kernel, and a trial shows that Triton works.
         return ScanShape(batch, length, heads=2, head_dim=64, d_state=64)
     return ScanShape(
@@ -48,8 +48,16 @@ def scan_shape(config: ModelConfig, batch: int = 1, length: int = 1) -> ScanShap
     )
 
 
+def snapshot_bytes(config: ModelConfig, layer: int, batch: int, length: int, device: str) -> int:
+    """Count the bytes of the states that a layer's fused scan keeps for its backward pass."""
+    if not config.layer_spec(layer).scans:
+        return 0
+    kernels = importlib.import_module(f"trapezia.kernels.{'triton' if device == 'cuda' else 'cpu'}.backend")
+    return 4 * kernels.snapshot_size(scan_shape(config, batch, length))
+
+
 @cache
-def backend_for(
+def choose_backend(
     config: ModelConfig,
     requested: str,
     device: torch.device | str,
@@ -63,19 +71,19 @@ def backend_for(
     workload = Workload(config, torch.device(device), dtype, resets=resets, checkpointing=checkpointing)
     workload = replace(workload, carried_state=not training)
     if requested == "auto":
-        return fastest([try_candidates(workload)], "training" if training else "inference")
-    check_named(requested, workload)
+        return pick_fastest([try_candidates(workload)], "training" if training else "inference")
+    check_named_backend(requested, workload)
     return requested
 
 
-def check_named(backend: str, workload: Workload) -> None:
+def check_named_backend(backend: str, workload: Workload) -> None:
     """Refuse a back end that cannot run this workload here."""
     check_name(backend)
-    if reason := obstacle(backend, workload):
+    if reason := explain_unusable(backend, workload):
         raise UserError(f"The {backend} back end cannot run: {reason}.")
 
 
-def fault_of_named(backend: str, workload: Workload) -> str | None:
+def try_named_backend(backend: str, workload: Workload) -> str | None:
     """What a trial finds wrong with a back end that was asked for by name."""
     verdict = try_backend(backend, _cheapened(backend, workload), isolated=workload.device.type == "cuda")
     if verdict.errors and (known := _inaccuracy(backend, workload)):
@@ -92,7 +100,7 @@ def try_candidates(workload: Workload) -> dict[str, Verdict]:
     # A child takes seconds to start, which a CPU's only candidate is not worth.
     isolated = workload.device.type == "cuda" or len(names) > 1
     for name in names:
-        if reason := unfit(name, workload):
+        if reason := explain_unfit(name, workload):
             verdicts[name] = Verdict(reason)
         else:
             tried = workload if isolated else _cheapened(name, workload)
@@ -100,7 +108,7 @@ def try_candidates(workload: Workload) -> dict[str, Verdict]:
     return verdicts
 
 
-def fastest(by_rank: Sequence[Mapping[str, Verdict]], purpose: str) -> str:
+def pick_fastest(by_rank: Sequence[Mapping[str, Verdict]], purpose: str) -> str:
     """Of those that are sound on every rank, the one whose slowest rank is quickest. Says why."""
     seconds = {}
     for name in by_rank[0]:
@@ -127,7 +135,7 @@ def try_backend(backend: str, workload: Workload, *, isolated: bool) -> Verdict:
     left_to_child = isolated and backend == "mamba_ssm" and importlib.util.find_spec("mamba_ssm")
     if not left_to_child and (reason := unavailable(backend, _kernel_shape(workload.config))):
         return Verdict(reason)
-    scans = scan_for(workload.config, backend), scan_for(workload.config, "reference")
+    scans = make_scan(workload.config, backend), make_scan(workload.config, "reference")
     work = partial(_trial, backend, *scans, workload, timed=isolated and not workload.carried_state)
     if not isolated:
         return work()
@@ -138,12 +146,12 @@ def try_backend(backend: str, workload: Workload, *, isolated: bool) -> Verdict:
         return Verdict(f"its trial {failure}")
 
 
-def unfit(backend: str, workload: Workload) -> str | None:
+def explain_unfit(backend: str, workload: Workload) -> str | None:
     """Why `auto` would pass a back end over without trying it."""
     return _unsuited(backend, workload) or _inaccuracy(backend, workload)
 
 
-def obstacle(backend: str, workload: Workload) -> str | None:
+def explain_unusable(backend: str, workload: Workload) -> str | None:
     """Why a back end cannot be tried at all."""
     return _unsuited(backend, workload) or unavailable(backend, _kernel_shape(workload.config))
 
@@ -165,7 +173,7 @@ def _unsuited(backend: str, workload: Workload) -> str | None:
         # Upstream's backward unpacks its saved tensors twice, which checkpointing forbids.
         "activation checkpointing": workload.checkpointing,
         f"{config.dynamics} dynamics": config.dynamics != "rotary",
-        f"the {config.mixer} mixer": config.mixer not in ("mamba3", "mamba2"),
+        f"the {config.mixer} mixer": not config.mixer_spec.in_mamba_ssm,
     }
     need = next((need for need, used in beyond_upstream.items() if used), None)
     return f"it does not work with {need}" if need and backend == "mamba_ssm" else None

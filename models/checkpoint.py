@@ -19,7 +19,7 @@ from trapezia.models.own_mixers import edited_modules, mixer_code
 from trapezia.models.weights import (
     HEAD,
     SAFETENSORS,
-    checked_weights,
+    check_weights,
     fails_own_checksum,
     read_weights,
     save_tensors,
@@ -98,7 +98,7 @@ def read_model(folder: Path, trust_code: bool = False, allow_edited_mixer: bool 
     check_checkpoint(folder)
     if not allow_edited_mixer:
         check_mixer_code(folder, config)
-    weights = checked_weights(config, read_weights(folder), folder)
+    weights = check_weights(config, read_weights(folder), folder)
     if "format" not in fields:
         return StoredModel(config, official.import_weights(config, weights))
     return StoredModel(config, weights, fields.get("step"), fields.get("tokens"), fields.get("data_order"))

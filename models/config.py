@@ -1,29 +1,18 @@
-"""The model's settings. Imports no torch, so the command line can list them quickly."""
+"""The model's settings. This module imports no torch, so the command line can list them quickly."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from trapezia.errors import UserError
-from trapezia.readouts import READOUTS, Readout
+from trapezia.models.mixer import ATTENTION_KEYS, HYBRID_MIXER, MIXER_KEYS, MIXERS, MixerSpec, find_mixer
+from trapezia.readouts import Readout
+from trapezia.settings import check_bounds, setting
 
 MLP_MULTIPLE = 128
-BUILT_IN = ("mamba3", "mamba2", "attention")
 Dynamics = Literal["rotary", "static", "overdamped", "critical", "underdamped"]
-_OF_MAMBA3 = ("mimo_rank", "out_norm", "decay_activation", "decay_floor", "overdamping", "media_bias")
-_OF_ATTENTION = ("kv_heads", "attention_rope_fraction", "rope_base")
-_UNREAD = {
-    "mamba3": ("conv_width",),
-    "mamba2": _OF_MAMBA3,
-    "attention": (*_OF_MAMBA3, "conv_width", "d_state", "expand", "n_groups", "attention_every"),
-}
-# The settings of the first release. Its stored models lack every other.
-_FIRST_SETTINGS = (
-    *("mixer", "vocab_size", "vocab_multiple", "d_model", "n_layers", "d_mlp", "d_state", "head_dim"),
-    *("expand", "n_groups", "mimo_rank", "rope_fraction", "dynamics", "overdamping", "out_norm"),
-    *("decay_activation", "decay_floor", "conv_width", "tie_embeddings"),
-)
+# A checkpoint's config.json is read without the config loader, so the types are checked here too.
 _TYPES: dict[Any, tuple[type, ...]] = {
     int: (int,),
     float: (int, float),
@@ -35,211 +24,95 @@ _TYPES: dict[Any, tuple[type, ...]] = {
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The model. The defaults are the paper's 187M rotary model, less its vocabulary.
+    """The model. The defaults are the paper's 187M rotary model, less its vocabulary."""
 
-    Args:
-        mixer: The blocks' sequence mixer: mamba3, mamba2, attention, or your own as module:Class.
-        vocab_size: Token ids. For training, 0 takes the number from the data.
-        vocab_multiple: The embedding has `vocab_size` rows, rounded up to a multiple of this.
-        d_model: Width of the residual stream.
-        n_layers: Blocks.
-        d_mlp: Hidden width of the gated MLP, rounded up to a multiple of 128; 0 for no MLP.
-        d_state: State size N of each head.
-        head_dim: Channels P of each head.
-        expand: The mixer's inner width, as a multiple of `d_model`.
-        n_groups: Groups of heads that share B and C.
-        mimo_rank: Rank R of Mamba-3's writes and reads; 1 is SISO.
-        rope_fraction: Share of Mamba-3's state, or of an attention head, that rotates; 0 is non-rotary.
-        dynamics: What Mamba-3's pairs do. They turn by the input's angles or by fixed ones, or are damped.
-        overdamping: The most that an overdamped pair's two rates part, as a share of its decay rate.
-        out_norm: Normalise each of Mamba-3's heads before the gate.
-        decay_activation: Makes Mamba-3's decay rate positive. The paper uses heavy_tail.
-        decay_floor: Smallest decay rate of Mamba-3.
-        conv_width: Width of Mamba-2's causal convolution.
-        tie_embeddings: Share the embedding with the output head.
-        media_pairs: Non-rotary pairs that carry where a media token lies. For training, 0 follows the data.
-        picture_features: Features of a picture token. For training, 0 follows the data.
-        sound_features: Features of a sound token. For training, 0 follows the data.
-        readout: Turns a media token's support into the multipliers of those pairs.
-        media_bias: Keep the biases of B and C on those pairs. Without, only relative position counts.
-        mass_scales_step: Multiply a media token's Δ by its mass.
-        attention_every: For a hybrid: every so many blocks, the last has attention instead. 0 for none.
-        kv_heads: Attention's heads of keys and values, of its d_model / head_dim. 0 for one each.
-        attention_rope_fraction: Takes the place of `rope_fraction` in attention.
-        rope_base: Attention's frequencies fall from 1 radian a token towards 1 / this.
-        mixer_options: Keyword arguments for a mixer of your own.
-    """
+    mixer: str = setting(
+        "mamba3", f"The sequence mixer of each block: {', '.join(MIXERS)}, or your own as module:Class."
+    )
+    vocab_size: int = setting(0, "Number of token ids. For training, 0 takes it from the data.", ge=0)
+    vocab_multiple: int = setting(16, "The embedding's rows are rounded up to a multiple of this.", ge=1)
+    d_model: int = setting(768, "Width of the residual stream.", ge=1)
+    n_layers: int = setting(12, "Number of blocks.", ge=1)
+    d_mlp: int = setting(
+        1280, "Hidden width of the gated MLP, rounded up to a multiple of 128. 0 leaves the MLP out.", ge=0
+    )
+    d_state: int = setting(128, "State size N of each head.", ge=1)
+    head_dim: int = setting(64, "Channels P of each head.", ge=1)
+    expand: int = setting(2, "The mixer's inner width, as a multiple of `d_model`.", ge=1)
+    n_groups: int = setting(1, "Number of groups of heads. The heads of a group share B and C.", ge=1)
+    mimo_rank: int = setting(4, "Rank R of Mamba-3's writes and reads. 1 is SISO.", ge=1)
+    rope_fraction: float = setting(
+        0.5, "Share of Mamba-3's state, or of an attention head, that rotates. 0 is non-rotary.", ge=0, le=1
+    )
+    dynamics: Dynamics = setting(
+        "rotary",
+        "How Mamba-3's pairs of coordinates move: by angles from the input (rotary), by fixed angles "
+        "(static), or as damped oscillators.",
+    )
+    overdamping: float = setting(
+        1.0, "The most that an overdamped pair's two rates part, as a share of its decay rate.", ge=0, le=1
+    )
+    out_norm: bool = setting(False, "Normalise each of Mamba-3's heads before the gate.")
+    decay_activation: Literal["heavy_tail", "softplus"] = setting(
+        "heavy_tail", "The function that makes Mamba-3's decay rate positive. The paper uses heavy_tail."
+    )
+    decay_floor: float = setting(1e-4, "Smallest decay rate of Mamba-3.", ge=0)
+    conv_width: int = setting(4, "Width of Mamba-2's causal convolution.", ge=1)
+    tie_embeddings: bool = setting(True, "Share the embedding's weights with the output head.")
+    media_pairs: int = setting(
+        0, "Non-rotary pairs that carry a media token's position. For training, 0 follows the data.", ge=0
+    )
+    picture_features: int = setting(0, "Features of an image token. For training, 0 follows the data.", ge=0)
+    sound_features: int = setting(0, "Features of an audio token. For training, 0 follows the data.", ge=0)
+    readout: Readout = setting("exact", "How a media token's support becomes the media pairs' multipliers.")
+    media_bias: bool = setting(
+        True, "Keep the biases of B and C on the media pairs. Without them, only relative position counts."
+    )
+    mass_scales_step: bool = setting(False, "Multiply a media token's Δ by its mass.")
+    attention_every: int = setting(
+        0, "Make a hybrid, in which the last of every so many blocks has attention. 0 for none.", ge=0
+    )
+    kv_heads: int = setting(0, "Attention's key and value heads. 0 gives one to each query head.", ge=0)
+    attention_rope_fraction: float | None = setting(
+        None, "Share of an attention head that rotates. By default it is `rope_fraction`.", ge=0, le=1
+    )
+    rope_base: float = setting(
+        10_000.0, "Attention's frequencies fall from 1 radian a token towards 1 / `rope_base`.", ge=1
+    )
+    mixer_options: dict[str, Any] = setting({}, "Keyword arguments for the constructor of your own mixer.")
 
-    mixer: str = "mamba3"
-    vocab_size: int = 0
-    vocab_multiple: int = 16
-    d_model: int = 768
-    n_layers: int = 12
-    d_mlp: int = 1280
-    d_state: int = 128
-    head_dim: int = 64
-    expand: int = 2
-    n_groups: int = 1
-    mimo_rank: int = 4
-    rope_fraction: float = 0.5
-    dynamics: Dynamics = "rotary"
-    overdamping: float = 1.0
-    out_norm: bool = False
-    decay_activation: Literal["heavy_tail", "softplus"] = "heavy_tail"
-    decay_floor: float = 1e-4
-    conv_width: int = 4
-    tie_embeddings: bool = True
-    media_pairs: int = 0
-    picture_features: int = 0
-    sound_features: int = 0
-    readout: Readout = "exact"
-    media_bias: bool = True
-    mass_scales_step: bool = False
-    attention_every: int = 0
-    kv_heads: int = 0
-    attention_rope_fraction: float | None = None
-    rope_base: float = 10_000.0
-    mixer_options: dict[str, Any] = field(default_factory=dict, hash=False)
+    # The mixers
 
-    def __post_init__(self) -> None:
-        self._check_values()
-        self._check_mixer()
-        if self.mixer != "attention":
-            self._check_scan()
-        if self.attention_layers:
-            self._check_attention()
+    @property
+    def mixer_spec(self) -> MixerSpec:
+        """What the mixer reads and can do. A hybrid also has attention, which `layer_spec` tells of."""
+        return find_mixer(self.mixer)
 
-    def _check_values(self) -> None:
-        for name, kind in ((each.name, each.type) for each in fields(self)):
-            allowed = _TYPES.get(kind, (str,))
-            self._require(
-                type(getattr(self, name)) in allowed, name, f"must be of type {allowed[-1].__name__}"
-            )
-        sizes = ("d_model", "n_layers", "d_state", "head_dim", "expand", "n_groups", "mimo_rank")
-        for name in (*sizes, "vocab_multiple", "conv_width", "rope_base"):
-            self._require(getattr(self, name) >= 1, name, "must be at least 1")
-        media = ("media_pairs", "picture_features", "sound_features")
-        for name in ("vocab_size", "d_mlp", "decay_floor", "attention_every", "kv_heads", *media):
-            self._require(getattr(self, name) >= 0, name, "must not be negative")
-        for name in ("rope_fraction", "attention_rope_fraction", "overdamping"):
-            self._require(0 <= (getattr(self, name) or 0) <= 1, name, "must be from 0 to 1")
-        known = self.decay_activation in ("heavy_tail", "softplus")
-        self._require(known, "decay_activation", "must be heavy_tail or softplus")
-        self._require(self.dynamics in get_args(Dynamics), "dynamics", f"must be one of {get_args(Dynamics)}")
-        self._require(self.readout in READOUTS, "readout", f"must be one of {', '.join(READOUTS)}")
-
-    def _check_mixer(self) -> None:
-        if self.mixer.lower() in BUILT_IN:
-            object.__setattr__(self, "mixer", self.mixer.lower())
-        module, _, name = self.mixer.partition(":")
-        importable = all(map(str.isidentifier, [*module.split("."), name])) and not module.endswith(".py")
-        self._require(
-            importable or not self.has_own_mixer,
-            "mixer",
-            f"must be one of: {', '.join(BUILT_IN)}; or module:Class, as in my_mixers:Gated for my_mixers.py",
-        )
-        self._require(
-            self.has_own_mixer or not self.mixer_options,
-            "mixer_options",
-            "only a mixer of your own takes any",
-        )
-        self._require(_is_json(self.mixer_options), "mixer_options", "must hold only what JSON can")
-        self._require(
-            self.attention_every == 0 or 2 <= self.attention_every <= self.n_layers,
-            "attention_every",
-            f"must be 0, or from 2 to the {self.n_layers} layers. For attention alone, set model.mixer",
-        )
-        has_pairs = self.dynamics == "rotary" or self.pairs > 0
-        self._require(has_pairs, "dynamics", "needs the mamba3 mixer and a rope_fraction above 0")
-        has_step = self.mixer != "attention" or not self.mass_scales_step
-        self._require(has_step, "mass_scales_step", "attention has no Δ to scale")
-
-    def _check_scan(self) -> None:
-        too_few = self._has_mamba3_shapes and self.rope_fraction > 0 and self.pairs == 0
-        self._require(
-            not too_few, "rope_fraction", f"must be 0 or cover a pair of the {self.d_state} coordinates"
-        )
-        self._require(self.d_state % 2 == 0, "d_state", "must be even")
-        self._require(
-            self.d_inner % self.head_dim == 0, "head_dim", f"must divide expand × d_model, {self.d_inner}"
-        )
-        self._require(self.n_heads % self.n_groups == 0, "n_groups", f"must divide the {self.n_heads} heads")
-        free = self.d_state // 2 - self.pairs
-        self._require(
-            self.media_pairs <= free,
-            "media_pairs",
-            f"only {free} pairs are non-rotary. Raise model.d_state or lower model.rope_fraction",
-        )
-
-    def _check_attention(self) -> None:
-        fits = self.head_dim % 2 == 0 and self.d_model % self.head_dim == 0
-        self._require(fits, "head_dim", f"for attention must be even and divide d_model, {self.d_model}")
-        heads, fraction = self.d_model // self.head_dim, self._attention_fraction_key
-        self._require(heads % (self.kv_heads or heads) == 0, "kv_heads", f"must divide the {heads} heads")
-        too_few = getattr(self, fraction) > 0 and self.attention_pairs == 0
-        self._require(
-            not too_few, fraction, f"must be 0 or cover a pair of a head's {self.head_dim} channels"
-        )
-        free = self.head_dim // 2 - self.attention_pairs
-        self._require(
-            self.media_pairs <= free,
-            "media_pairs",
-            f"only {free} pairs of an attention head are non-rotary. Raise model.head_dim or lower "
-            f"model.{fraction}",
-        )
-
-    def _require(self, holds: bool, name: str, rule: str) -> None:
-        if not holds:
-            raise UserError(f"model.{name} is {getattr(self, name)}, and {rule}.")
-
-    def ignored(self, *, media: bool) -> dict[str, str]:
-        """The settings that cannot change this model, each with the reason. `media` is whether it gets any.
-
-        A mixer of the user's own is given the whole config, and may read any of it.
-        """
-        if self.has_own_mixer:
-            return {}
-        found = dict.fromkeys(_UNREAD[self.mixer], f"the {self.mixer} mixer ignores it")
-        if self.dynamics != "overdamped":
-            found.setdefault("overdamping", "only overdamped dynamics read it")
-        if not self.attention_layers:
-            found |= dict.fromkeys(_OF_ATTENTION, "the model has no attention")
-        elif not self.attention_pairs:
-            found["rope_base"] = "the model's attention does not rotate"
-        if self.mixer != "mamba3" and not self.attention_layers:
-            found["rope_fraction"] = f"the {self.mixer} mixer ignores it"
-        elif self.mixer != "mamba3" and self.attention_rope_fraction is not None:
-            found["rope_fraction"] = "model.attention_rope_fraction takes its place"
-        if not media:
-            found |= dict.fromkeys(("readout", "mass_scales_step"), "the data holds no media")
-            if not self.media_pairs:
-                found["media_bias"] = "the data holds no media"
-        return found
+    def layer_spec(self, layer: int) -> MixerSpec:
+        has_attention = self.attention_every and (layer + 1) % self.attention_every == 0
+        return MIXERS[HYBRID_MIXER] if has_attention else self.mixer_spec
 
     def mixer_of(self, layer: int) -> str:
-        return "attention" if self.attention_every and (layer + 1) % self.attention_every == 0 else self.mixer
-
-    @property
-    def attention_layers(self) -> tuple[int, ...]:
-        return tuple(layer for layer in range(self.n_layers) if self.mixer_of(layer) == "attention")
-
-    @property
-    def attention_pairs(self) -> int:
-        """The pairs of an attention head that turn with the token's place."""
-        return int(self.head_dim * getattr(self, self._attention_fraction_key)) // 2
-
-    @property
-    def _attention_fraction_key(self) -> str:
-        return "rope_fraction" if self.attention_rope_fraction is None else "attention_rope_fraction"
+        return HYBRID_MIXER if self.layer_spec(layer).attends else self.mixer
 
     @property
     def has_own_mixer(self) -> bool:
-        return self.mixer not in BUILT_IN
+        return self.mixer_spec.is_own
 
     @property
-    def _has_mamba3_shapes(self) -> bool:
-        """A mixer of the user's own may be a variant of Mamba-3."""
-        return self.mixer == "mamba3" or self.has_own_mixer
+    def scan_layers(self) -> tuple[int, ...]:
+        """The layers that call the scan. Those with a user's mixer are counted, since they may."""
+        return tuple(layer for layer in range(self.n_layers) if self.layer_spec(layer).scans)
+
+    @property
+    def attention_layers(self) -> tuple[int, ...]:
+        return tuple(layer for layer in range(self.n_layers) if self.layer_spec(layer).attends)
+
+    @property
+    def is_hybrid(self) -> bool:
+        return bool(self.attention_every) and not self.mixer_spec.attends
+
+    # Sizes that follow from the settings
 
     @property
     def d_inner(self) -> int:
@@ -251,11 +124,13 @@ class ModelConfig:
 
     @property
     def rank(self) -> int:
-        return self.mimo_rank if self._has_mamba3_shapes else 1
+        """The rank R of the scan: `mimo_rank`, or 1 for a mixer that does not read it."""
+        return self.mimo_rank if "mimo_rank" in self.mixer_spec.keys else 1
 
     @property
     def pairs(self) -> int:
-        return int(self.d_state * self.rope_fraction) // 2 if self._has_mamba3_shapes else 0
+        """The pairs of state coordinates that follow `dynamics`. The other coordinates only decay."""
+        return int(self.d_state * self.rope_fraction) // 2 if "dynamics" in self.mixer_spec.keys else 0
 
     @property
     def is_damped(self) -> bool:
@@ -272,6 +147,15 @@ class ModelConfig:
         return 0 if self.dynamics in ("static", "critical") else self.pairs
 
     @property
+    def attention_pairs(self) -> int:
+        """The pairs of an attention head that rotate with the token's position."""
+        return int(self.head_dim * getattr(self, self._attention_fraction_key)) // 2
+
+    @property
+    def _attention_fraction_key(self) -> str:
+        return "rope_fraction" if self.attention_rope_fraction is None else "attention_rope_fraction"
+
+    @property
     def takes_media(self) -> bool:
         return self.picture_features > 0 or self.sound_features > 0
 
@@ -283,9 +167,123 @@ class ModelConfig:
     def mlp_width(self) -> int:
         return _round_up(self.d_mlp, MLP_MULTIPLE)
 
+    def ignored(self, *, media: bool) -> dict[str, str]:
+        """List the settings that cannot change this model, each with the reason.
+
+        `media` is whether the model is given any. A user's mixer may read any setting.
+        """
+        spec = self.mixer_spec
+        if spec.is_own:
+            return {}
+        read = {*spec.keys, *(ATTENTION_KEYS if self.attention_layers else ())}
+        read |= {"dynamics", "mass_scales_step"}  # These are refused where they would have no effect.
+        found = {key: f"the {self.mixer} mixer ignores it" for key in MIXER_KEYS if key not in read}
+        if spec.attends:
+            found["attention_every"] = f"the {self.mixer} mixer ignores it"
+        if self.dynamics != "overdamped":
+            found.setdefault("overdamping", "only overdamped dynamics read it")
+        if not self.attention_layers:
+            only_attention = ("kv_heads", "attention_rope_fraction", "rope_base")
+            found |= {key: "the model has no attention" for key in only_attention if key in found}
+        else:
+            if not self.attention_pairs:
+                found["rope_base"] = "the model's attention does not rotate"
+            if self.attention_rope_fraction is not None and (
+                spec.attends or "rope_fraction" not in spec.keys
+            ):
+                found["rope_fraction"] = "model.attention_rope_fraction takes its place"
+        if not media:
+            found |= dict.fromkeys(("readout", "mass_scales_step"), "the data holds no media")
+            if not self.media_pairs:
+                found["media_bias"] = "the data holds no media"
+        return found
+
+    # Checks
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        check_bounds(self, "model.")
+        if self.mixer.lower() in MIXERS:
+            object.__setattr__(self, "mixer", self.mixer.lower())
+        self._check_mixer()
+        if self.mixer_spec.scans:
+            self._check_scan()
+        if self.attention_layers:
+            self._check_attention()
+
+    def _check_types(self) -> None:
+        for field in fields(self):
+            value, types = getattr(self, field.name), _TYPES.get(field.type, (str,))
+            self._require(type(value) in types, field.name, f"must be of type {types[-1].__name__}")
+            if get_origin(field.type) is Literal:
+                choices = get_args(field.type)
+                self._require(value in choices, field.name, f"must be one of {', '.join(choices)}")
+
+    def _check_mixer(self) -> None:
+        keys = self.mixer_spec.keys
+        module, _, name = self.mixer.partition(":")
+        importable = all(map(str.isidentifier, [*module.split("."), name])) and not module.endswith(".py")
+        self._require(
+            importable or not self.has_own_mixer,
+            "mixer",
+            f"must be one of: {', '.join(MIXERS)}; or module:Class, as in my_mixers:Gated for my_mixers.py",
+        )
+        takes_options = "mixer_options" in keys or not self.mixer_options
+        self._require(takes_options, "mixer_options", "only a mixer of your own takes any")
+        self._require(_is_json(self.mixer_options), "mixer_options", "must hold only what JSON can")
+        self._require(
+            self.attention_every == 0 or 2 <= self.attention_every <= self.n_layers,
+            "attention_every",
+            f"must be 0, or from 2 to the {self.n_layers} layers",
+            "For attention alone, set model.mixer.",
+        )
+        has_pairs = self.dynamics == "rotary" or self.pairs > 0
+        self._require(has_pairs, "dynamics", "needs the mamba3 mixer and a rope_fraction above 0")
+        has_step = "mass_scales_step" in keys or not self.mass_scales_step
+        self._require(has_step, "mass_scales_step", f"{self.mixer} has no Δ to scale")
+
+    def _check_scan(self) -> None:
+        too_few = "dynamics" in self.mixer_spec.keys and self.rope_fraction > 0 and self.pairs == 0
+        self._require(
+            not too_few, "rope_fraction", f"must be 0 or cover a pair of the {self.d_state} coordinates"
+        )
+        self._require(self.d_state % 2 == 0, "d_state", "must be even")
+        self._require(
+            self.d_inner % self.head_dim == 0, "head_dim", f"must divide expand × d_model, {self.d_inner}"
+        )
+        self._require(self.n_heads % self.n_groups == 0, "n_groups", f"must divide the {self.n_heads} heads")
+        free = self.d_state // 2 - self.pairs
+        self._require(
+            self.media_pairs <= free,
+            "media_pairs",
+            f"only {free} pairs are non-rotary",
+            "Raise model.d_state or lower model.rope_fraction.",
+        )
+
+    def _check_attention(self) -> None:
+        fits = self.head_dim % 2 == 0 and self.d_model % self.head_dim == 0
+        self._require(fits, "head_dim", f"for attention must be even and divide d_model, {self.d_model}")
+        heads, fraction = self.d_model // self.head_dim, self._attention_fraction_key
+        self._require(heads % (self.kv_heads or heads) == 0, "kv_heads", f"must divide the {heads} heads")
+        too_few = getattr(self, fraction) > 0 and self.attention_pairs == 0
+        self._require(
+            not too_few, fraction, f"must be 0 or cover a pair of a head's {self.head_dim} channels"
+        )
+        free = self.head_dim // 2 - self.attention_pairs
+        self._require(
+            self.media_pairs <= free,
+            "media_pairs",
+            f"only {free} pairs of an attention head are non-rotary",
+            f"Raise model.head_dim or lower model.{fraction}.",
+        )
+
+    def _require(self, holds: bool, name: str, rule: str, hint: str = "") -> None:
+        if not holds:
+            raise UserError(f"model.{name} is {getattr(self, name)}, and {rule}.", hint)
+
 
 def check_trusted(config: ModelConfig, source: Path | str, trust_code: bool) -> None:
-    """Refuse a user's mixer that stored settings name: building the model would import it."""
+    """Refuse stored settings that name a user's mixer, unless its code is trusted: building imports it."""
     if config.has_own_mixer and not trust_code:
         raise UserError(
             f"The model in {source} has the mixer {config.mixer}, so loading it runs the Python module "
@@ -295,8 +293,23 @@ def check_trusted(config: ModelConfig, source: Path | str, trust_code: bool) -> 
 
 
 def added_defaults() -> dict[str, object]:
-    """The settings that the first release lacked, with the values that describe its models."""
-    return {name: value for name, value in asdict(ModelConfig()).items() if name not in _FIRST_SETTINGS}
+    """List the settings that the first release lacked, with the values that describe its models.
+
+    The keys of stored results leave these values out. Add every new setting here, or they would all change.
+    """
+    return {
+        "media_pairs": 0,
+        "picture_features": 0,
+        "sound_features": 0,
+        "readout": "exact",
+        "media_bias": True,
+        "mass_scales_step": False,
+        "attention_every": 0,
+        "kv_heads": 0,
+        "attention_rope_fraction": None,
+        "rope_base": 10_000.0,
+        "mixer_options": {},
+    }
 
 
 def _is_json(value: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 from trapezia.kernels import upstream
 from trapezia.kernels.backends import BACKENDS, FUSED
 from trapezia.kernels.conformance import loss_errors
-from trapezia.models.backend import obstacle, scan_shape, try_backend
+from trapezia.models.backend import explain_unusable, scan_shape, try_backend
 from trapezia.models.config import ModelConfig
 from trapezia.models.trial import MOST_ROWS, Verdict, Workload, judge, with_few_heads
 
@@ -62,7 +62,7 @@ def _is_isolated(backend: str, device: torch.device) -> bool:
 def _try(backend: str, case: str, workload: Workload) -> Finding:
     isolated, ours = _is_isolated(backend, workload.device), backend != "mamba_ssm"
     workload = replace(workload, batch=MOST_ROWS, resets=ours, carried_state=ours)
-    if reason := obstacle(backend, workload) or (
+    if reason := explain_unusable(backend, workload) or (
         not ours and upstream.inaccuracy(scan_shape(workload.config))
     ):
         return Finding(backend, case, "unavailable", reason)

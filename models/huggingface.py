@@ -22,14 +22,14 @@ from transformers.utils.output_capturing import capture_outputs
 from trapezia.auto_classes import MODEL_AUTO_MAP, ImportedByLoader, write_loader
 from trapezia.errors import UserError
 from trapezia.files import write_text
-from trapezia.models.backend import backend_for, scan_for
+from trapezia.models.backend import choose_backend, make_scan
 from trapezia.models.checkpoint import CONFIG, MODEL, check_checkpoint
 from trapezia.models.config import ModelConfig
 from trapezia.models.huggingface_cache import RecurrentGenerationMixin, advance_cache, read_cache
 from trapezia.models.initialise import reset_module
 from trapezia.models.intervention import Scan
 from trapezia.models.language_model import Block, Embedding, Head
-from trapezia.models.layers import RMSNorm, widened
+from trapezia.models.layers import RMSNorm, upcast
 from trapezia.models.loading import MEDIA_RECIPE
 from trapezia.models.media import MediaEmbedding
 from trapezia.models.padding import Layout, read_layout
@@ -194,7 +194,7 @@ class TrapeziaModel(TrapeziaPreTrainedModel):
             cu_seq_lens_q=cu_seq_lens_q,
             keep_trailing_padding=self.training and not use_cache,
         )
-        hidden = widened(self.embedding(inputs) if inputs_embeds is None else inputs)
+        hidden = upcast(self.embedding(inputs) if inputs_embeds is None else inputs)
         if self.media is not None:  # Its weights get gradients of zero, which DDP needs.
             hidden = self.media(hidden, None)
         scan, states = self._scan(hidden.device), []
@@ -212,10 +212,10 @@ class TrapeziaModel(TrapeziaPreTrainedModel):
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if autocast else self.dtype
         # Any batch may be padded or packed, so the back end must take resets.
-        backend = backend_for(
+        backend = choose_backend(
             self.model_config, self.config.backend, device, dtype, training=self.training, resets=True
         )
-        return scan_for(self.model_config, backend)
+        return make_scan(self.model_config, backend)
 
 
 class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):

@@ -7,18 +7,19 @@ import torch
 from torch import nn
 
 from trapezia.models.config import ModelConfig
-from trapezia.models.language_model import MIXERS, Block, LanguageModel
-from trapezia.models.mamba2 import Mamba2
-from trapezia.models.mamba3 import Mamba3
-from trapezia.models.own_mixers import own_mixer
+from trapezia.models.language_model import LanguageModel
+from trapezia.models.layers import inverse_softplus
+from trapezia.models.mixer import MIXERS
+from trapezia.models.mixer_base import Mixer, ScanMixer, build_mixer, import_mixer
 
 RESIDUAL_PROJECTIONS = ("out_proj", "fc2")
-DECAYED = ("_proj.weight", "fc1.weight", "fc2.weight", "mimo_x", "mimo_z", "mimo_o")
+# A plain nn.Module states no decayed weights. These are the names that they have in a copy of a built-in one.
+USUAL_DECAYED_WEIGHTS = ("_proj.weight", "fc1.weight", "fc2.weight", "mimo_x", "mimo_z", "mimo_o")
 
 
 @torch.no_grad()
 def build_model(config: ModelConfig, seed: int, backend: str = "chunked") -> LanguageModel:
-    """A new model on the CPU.
+    """Build a new model on the CPU.
 
     Each module draws from a stream keyed by the seed and its own name. So two configs with one seed
     agree in every weight that they share, whatever else they add or leave out.
@@ -26,20 +27,17 @@ def build_model(config: ModelConfig, seed: int, backend: str = "chunked") -> Lan
     with torch.random.fork_rng(devices=[]):
         with torch.device("meta"):
             model = LanguageModel(config, backend)
-        own = {name: block for name, block in model.named_modules() if _has_own_mixer(block)}
-        for block in own.values():
-            block.mixer = nn.Identity()  # until its constructor has run on its own stream
+        blocks = model.backbone.layers
+        constructed = [layer for layer in range(config.n_layers) if not config.layer_spec(layer).meta_init]
+        for layer in constructed:
+            blocks[layer].mixer = nn.Identity()  # until its constructor has run on its own stream
         model.to_empty(device="cpu").tie_weights()
         for name, module in model.named_modules():
             if module is not model.lm_head or not config.tie_embeddings:
                 _reset(module, config, seed, name)
-        for name, block in own.items():
-            block.mixer = _initial_own_mixer(config, seed, f"{name}.mixer")
+        for layer in constructed:
+            blocks[layer].mixer = _construct_mixer(config, seed, layer)
     return model
-
-
-def _has_own_mixer(module: nn.Module) -> bool:
-    return isinstance(module, Block) and module.has_own_mixer
 
 
 def _start_stream(seed: int, name: str) -> None:
@@ -62,14 +60,16 @@ def reset_module(module: nn.Module, config: ModelConfig, name: str) -> None:
             module.get_parameter("weight").div_(math.sqrt(config.n_layers))
 
 
-def _initial_own_mixer(config: ModelConfig, seed: int, name: str) -> nn.Module:
-    """With the weights that its constructor gives it.
+def _construct_mixer(config: ModelConfig, seed: int, layer: int) -> nn.Module:
+    """Build a mixer whose constructor sets its weights.
 
-    Those that a subclass of one of ours leaves as it inherited them are paired with that mixer's.
+    If it subclasses a built-in mixer, the weights that it leaves as inherited start equal to that mixer's.
     """
+    name = f"backbone.layers.{layer}.mixer"
     _start_stream(seed, name)
-    mixer = own_mixer(config)
-    for parent in (kind for kind in MIXERS.values() if isinstance(mixer, kind)):
+    mixer = build_mixer(config, layer)
+    parents = (import_mixer(spec) for spec in MIXERS.values() if spec.meta_init)
+    for parent in (kind for kind in parents if isinstance(mixer, kind)):
         _start_stream(seed, name)
         plain, weights = parent(config), dict(mixer.named_parameters())
         inherited = [
@@ -86,37 +86,24 @@ def _initial_own_mixer(config: ModelConfig, seed: int, name: str) -> nn.Module:
 
 @torch.no_grad()
 def start_with_long_memory(model: LanguageModel, step: float | None, decay: float | None) -> None:
-    """Start every head of a Mamba near this Δ and this decay rate; None leaves one as it is.
-
-    Mamba-3's decay has no bias, so its rows are solved for. That is exact in the first layer if the
-    vocabulary is no larger than the model's width.
-    """
-    config = model.config
+    """Start every head of a scan near this Δ and this decay rate. None leaves that one as it is."""
     for block in model.backbone.layers:
-        if not isinstance(mixer := block.mixer, Mamba3 | Mamba2):
+        if not isinstance(mixer := block.mixer, ScanMixer):
             continue
         if step is not None:
-            mixer.dt_bias.fill_(_inverse_softplus(step))
-        if decay is not None and isinstance(mixer, Mamba2):
-            mixer.A_log.fill_(math.log(decay))
-        elif decay is not None:
-            heavy_tail = decay - 1 if decay >= 1 else 1 - 1 / decay
-            wanted = heavy_tail if config.decay_activation == "heavy_tail" else _inverse_softplus(decay)
-            symbols = block.get_submodule("norm")(model.backbone.embedding.weight)
-            decay_rows = mixer.in_proj.weight.split(mixer.sizes)[5]
-            decay_rows.copy_(wanted * torch.linalg.pinv(symbols).sum(1))
+            mixer.dt_bias.fill_(inverse_softplus(step))
+        if decay is not None:
+            mixer.set_decay_rate(decay, block.get_submodule("norm")(model.backbone.embedding.weight))
 
 
-def _inverse_softplus(value: float) -> float:
-    return value + math.log(-math.expm1(-value))
+def list_decayed_weights(model: LanguageModel) -> set[str]:
+    """Name the weights that weight decay acts on: those of linear layers, and those that the mixers state.
 
-
-def is_decayed(parameter_name: str) -> bool:
-    """Weight decay acts on the projections, and not on the embedding, gains or biases."""
-    return parameter_name.endswith((*DECAYED, "lm_head.weight"))
-
-
-def projections(model: LanguageModel) -> set[str]:
-    """The names of the weights that decay: ours, and those of any linear layer in a user's mixer."""
-    linear = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    return {name for name, _ in model.named_parameters() if name in linear or is_decayed(name)}
+    That leaves out the embedding, with a head that is tied to it, and all gains and biases.
+    """
+    names = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    for layer in range(model.config.n_layers):
+        mixer = model.get_submodule(prefix := f"backbone.layers.{layer}.mixer")
+        stated = mixer.decayed_weights if isinstance(mixer, Mixer) else USUAL_DECAYED_WEIGHTS
+        names |= {name for name, _ in mixer.named_parameters(prefix) if name.endswith(stated)}
+    return names & dict(model.named_parameters()).keys()

@@ -11,20 +11,15 @@ from trapezia.kernels.backends import FUSED
 from trapezia.kernels.contract import ScanInputs, ScanState
 from trapezia.kernels.cross_entropy import linear_cross_entropy
 from trapezia.kernels.linear import linear
-from trapezia.models.attention import Attention
-from trapezia.models.backend import scan_for
+from trapezia.models.backend import make_scan
 from trapezia.models.config import ModelConfig
 from trapezia.models.intervention import Intervention, Scan, Site
-from trapezia.models.layers import GatedMLP, RMSNorm, widened
-from trapezia.models.mamba2 import Mamba2
-from trapezia.models.mamba3 import Mamba3
-from trapezia.models.media import Media, MediaEmbedding, Placement, check_media, placement_of
-from trapezia.models.own_mixers import own_mixer, takes_placement
+from trapezia.models.layers import GatedMLP, RMSNorm, upcast
+from trapezia.models.media import Media, MediaEmbedding, Placement, check_media, make_placement
+from trapezia.models.mixer_base import build_mixer, takes_placement
 from trapezia.models.state import ModelState
 
 EMBEDDING_STD = 0.02
-MIXERS: dict[str, type[nn.Module]] = {"mamba3": Mamba3, "mamba2": Mamba2, "attention": Attention}
-SCANNING = (Mamba3, Mamba2)
 
 
 class Output(NamedTuple):
@@ -68,9 +63,7 @@ class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
         self.norm = RMSNorm(config.d_model)
-        name = config.mixer_of(layer)
-        self.has_own_mixer = name not in MIXERS
-        self.mixer = own_mixer(config) if self.has_own_mixer else MIXERS[name](config)
+        self.mixer = build_mixer(config, layer)
         self.takes_placement = takes_placement(type(self.mixer))
         self.has_mlp = config.mlp_width > 0
         if self.has_mlp:
@@ -180,7 +173,7 @@ class LanguageModel(nn.Module):
                 f"input_ids is {tuple(input_ids.shape)}; give (batch, length), with a token or more."
             )
         table = self.backbone.embedding
-        hidden = widened(table.look_up_with_grad_in_place(input_ids) if grad_in_place else table(input_ids))
+        hidden = upcast(table.look_up_with_grad_in_place(input_ids) if grad_in_place else table(input_ids))
         if media is not None:
             check_media(self.config, media, input_ids.shape)
         return hidden if self.backbone.media is None else self.backbone.media(hidden, media)
@@ -209,7 +202,7 @@ class LanguageModel(nn.Module):
         media: Media | None,
         final_state: bool = True,
     ) -> tuple[Tensor, ModelState]:
-        placement = placement_of(self.config, media, hidden)
+        placement = make_placement(self.config, media, hidden)
         batch, length = hidden.shape[:2]
         carried, positions = state or ((None,) * self.config.n_layers, (0,) * batch)
         if len(positions) != batch:
@@ -232,9 +225,10 @@ class LanguageModel(nn.Module):
         placement: Placement | None = None,
         final_state: bool = True,
     ) -> tuple[Tensor, Any]:
+        spec = self.config.layer_spec(site.layer)
         # An intervention or a user's mixer may carry the state from one of its scans to the next.
-        final_state = final_state or intervention is not None or self.config.has_own_mixer
-        plain, scanned = scan_for(self.config, self.backend, final_state=final_state), False
+        final_state = final_state or intervention is not None or spec.is_own
+        plain, scanned = make_scan(self.config, self.backend, final_state=final_state), False
 
         def intervened(inputs: ScanInputs, carried: ScanState | None) -> tuple[Tensor, ScanState]:
             nonlocal scanned
@@ -245,13 +239,13 @@ class LanguageModel(nn.Module):
         block = self.backbone.layers[site.layer]
         arguments = hidden, state, resets, plain if intervention is None else intervened, placement
         if self.activation_checkpointing and torch.is_grad_enabled():
-            # Ours draw no random numbers, and another mixer may have dropout.
-            draws = self.config.has_own_mixer
-            result = checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=draws)
+            result = checkpoint(
+                block, *arguments, use_reentrant=False, preserve_rng_state=not spec.deterministic
+            )
         else:
             result = block(*arguments)
         # Only a hybrid's attention layers may pass an intervention by: it would seem to have no effect.
-        if intervention and not scanned and self.config.mixer_of(site.layer) == self.config.mixer:
+        if intervention and not scanned and spec == self.config.mixer_spec:
             raise UserError(
                 f"The {self.config.mixer} mixer runs no scan, so there is none to change or watch."
             )

@@ -9,18 +9,15 @@ from torch.nn import functional
 from trapezia.kernels.linear import Linear
 
 NORM_EPSILON = 1e-5
-INITIAL_STEPS = (1e-3, 1e-1)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """In fp32, unless it is wider already."""
+def upcast(tensor: Tensor) -> Tensor:
+    """Convert to fp32, unless the tensor is in float64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def reset_dt_bias(bias: Tensor) -> None:
-    """Make softplus(bias) log-uniform over `INITIAL_STEPS`."""
-    with torch.no_grad():
-        bias.uniform_(*map(math.log, INITIAL_STEPS)).exp_().expm1_().log_()
+def inverse_softplus(value: float) -> float:
+    return value + math.log(-math.expm1(-value))
 
 
 class RMSNorm(nn.Module):
@@ -35,9 +32,9 @@ class RMSNorm(nn.Module):
         nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = widened(x)
+        wide = upcast(x)
         if self.group == x.shape[-1]:
-            return functional.rms_norm(wide, [self.group], widened(self.weight), NORM_EPSILON).to(x.dtype)
+            return functional.rms_norm(wide, [self.group], upcast(self.weight), NORM_EPSILON).to(x.dtype)
         groups = functional.rms_norm(wide.unflatten(-1, (-1, self.group)), [self.group], eps=NORM_EPSILON)
         return (groups.flatten(-2) * self.weight).to(x.dtype)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from trapezia.errors import UserError
-from trapezia.models.backend import backend_for
+from trapezia.models.backend import choose_backend
 from trapezia.models.checkpoint import CONFIG, MANIFEST, StoredModel, read_model
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.weights import PICKLED, SAFETENSORS
@@ -27,13 +27,14 @@ def load_model(
 ) -> LanguageModel:
     target = resolve_device(device)
     model = assemble(read_model(locate(source), trust_code, allow_edited_mixer)).to(target)
-    model.backend = backend_for(model.config, backend, target, torch.float32, training=False)
+    model.backend = choose_backend(model.config, backend, target, torch.float32, training=False)
     return model.eval()
 
 
 def assemble(stored: StoredModel) -> LanguageModel:
     """The model with the stored weights, in fp32 on the CPU."""
-    copied = stored.config.has_own_mixer  # assigning would untie any weights that its modules share
+    # Assigning would untie the weights that a mixer's constructor shares, and leave out its buffers.
+    copied = not stored.config.mixer_spec.meta_init
     with torch.device("cpu" if copied else "meta"):
         model = LanguageModel(stored.config)
     model.load_state_dict(stored.weights, assign=not copied)

@@ -99,7 +99,7 @@ def check_media(config: ModelConfig, media: Media, shape: Sequence[int]) -> None
             raise UserError(f"A media token lies outside input_ids, which is {tuple(shape)}.")
 
 
-def placement_of(config: ModelConfig, media: Media | None, hidden: Tensor) -> Placement | None:
+def make_placement(config: ModelConfig, media: Media | None, hidden: Tensor) -> Placement | None:
     """None for text alone, except while a model that takes media is trained.
 
     ZeRO sums the ranks' gradients in the order of their arrival, without their names, and that order

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
-from trapezia.models.costs import projection_sizes
+from trapezia.models.mamba3 import projection_sizes
 
 # Official key: our field, and the official default.
 MODEL_KEYS: dict[str, tuple[str, Any]] = {
@@ -92,7 +92,7 @@ def export_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str,
 
 
 def _expressible(config: ModelConfig) -> ModelConfig:
-    if config.attention_layers or config.has_own_mixer:
+    if config.attention_layers or config.mixer not in MIXER_KEYS:
         raise UserError("The official format holds only Mamba layers. Export with --format transformers.")
     if config.takes_media or (config.media_pairs and not config.media_bias):
         raise UserError("mamba-ssm has no form for a model that takes media.")

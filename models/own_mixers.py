@@ -6,7 +6,6 @@ a run's folder must first pass `config.check_trusted`.
 
 import hashlib
 import importlib
-import inspect
 import json
 import sys
 from pathlib import Path
@@ -16,35 +15,7 @@ import torch
 from torch import nn
 
 from trapezia.errors import UserError
-from trapezia.models.config import ModelConfig
 from trapezia.models.imported_code import SourceFile, imported_code
-
-
-def own_mixer(config: ModelConfig) -> nn.Module:
-    """A new one, with real tensors even where the model is being made on the meta device."""
-    kind = mixer_class(config.mixer)
-    try:
-        inspect.signature(kind).bind(config, **config.mixer_options)
-    except TypeError as error:
-        raise UserError(
-            f"{config.mixer} cannot be made from the config and model.mixer_options, "
-            f"{config.mixer_options}: {error}."
-        ) from error
-    if config.takes_media and config.readout != "index" and not takes_placement(kind):
-        raise UserError(
-            f"{config.mixer} would not know where a media token lies. Give its forward a fifth argument, "
-            "placement=None, or set model.readout to index."
-        )
-    with torch.device("cpu"):
-        return kind(config, **config.mixer_options)
-
-
-def takes_placement(kind: type[nn.Module]) -> bool:
-    try:
-        inspect.signature(kind.forward).bind("self", "hidden", "state", "resets", "scan", "placement")
-    except TypeError:
-        return False
-    return True
 
 
 def mixer_class(name: str) -> type[nn.Module]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
-from trapezia.models.layers import widened
+from trapezia.models.layers import upcast
 from trapezia.models.media import Media, check_media
 from trapezia.models.state import ModelState
 
@@ -67,7 +67,7 @@ def score(model: LanguageModel, hidden: Tensor, targets: Tensor) -> tuple[Tensor
     for part, wanted in zip(
         hidden.reshape(-1, hidden.shape[-1]).split(rows), all_targets.split(rows), strict=True
     ):
-        logits = widened(model.logits(part))
+        logits = upcast(model.logits(part))
         losses.append(-logits.log_softmax(-1).gather(-1, wanted.unsqueeze(-1)))
         hits.append(logits.argmax(-1) == wanted)
     return torch.cat(losses).view(targets.shape), torch.cat(hits).view(targets.shape)

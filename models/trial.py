@@ -18,9 +18,9 @@ from trapezia.kernels.conformance import TOLERANCE, errors_by_head, loss_errors,
 from trapezia.kernels.contract import ScanInputs, ScanState, with_uniform_dtypes
 from trapezia.models.config import ModelConfig
 from trapezia.models.intervention import Scan
-from trapezia.models.mamba2 import Mamba2
 from trapezia.models.mamba3 import Mamba3
-from trapezia.models.media import placement_of
+from trapezia.models.media import make_placement
+from trapezia.models.mixer_base import ScanMixer, build_mixer
 
 # Neither is a multiple of a chunk. The longer passes a snapshot, and a single row of it is cut into spans.
 SHORT, LONG = 83, 275
@@ -59,11 +59,11 @@ def try_scan(scan: Scan, exact: Scan, workload: Workload, *, loss: bool, timed: 
     """Check `scan` against `exact`, and the loss's kernel if asked. Only a sound scan is timed."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            errors = scan_errors(scan, exact, workload) if workload.config.mixer != "attention" else {}
+            errors = scan_errors(scan, exact, workload) if workload.config.mixer_spec.scans else {}
             if loss and workload.config.vocab_size:
                 errors |= loss_errors(workload.config.padded_vocab_size, workload.dtype, workload.device)
             verdict = judge(errors, workload.dtype)
-            if timed and verdict.fault is None and workload.config.mixer != "attention":
+            if timed and verdict.fault is None and workload.config.mixer_spec.scans:
                 return replace(verdict, seconds=time_scan(scan, workload))
             return verdict
     except Exception as error:  # compilers and drivers fail in many ways, and all mean the same here
@@ -134,35 +134,30 @@ def mixer_inputs(workload: Workload, rows: int, length: int, *, resets: bool = F
         return _output_like(inputs), state
 
     with _own_random_numbers():
-        mixer = _varied_mixer(config).to(device)
+        mixer = _build_varied_mixer(config).to(device)
         hidden = torch.randn(rows, length, config.d_model).to(device)
         starts = (torch.rand(rows, length) < 0.02).to(device)
     starts[-1, ::64] = True  # the first token, and where chunks and segments meet
     starts[0, 0] = False  # so that some row reads the state that it is given
     with torch.autocast(device.type, workload.dtype, enabled=workload.dtype != torch.float32):
-        mixer(hidden, None, starts if resets else None, record, placement_of(config, None, hidden))
+        mixer(hidden, None, starts if resets else None, record, make_placement(config, None, hidden))
     return ScanInputs._make(None if tensor is None else tensor.detach() for tensor in seen[0])
 
 
 def with_few_heads(workload: Workload, heads: int = 4) -> Workload:
     """A cheaper workload, for back ends that are not compiled for the number of heads."""
     config = workload.config
-    if config.mixer != "attention":
+    if config.mixer_spec.scans:
         width = config.n_groups * min(config.n_heads // config.n_groups, heads) * config.head_dim
         config = replace(config, d_model=width, expand=1, attention_every=0, n_layers=1, vocab_size=0)
     return replace(workload, config=config, batch=1)
 
 
-@torch.no_grad()
-def _varied_mixer(config: ModelConfig) -> Mamba2 | Mamba3:
-    mixer = Mamba2(config) if config.mixer == "mamba2" else Mamba3(config)
-    # Most start at a constant, with which a kernel could mix up its heads and ranks unseen.
-    for weight in mixer.parameters(recurse=False):
-        weight.mul_(1 + torch.randn_like(weight) / 2)
-    steps = torch.linspace(math.log(STEPS[0]), math.log(STEPS[1]), config.n_heads).exp()
-    mixer.dt_bias.copy_(steps.expm1().log())
-    if isinstance(mixer, Mamba2):
-        mixer.A_log.zero_()  # Mamba-3's rate of about 1, as with 16 the last heads would forget at once
+def _build_varied_mixer(config: ModelConfig) -> ScanMixer:
+    mixer = None if config.has_own_mixer else build_mixer(config)
+    if not isinstance(mixer, ScanMixer):
+        mixer = Mamba3(config)
+    mixer.vary_heads(torch.linspace(math.log(STEPS[0]), math.log(STEPS[1]), config.n_heads).exp())
     return mixer
 
 

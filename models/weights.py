@@ -107,7 +107,7 @@ def save_pickled(value: Any, path: Path) -> None:
         raise OSError(cause.errno, cause.strerror, str(path)) from error
 
 
-def checked_weights(config: ModelConfig, weights: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
+def check_weights(config: ModelConfig, weights: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
     """A full state dict for `config`, or an error that names the first tensor at fault."""
     if config.tie_embeddings and EMBEDDING in weights:
         weights = {HEAD: weights[EMBEDDING], **weights}

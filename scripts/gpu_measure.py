@@ -27,7 +27,7 @@ from trapezia.kernels import upstream
 from trapezia.kernels.conformance import relative_error
 from trapezia.kernels.triton import tiling
 from trapezia.kernels.triton.assembler import find_assembler
-from trapezia.models.backend import backend_for, scan_for, scan_shape
+from trapezia.models.backend import choose_backend, make_scan, scan_shape
 from trapezia.models.config import ModelConfig
 from trapezia.models.costs import training_flops_per_token
 from trapezia.models.initialise import build_model
@@ -86,13 +86,13 @@ def step() -> None:
 def walks(*shape: str) -> None:
     """One pass of the layer's scan, for a profiler to watch. A `SHAPES` entry changes how it is compiled."""
     with _reshaped(*map(int, shape)) if shape else nullcontext(LAYER) as layer:
-        _timed(training_pass(scan_for(layer.config, "triton"), layer))
+        _timed(training_pass(make_scan(layer.config, "triton"), layer))
 
 
 def short_scans() -> None:
     """For a sanitizer to watch: a ragged length, in spans, with resets."""
     layer = replace(LAYER, batch=1, length=min(LAYER.length, LONG), resets=True)
-    _timed(training_pass(scan_for(MODEL, "triton"), layer))
+    _timed(training_pass(make_scan(MODEL, "triton"), layer))
 
 
 def compile_all() -> None:
@@ -109,7 +109,7 @@ def sweep() -> None:
         "rank rows warps stages spans: ms; difference from the default's results; ms of the longest kernels"
     )
     for rank, *shape in SHAPES:
-        scan = scan_for(MODEL, "triton")
+        scan = make_scan(MODEL, "triton")
         wanted = _results(replace(LAYER, config=replace(MODEL, mimo_rank=rank)))
         for spans in SPANS if shape == [64, 4, 1] else SPANS[:1]:
             print(f"{rank:4} {shape[0]:4} {shape[1]:5} {shape[2]:6} {spans:5}: ", end="")
@@ -136,13 +136,13 @@ def upstream_siso() -> None:
         sys.exit(1 if source else 0)
     print("Upstream's SISO kernels can be imported.")
     for backend in (BACKEND,) if REHEARSAL else ("triton", "mamba_ssm"):
-        print(f"{backend}: {1000 * time_scan(scan_for(layer.config, backend), layer):.2f} ms")
+        print(f"{backend}: {1000 * time_scan(make_scan(layer.config, backend), layer):.2f} ms")
 
 
 def compile_ahead() -> None:
     """The kernels of the 444M model's training and of inference, by way of their trials."""
     larger = MODEL if REHEARSAL else load_config("444m").model
-    choose = partial(backend_for, requested="auto", device=LAYER.device, dtype=LAYER.dtype)
+    choose = partial(choose_backend, requested="auto", device=LAYER.device, dtype=LAYER.dtype)
     with ThreadPoolExecutor(1 if REHEARSAL else 2) as pool:
         for job in pool.submit(choose, larger, training=True), pool.submit(choose, MODEL, training=False):
             job.result()
@@ -150,7 +150,7 @@ def compile_ahead() -> None:
 
 def long_scan() -> None:
     layer = replace(LAYER, batch=1, length=32 * LAYER.length)
-    seconds = time_scan(scan_for(MODEL, BACKEND), layer)
+    seconds = time_scan(make_scan(MODEL, BACKEND), layer)
     print(f"A layer's scan of one sequence of {layer.length:,} tokens: {1000 * seconds:.2f} ms")
 
 
@@ -199,7 +199,7 @@ def _reshaped(rank: int, rows: int, warps: int, stages: int, spans: int = 1) -> 
 
 def _results(layer: Workload) -> tuple[torch.Tensor, ...]:
     torch.manual_seed(0)
-    return training_pass(scan_for(layer.config, "triton"), layer)()
+    return training_pass(make_scan(layer.config, "triton"), layer)()
 
 
 def _timed(work: Callable[[], object], calls: int = 1) -> float:

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from trapezia.data.batch import Batch
 from trapezia.errors import UserError
-from trapezia.models.initialise import projections
+from trapezia.models.initialise import list_decayed_weights as projections
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.media import Media
 from trapezia.train.config import OptimizerConfig, TrainConfig

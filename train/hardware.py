@@ -13,9 +13,13 @@ import torch
 
 from trapezia.console import warn
 from trapezia.errors import MachineFault, UserError
-from trapezia.kernels.backends import FUSED, assembler_for
+from trapezia.kernels.backends import FUSED
+from trapezia.kernels.backends import find_device_assembler as assembler_for
 from trapezia.kernels.linear import matmul
-from trapezia.models.backend import DTYPES, check_named, fastest, fault_of_named, try_candidates
+from trapezia.models.backend import DTYPES, try_candidates
+from trapezia.models.backend import check_named_backend as check_named
+from trapezia.models.backend import pick_fastest as fastest
+from trapezia.models.backend import try_named_backend as fault_of_named
 from trapezia.models.loading import default_device
 from trapezia.models.trial import LONG, SHORT, Workload
 from trapezia.train.config import Backend, Precision, TrainConfig

@@ -10,7 +10,8 @@ import torch
 from trapezia.kernels.cross_entropy import CHUNK_ROWS
 from trapezia.models.attention import MASKED_QUERIES
 from trapezia.models.backend import scan_shape
-from trapezia.models.costs import parameter_count, projection_sizes
+from trapezia.models.costs import parameter_count
+from trapezia.models.mamba3 import projection_sizes
 from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import BUCKET_ELEMENTS, tunes_sharding
 from trapezia.train.schedule import split_batch

@@ -16,7 +16,8 @@ from typing import Any, cast
 from trapezia.console import log, warn
 from trapezia.errors import UserError
 from trapezia.files import Format, draft_path, publish
-from trapezia.models.backend import CANDIDATES, DTYPES, unfit
+from trapezia.models.backend import CANDIDATES, DTYPES
+from trapezia.models.backend import explain_unfit as unfit
 from trapezia.models.config import ModelConfig
 from trapezia.models.trial import Workload
 from trapezia.train import hardware

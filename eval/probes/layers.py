@@ -21,7 +21,7 @@ from trapezia.eval.statistics import Interval, mean_interval
 from trapezia.eval.subject import Subject
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
-from trapezia.models.layers import widened
+from trapezia.models.layers import upcast as widened
 from trapezia.tables import Table
 
 FIGURE = "windows.svg"

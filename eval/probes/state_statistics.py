@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trapezia.kernels import pieces
-from trapezia.kernels.contract import ScanInputs, ScanState, shape_of, zero_state
+from trapezia.kernels.contract import ScanInputs, ScanState, zero_state
+from trapezia.kernels.contract import get_shape as shape_of
 from trapezia.models.intervention import Scan
 
 COSINE_EPSILON = 1e-12

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, shape_of
+from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, get_shape
 from trapezia.kernels.cpu.library import call, unavailable
 from trapezia.kernels.cpu.padding import for_kernel, padded_shape, resized
 from trapezia.kernels.fused import Gradients
@@ -65,7 +65,7 @@ def step(inputs: ScanInputs, state: ScanState) -> tuple[Tensor, ScanState]:
 
 def _prepare(inputs: ScanInputs) -> tuple[ScanShape, ScanShape, ScanInputs]:
     """The shape, the padded shape, and the inputs as the kernels take them."""
-    shape = shape_of(inputs)
+    shape = get_shape(inputs)
     padded = padded_shape(shape)
     named = inputs._asdict().items()
     return shape, padded, ScanInputs._make(t if t is None else for_kernel(n, t, padded) for n, t in named)
@@ -82,7 +82,7 @@ def _copy(name: str, tensor: Tensor, padded: ScanShape) -> Tensor:
 
 
 def _new_output(given: ScanInputs) -> Tensor:
-    b, length, H, P, _, _, R, _ = shape_of(given)
+    b, length, H, P, _, _, R, _ = get_shape(given)
     return given.x.new_empty((b, length, R, H, P) if given.z is None else (b, length, H, P))
 
 

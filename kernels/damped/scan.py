@@ -17,7 +17,7 @@ from trapezia.kernels.contract import (
     ScanInputs,
     ScanState,
     check_shapes,
-    shape_of,
+    get_shape,
     with_uniform_dtypes,
     zero_state,
 )
@@ -33,7 +33,7 @@ def scan(
     inputs = with_uniform_dtypes(inputs)
     if state is not None:
         state = ScanState(*(tensor.to(inputs.dt.dtype) for tensor in state))
-    shape, before = shape_of(inputs), state or zero_state(inputs)
+    shape, before = get_shape(inputs), state or zero_state(inputs)
     M = shape.pairs
     with torch.autocast("cuda" if inputs.x.is_cuda else "cpu", enabled=False):
         transition = _transition(inputs, regime, overdamping)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trapezia.kernels.contract import ScanInputs, shape_of
+from trapezia.kernels.contract import ScanInputs, get_shape
 from trapezia.kernels.triton import tiling
 from trapezia.kernels.triton.views import viewed
 
 
 class Call:
     def __init__(self, inputs: ScanInputs) -> None:
-        self.inputs, self.views, self.shape = inputs, viewed(inputs), shape_of(inputs)
+        self.inputs, self.views, self.shape = inputs, viewed(inputs), get_shape(inputs)
         device = tiling.describe(inputs.x.device)
         self.T = tiling.choose_tiling(self.shape, inputs.x.dtype, device)
         self.length, self.all_heads = self.shape.length, self.shape.batch * self.shape.heads

@@ -21,7 +21,7 @@ from trapezia.kernels.conformance import (
 )
 from trapezia.kernels.contract import ScanShape
 from trapezia.kernels.scan import scan
-from trapezia.models.backend import scan_for
+from trapezia.models.backend import make_scan
 from trapezia.models.diagnosis import PAPER_MODELS
 from trapezia.models.initialise import build_model
 from trapezia.models.trial import Workload, judge, mixer_inputs, scan_errors, training_pass, with_few_heads
@@ -45,7 +45,7 @@ def paper_layer(batch, length, rank, pairs=32, heads=24, **options):
 @pytest.mark.parametrize("model", PAPER_MODELS)
 def test_the_real_layer_matches_chunked_by_head_and_gives_the_same_bits(model, resets):
     work = micro_batch(model, resets)
-    tried, exact = (scan_for(work.config, backend) for backend in (BACKEND, "chunked"))
+    tried, exact = (make_scan(work.config, backend) for backend in (BACKEND, "chunked"))
     for rows in {work.batch, 1}:  # a single row is cut into spans
         inputs = mixer_inputs(work, rows, work.length, resets=resets)
         verdict = judge(errors_by_head(tried, exact, inputs, None, apart=rows == 1), work.dtype)
@@ -60,7 +60,7 @@ def test_the_real_layer_matches_chunked_by_head_and_gives_the_same_bits(model, r
 @pytest.mark.parametrize("model", PAPER_MODELS)
 def test_the_mixer_matches_the_reference_from_a_state(model):
     work = replace(micro_batch(model), batch=2, carried_state=True)
-    scans = (scan_for(work.config, backend) for backend in (BACKEND, "reference"))
+    scans = (make_scan(work.config, backend) for backend in (BACKEND, "reference"))
     assert judge(scan_errors(*scans, work), work.dtype).fault is None
 
 

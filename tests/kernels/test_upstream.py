@@ -17,7 +17,7 @@ from support.upstream import fetched, upstream_kernels
 from trapezia.errors import UserError
 from trapezia.kernels import reference, upstream
 from trapezia.kernels.conformance import random_scan
-from trapezia.kernels.contract import ScanInputs, shape_of
+from trapezia.kernels.contract import ScanInputs, get_shape
 from trapezia.kernels.scan import scan
 
 pytestmark = pytest.mark.slow
@@ -61,8 +61,8 @@ def test_groups_that_mimos_backward_pass_lacks_are_refused(siso_kernels):
 def test_the_noisy_frequency_gradient_rules_out_only_rotary_models(siso_kernels):
     inputs, _ = mixer_inputs(1)
     assert errors_by_head(scan, "mamba_ssm", inputs, None)["frequency"].max() > 2 * BOUND
-    assert "frequencies" in upstream.inaccuracy(shape_of(inputs))
-    assert upstream.inaccuracy(shape_of(inputs._replace(frequency=None))) is None
+    assert "frequencies" in upstream.inaccuracy(get_shape(inputs))
+    assert upstream.inaccuracy(get_shape(inputs._replace(frequency=None))) is None
 
 
 @pytest.mark.parametrize(("major", "stages"), [(9, {1, 2, 3}), (10, {1}), (12, {1})])

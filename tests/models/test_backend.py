@@ -21,7 +21,7 @@ from trapezia.kernels.conformance import random_scan
 from trapezia.kernels.isolation import run_isolated
 from trapezia.kernels.scan import scan
 from trapezia.models import backend, diagnosis
-from trapezia.models.backend import backend_for, fastest, obstacle, scan_for, try_backend
+from trapezia.models.backend import choose_backend, explain_unusable, make_scan, pick_fastest, try_backend
 from trapezia.models.config import ModelConfig
 from trapezia.models.trial import SHORT, Verdict, Workload, try_scan
 from trapezia.ranks import Ranks
@@ -36,9 +36,9 @@ WORKLOAD = Workload(TINY.model, CPU, torch.float32, batch=2, checked_length=SHOR
 
 @pytest.fixture(autouse=True)
 def nothing_remembered():
-    try_backend.cache_clear(), backend_for.cache_clear()
+    try_backend.cache_clear(), choose_backend.cache_clear()
     yield
-    try_backend.cache_clear(), backend_for.cache_clear()
+    try_backend.cache_clear(), choose_backend.cache_clear()
 
 
 @pytest.fixture
@@ -55,35 +55,35 @@ def among(monkeypatch):
 
     def choose(*names):
         def stand_in(config, name):
-            return getattr(stand_in_scans, name) if name in names else scan_for(config, name)
+            return getattr(stand_in_scans, name) if name in names else make_scan(config, name)
 
         monkeypatch.setitem(backend.CANDIDATES, "cpu", names)
-        monkeypatch.setattr(backend, "scan_for", stand_in)
+        monkeypatch.setattr(backend, "make_scan", stand_in)
         return agree_on_backend(TINY, Team(Ranks(), CPU))
 
     return choose
 
 
 def fault_of(tried, workload=WORKLOAD):
-    return try_scan(tried, scan_for(workload.config, "reference"), workload, loss=False, timed=False).fault
+    return try_scan(tried, make_scan(workload.config, "reference"), workload, loss=False, timed=False).fault
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_a_cpu_takes_the_fused_back_end_without_a_child_process(capsys, monkeypatch, training):
     monkeypatch.setattr(backend, "run_isolated", None)
-    assert backend_for(TINY.model, "auto", CPU, torch.float32, training=training) == "cpu"
+    assert choose_backend(TINY.model, "auto", CPU, torch.float32, training=training) == "cpu"
     assert capsys.readouterr().err.endswith(": cpu\n")
 
 
 def test_a_trial_leaves_the_random_numbers_alone():
     before = torch.get_rng_state()
     with torch.inference_mode():
-        assert backend_for(TINY.model, "auto", CPU, torch.float32, training=False) == "cpu"
+        assert choose_backend(TINY.model, "auto", CPU, torch.float32, training=False) == "cpu"
     assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_auto_passes_over_a_back_end_that_disagrees(capsys, faulty_cpu_kernels):
-    assert backend_for(TINY.model, "auto", CPU, torch.float32, training=True) == "chunked"
+    assert choose_backend(TINY.model, "auto", CPU, torch.float32, training=True) == "chunked"
     assert "differs from the reference" in capsys.readouterr().err
     with pytest.raises(MachineFault, match="The cpu back end is unsound"):
         agree_on_backend(replace(TINY, backend="cpu"), Team(Ranks(), CPU))
@@ -124,10 +124,12 @@ def test_all_ranks_take_what_is_sound_on_each_and_quickest_on_the_slowest(capsys
     def rank(triton, mamba_ssm):
         return {"triton": Verdict(seconds=triton), "mamba_ssm": Verdict(seconds=mamba_ssm)}
 
-    assert fastest([rank(3, 1), rank(3, 2)], "training") == "mamba_ssm"
-    assert fastest([rank(3, 1), rank(3, 4)], "training") == "triton"
-    assert fastest([rank(math.inf, math.inf)], "training") == "triton"
-    assert fastest([rank(3, 1), rank(3, 1) | {"mamba_ssm": Verdict("it crashed")}], "training") == "triton"
+    assert pick_fastest([rank(3, 1), rank(3, 2)], "training") == "mamba_ssm"
+    assert pick_fastest([rank(3, 1), rank(3, 4)], "training") == "triton"
+    assert pick_fastest([rank(math.inf, math.inf)], "training") == "triton"
+    assert (
+        pick_fastest([rank(3, 1), rank(3, 1) | {"mamba_ssm": Verdict("it crashed")}], "training") == "triton"
+    )
     assert "Not using the mamba_ssm back end: on rank 1, it crashed." in capsys.readouterr().err
 
 
@@ -173,13 +175,15 @@ def test_the_trial_finds_a_scan_that_misreads_its_inputs(misread):
     ],
 )
 def test_other_mixers_pass_their_trial(settings):
-    assert backend_for(replace(TINY.model, **settings), "auto", CPU, torch.float32, training=False) == "cpu"
+    assert (
+        choose_backend(replace(TINY.model, **settings), "auto", CPU, torch.float32, training=False) == "cpu"
+    )
 
 
 @pytest.mark.parametrize("name", ["triton", "mamba_ssm"])
 def test_a_named_back_end_never_falls_back(name):
     with pytest.raises(UserError, match=f"The {name} back end cannot run: .*CUDA"):
-        backend_for(TINY.model, name, CPU, torch.float32, training=True)
+        choose_backend(TINY.model, name, CPU, torch.float32, training=True)
     with pytest.raises(UserError, match=f"The {name} back end cannot run"):
         scan(*random_scan(problem()), backend=name)
 
@@ -192,9 +196,11 @@ def test_upstreams_limits_are_known_before_training():
         ("a carried state", {}, {"training": False}),
     ]:
         with pytest.raises(UserError, match=f"does not work with .*{need}"):
-            backend_for(ModelConfig(**settings), "mamba_ssm", CUDA, torch.bfloat16, **uses)
-    assert "bf16" in obstacle("mamba_ssm", Workload(ModelConfig(), CUDA, torch.float32))
-    assert "head_dim" in obstacle("mamba_ssm", Workload(ModelConfig(head_dim=16), CUDA, torch.bfloat16))
+            choose_backend(ModelConfig(**settings), "mamba_ssm", CUDA, torch.bfloat16, **uses)
+    assert "bf16" in explain_unusable("mamba_ssm", Workload(ModelConfig(), CUDA, torch.float32))
+    assert "head_dim" in explain_unusable(
+        "mamba_ssm", Workload(ModelConfig(head_dim=16), CUDA, torch.bfloat16)
+    )
 
 
 def test_upstream_trains_a_rotary_model_only_by_name(capsys, monkeypatch):
@@ -215,7 +221,7 @@ def test_upstream_trains_a_rotary_model_only_by_name(capsys, monkeypatch):
 
 def test_an_unknown_name_lists_the_back_ends():
     with pytest.raises(UserError, match="Choose from: reference, chunked, cpu, triton, mamba_ssm"):
-        backend_for(TINY.model, "cuda", CPU, torch.float32, training=True)
+        choose_backend(TINY.model, "cuda", CPU, torch.float32, training=True)
 
 
 @pytest.mark.parametrize("name", ["dt", "C", "D", "mimo_o", "frequency", "resets"])

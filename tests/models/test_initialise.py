@@ -6,9 +6,10 @@ from torch.nn.functional import softplus
 
 from support.tiny_models import random_tokens, tiny_config
 from trapezia.errors import UserError
-from trapezia.models.costs import parameter_count, scan_flops_per_token
-from trapezia.models.initialise import build_model, is_decayed
+from trapezia.models.costs import parameter_count
+from trapezia.models.initialise import build_model, list_decayed_weights
 from trapezia.models.language_model import LanguageModel
+from trapezia.models.mixer_base import scan_flops_per_token
 from trapezia.train.config import load_config
 
 
@@ -97,8 +98,8 @@ def test_initial_scales_follow_the_recipe():
 
 
 def test_decay_is_on_projections_and_mimo_weights_only():
-    names = [name for name, _ in build_model(tiny_config(n_layers=1), 0).named_parameters()]
-    decayed = {name.removesuffix(".weight").rpartition(".")[2] for name in names if is_decayed(name)}
+    names = list_decayed_weights(build_model(tiny_config(n_layers=1), 0))
+    decayed = {name.removesuffix(".weight").rpartition(".")[2] for name in names}
     assert decayed == {"in_proj", "out_proj", "fc1", "fc2", "mimo_x", "mimo_z", "mimo_o"}
 
 

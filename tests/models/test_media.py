@@ -14,7 +14,7 @@ from trapezia.data.aperture.support import intervals, points, total, translate
 from trapezia.errors import UserError
 from trapezia.kernels.conformance import relative_error
 from trapezia.models import attention, streaming
-from trapezia.models.backend import scan_for
+from trapezia.models.backend import make_scan
 from trapezia.models.generation import generate
 from trapezia.models.initialise import build_model
 from trapezia.models.language_model import LanguageModel
@@ -80,7 +80,7 @@ def first_mixer(**settings):
 
 
 def scan_inputs(mixer, hidden, placed):
-    seen, scan = [], scan_for(mixer.config, "reference")
+    seen, scan = [], make_scan(mixer.config, "reference")
     mixer(hidden, None, None, lambda inputs, state: seen.append(inputs) or scan(inputs, state), placed)
     return seen[0]
 
@@ -88,7 +88,7 @@ def scan_inputs(mixer, hidden, placed):
 def interaction(config, inputs):
     """What the second token reads of the first. With no x of its own, it reads nothing of itself."""
     x = torch.cat([inputs.x[:, :1], 0 * inputs.x[:, 1:]], 1)
-    return scan_for(config, "reference")(inputs._replace(x=x), None)[0][0, 1]
+    return make_scan(config, "reference")(inputs._replace(x=x), None)[0][0, 1]
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_a_mambas_interaction_is_its_expectation_over_the_supports(settings):
 @pytest.mark.parametrize("media_bias", [False, True])
 def test_only_the_biases_tell_absolute_position(media_bias):
     mixer, hidden = first_mixer(media_bias=media_bias)
-    scan = scan_for(mixer.config, "reference")
+    scan = make_scan(mixer.config, "reference")
     here, there = (mixer(hidden, None, None, scan, two_supports(shift))[0] for shift in (0.0, 7.3))
     assert relative_error(there, here) > 1e-2 if media_bias else relative_error(there, here) < 1e-12
 
@@ -140,7 +140,7 @@ def test_only_the_biases_tell_absolute_position(media_bias):
 @pytest.mark.parametrize("dynamics", ["rotary", "static"])
 def test_a_token_of_mass_three_ages_the_state_as_its_three_members_would(dynamics):
     mixer, hidden = first_mixer(mass_scales_step=True, dynamics=dynamics)
-    scan, ones = scan_for(mixer.config, "reference"), torch.ones(3, 3, dtype=torch.complex128)
+    scan, ones = make_scan(mixer.config, "reference"), torch.ones(3, 3, dtype=torch.complex128)
     _, state = mixer(hidden[:, :1], None, None, scan)
     state = state._replace(value=0 * state.value)
 

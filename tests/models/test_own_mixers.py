@@ -12,7 +12,7 @@ from trapezia.kernels.conformance import relative_error
 from trapezia.models.checkpoint import save_model
 from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.models.generation import generate
-from trapezia.models.initialise import build_model, projections
+from trapezia.models.initialise import build_model, list_decayed_weights
 from trapezia.models.state import select_rows, stack_states
 
 GATED = {"mixer": "my_mixers:Gated", "mixer_options": {"expand": 3}}
@@ -79,7 +79,11 @@ def test_a_subclass_is_paired_with_its_parent_in_what_it_leaves_alone(name, pare
 
 
 def test_weight_decay_acts_on_its_linear_layers():
-    names = {name.partition(".mixer.")[2] for name in projections(tiny_model(**SUMMING)) if ".mixer." in name}
+    names = {
+        name.partition(".mixer.")[2]
+        for name in list_decayed_weights(tiny_model(**SUMMING))
+        if ".mixer." in name
+    }
     assert names == {"first.weight", "last.weight"}
 
 

@@ -19,9 +19,10 @@ from trapezia.errors import UserError
 from trapezia.kernels.backends import FUSED
 from trapezia.kernels.conformance import Problem, random_scan
 from trapezia.kernels.contract import ScanInputs, ScanShape
-from trapezia.models.backend import DTYPES, scan_for, scan_shape
+from trapezia.models.backend import DTYPES, scan_shape
+from trapezia.models.backend import make_scan as scan_for
 from trapezia.models.config import ModelConfig
-from trapezia.models.costs import scan_flops_per_token
+from trapezia.models.mixer_base import scan_flops_per_token
 from trapezia.train.bench.machine import Machine, measure_machine
 from trapezia.train.bench.options import Options
 from trapezia.train.bench.report import FORMAT, Report

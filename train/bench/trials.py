@@ -8,7 +8,7 @@ import torch
 from trapezia.console import progress, warn
 from trapezia.errors import UserError
 from trapezia.kernels.backends import FUSED, check_name
-from trapezia.models.backend import backend_for
+from trapezia.models.backend import choose_backend as backend_for
 from trapezia.models.config import ModelConfig
 from trapezia.train.bench.machine import Machine
 from trapezia.train.bench.memory import Work, peak_bytes, saved_bytes

@@ -38,7 +38,8 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     import torch
 
-    from trapezia.kernels.backends import FUSED, assembler_for
+    from trapezia.kernels.backends import FUSED
+    from trapezia.kernels.backends import find_device_assembler as assembler_for
     from trapezia.models.diagnosis import diagnose
     from trapezia.models.loading import resolve_device
 

@@ -12,7 +12,7 @@ from trapezia.eval.results import fingerprint
 from trapezia.files import Format, write_text
 from trapezia.models.backend import CANDIDATES
 from trapezia.models.loading import locate
-from trapezia.models.own_mixers import own_mixer
+from trapezia.models.mixer_base import build_mixer as own_mixer
 from trapezia.runs import RunFolder
 from trapezia.study import held_out
 from trapezia.study.changes import check_inputs, mark_edited_evaluations

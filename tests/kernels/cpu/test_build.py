@@ -88,7 +88,7 @@ def test_without_a_compiler_auto_says_so_and_uses_chunked(monkeypatch, capfd, va
     monkeypatch.setenv(variable, value)
     monkeypatch.setattr(library, "_load", library._load.__wrapped__)
     monkeypatch.setattr(backend, "try_backend", backend.try_backend.__wrapped__)
-    choose = backend.backend_for.__wrapped__
+    choose = backend.choose_backend.__wrapped__
     assert choose(ModelConfig(), "auto", "cpu", torch.float32, training=True) == "chunked"
     assert reason in capfd.readouterr().err
     with pytest.raises(UserError, match="cpu back end cannot run"):
