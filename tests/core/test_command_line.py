@@ -24,7 +24,7 @@ for name in "yaml rich jsonargparse deepspeed datasets scipy tokenizers huggingf
 import trapezia.kernels, trapezia.models
 for package in (trapezia.kernels, trapezia.models):
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if module.name != "trapezia.models.huggingface":
+        if not module.name.startswith("trapezia.models.huggingface"):
             importlib.import_module(module.name)
 """
 

@@ -54,12 +54,14 @@ def test_it_trains_is_probed_and_reloads_whole(trained):
     assert not torch.equal(mixer.gain, initial.gain)
 
 
-@pytest.mark.parametrize("stage", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stage", [0, 1, pytest.param(3, marks=pytest.mark.slow)])
 def test_it_resumes(cli, data, trained, stage):
     assert cli(*train_words(data, "run", HYBRID | {"stop_at": 2, "deepspeed.zero_stage": stage})).status == 75
     assert cli("train", "--run_dir", "run", "--trust_code").status == 0
     assert column(Path("run"), "loss") == pytest.approx(column(trained, "loss"), abs=1e-5)
-    assert stage == 3 or final_weights(Path("run")) == final_weights(trained)
+    if stage < 3:  # Stages differ in their rounding, so each is held to a whole run of its own.
+        assert cli(*train_words(data, "whole", HYBRID | {"deepspeed.zero_stage": stage})).status == 0
+        assert final_weights(Path("run")) == final_weights(Path("whole"))
     trapezia.load("run", device="cpu", trust_code=True)
 
 
