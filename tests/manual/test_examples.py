@@ -1,4 +1,4 @@
-"""The examples of docs/architecture.md. Its mixer is tested with the models and with training."""
+"""The examples of the manual. Its mixer and its fine-tuning are tested with the models."""
 
 import runpy
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.own_mixers import example
+from support.manual import example
 from support.scan_cases import problem
 from support.tiny_checkpoints import tiny_checkpoint, write_books
 from trapezia.eval.results import read_result
@@ -53,3 +53,22 @@ def test_the_back_end(saved):
         expected = scan(inputs, state, backend="reference")
         found, state = wide(inputs, state), expected[1]
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_support_library(saved):
+    assert runpy.run_path(saved("supports.py"))["multipliers"].shape == (3,)
+
+
+def test_calling_a_model_and_its_export(cli, saved):
+    tiny_checkpoint(Path("runs/rotary"))
+    assert runpy.run_path(saved("call_model.py"))["out"].logits.shape[:2] == (1, 1)
+    assert cli("export", "runs/rotary", "--out", "exported/hf", "--format", "transformers").status == 0
+    runpy.run_path(saved("load_export.py"))
+
+
+def test_the_training_config(cli, saved):
+    assert cli("plan", "--config", saved("mine.yaml"), "--gpus", 8).status == 0
+
+
+def test_the_study(cli, saved):
+    assert cli("study", "--config", saved("sweep.yaml"), "--dry_run").status == 0
