@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trapezia.errors import UserError
 from trapezia.eval.intervention_limits import Limited
-from trapezia.eval.own_interventions import is_own, load_own
+from trapezia.eval.user_code import is_user_code, load_attribute
 from trapezia.kernels import pieces
 from trapezia.kernels.contract import ScanInputs, ScanState, zero_state
 from trapezia.kernels.contract import get_shape as shape_of
@@ -155,9 +155,11 @@ def _named(name: str, seed: int) -> Intervention:
     }
     if name in known:
         return known[name]
-    if not is_own(name):
+    if not is_user_code(name):
         raise UserError(f"choose from {', '.join(NAMES)} or FILE.py:function, with options after commas")
-    return load_own(name)
+    if not callable(function := load_attribute(name)):
+        raise UserError(f"{name} is not a function")
+    return function
 
 
 def _seed(text: str) -> int:

@@ -1,7 +1,8 @@
-"""The evaluators' settings and default data. Imports no torch, so help and staging are quick."""
+"""The options that evaluators share: how to run the model, where text comes from, where the result goes.
 
-import re
-from collections.abc import Mapping, Sequence
+Each field is a flag of the same name. This module imports no torch, so that `--help` stays quick.
+"""
+
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,115 +10,102 @@ from typing import Any, Literal
 from trapezia.data.hub_datasets import HELD_OUT
 from trapezia.data.sources import Source, is_local, parse_hub_split
 from trapezia.errors import UserError
+from trapezia.settings import setting
 
-# The official checkpoints hold no tokenizer.
-OFFICIAL_TOKENIZER = "meta-llama/Llama-3.1-8B"
-OFFICIAL_VOCAB_SIZE = 128_256
+Precision = Literal["auto", "fp32", "bf16"]
 
 DEFAULT_BATCH_SIZE = 8
 TRACKING_TEST_SAMPLES = 8192
-TRACKING_PRECISION = "fp32"  # a symbol's angle is rounded alike every time, so in bf16 the errors add up
-SOURCE_FLAGS = ("text_field", "subset", "split", "revision", "encoding")
-
-PG19 = "fla-hub/pg19"
-PG19_NAME = re.compile(r"(?<![a-z])pg[-_]?19", re.IGNORECASE)  # tells its copies from other books
-PG19_LENGTHS = (2_000, 8_000, 16_000, 32_000, 64_000)
-
-# Each of lm-eval's tasks in the study, with the metric that enters their mean.
-SEVEN_TASKS = {
-    "lambada_openai": "acc",
-    "hellaswag": "acc_norm",
-    "piqa": "acc",
-    "arc_easy": "acc",
-    "arc_challenge": "acc_norm",
-    "winogrande": "acc",
-    "openbookqa": "acc",
-}
-CHOICE_TEMPLATE = "Question: {question}\nAnswer:"
-TASK_CONTEXT = 2_048
-TASK_BATCH_SIZE = 32
+TRACKING_PRECISION: Precision = "fp32"  # a symbol's angle is rounded alike every time, so bf16 errors add up
 
 
 @dataclass(frozen=True)
 class SubjectOptions:
-    tokenizer: str | None = None
-    backend: str = "auto"
-    device: str | None = None
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    intervention: str | None = None
-    trust_code: bool = False
-    allow_edited_mixer: bool = False
+    """How to load and run a checkpoint."""
+
+    tokenizer: str | None = setting(
+        None, "For a checkpoint that holds none. By default Llama-3.1's, if the vocabulary is its size."
+    )
+    backend: str = setting("auto", "The backend of the scan.")
+    device: str | None = setting(None, "cpu, cuda or cuda:N. By default this rank's GPU, if there is one.")
+    precision: Precision = setting("auto", "auto is bf16 on CUDA, and fp32 elsewhere.")
+    intervention: str | None = setting(None, "Perturb the model, as in removal or reversal,layers=0:4.")
+    trust_code: bool = setting(False, "Import the mixer that a checkpoint names as module:Class.")
+    allow_edited_mixer: bool = setting(
+        False, "Accept that mixer although its code was edited since training, because it computes the same."
+    )
 
 
 @dataclass(frozen=True)
-class WindowProtocol:
-    """Which windows of a set of books are scored.
+class ResultOptions:
+    """Which checkpoints to evaluate, and where to put each result."""
 
-    Args:
-        name: `strided` spreads about ten windows of each length over every book that is long enough.
-            `probe` draws one span from each of `books` books, and every length is a suffix of it.
-        lengths: Tokens in a window.
-        scored: Tokens at the end of a window that are scored.
-        books: Books that the probe draws.
-        seed: Seed of the probe's draw.
-    """
-
-    name: Literal["strided", "probe"] = "strided"
-    lengths: tuple[int, ...] = PG19_LENGTHS
-    scored: int = 100
-    books: int = 32
-    seed: int = 42
+    all_checkpoints: bool = setting(False, "Evaluate every checkpoint of the run.")
+    name: str | None = setting(
+        None, "The name of the result's folder, in RUN/eval/step-N or else in evaluations/MODEL."
+    )
+    out: str | None = setting(None, "The result's folder, in place of the default one.")
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "lengths", tuple(sorted(set(self.lengths))))
-        if self.scored < 1 or self.books < 1 or self.seed < 0:
-            raise UserError("scored and books must be at least 1, and seed must not be negative.")
-        if not self.lengths or self.lengths[0] <= self.scored:
-            raise UserError(
-                f"lengths is {list(self.lengths)}, and each must exceed the {self.scored} scored tokens."
-            )
+        if self.name and self.out:
+            raise UserError("--name and --out both name the result's folder. Give one of them.")
+        if self.name and (Path(self.name).name != self.name or self.name.startswith(".")):
+            raise UserError(f"--name {self.name} is not a plain folder name. For a path, use --out.")
 
 
-def book_source(data: Sequence[str] | None) -> Source:
-    """The user's books, or else the test split of PG-19."""
-    return books_of({"data": data})
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """The base of the options of an evaluator that reads text."""
+
+    data: tuple[str, ...] = setting((), "Files, folders, globs or a hub data set.")
+    text_field: str | None = setting(None, "The field that holds a record's text.")
+    subset: str | None = setting(None, "The subset of a hub data set.")
+    split: str | None = setting(None, "The split of a hub data set. By default a held-out one.")
+    revision: str | None = setting(None, "The revision of a hub data set.")
+    encoding: str | None = setting(None, "The encoding of the files, if not UTF-8.")
+
+    def resolve_source(self, default: Source) -> Source:
+        """Return `default`, or the copy of it that `data` names, with the other options applied."""
+        if self.data:
+            # A copy on the hub keeps the split, or its training text would be scored.
+            copy = replace(default, locations=self.data)
+            default = Source(copy.locations, default.text_field) if is_local(copy) else copy
+        names = "text_field", "subset", "split", "revision", "encoding"
+        return replace(default, **{name: value for name in names if (value := getattr(self, name))})
 
 
-def books_of(flags: Mapping[str, Any], default_split: str = "test") -> Source:
-    """The books that the flags name, or else a split of PG-19."""
-    is_pg19 = all(map(PG19_NAME.search, flags.get("data") or ()))
-    return held_out(source_of(flags, Source((PG19,), split=default_split if is_pg19 else None)))
+def data_setting(default_data: str) -> Any:
+    """Declare the `data` of a `SourceOptions` again, to say what is read without it."""
+    return setting((), f"Files, folders, globs or a hub data set. By default {default_data}.")
 
 
-def held_out(source: Source) -> Source:
-    """A hub data set at its held-out split, unless one is named: a model may have trained on the others."""
+def limit_setting(items: str) -> Any:
+    """Declare `limit: int | None`. `items` says what it counts, such as "windows of each length"."""
+    return setting(
+        None, f"At most this many {items}, spread over the data. The result is marked as cut short.", ge=1
+    )
+
+
+def batch_size_setting(default: int = DEFAULT_BATCH_SIZE) -> Any:
+    """Declare `batch_size: int`."""
+    return setting(default, "Items that a rank runs together.", ge=1)
+
+
+def shuffle_media_setting() -> Any:
+    """Declare `shuffle_media: bool`."""
+    return setting(
+        False, "As a control, also score each item with another's media, and give the paired difference."
+    )
+
+
+def default_to_held_out(source: Source) -> Source:
+    """Read a hub data set's held-out split unless one is named: a model may have trained on the others."""
     splits = filter(None, (parse_hub_split(source, location) for location in source.locations))
     return replace(source, split=HELD_OUT) if any(each.split is None for each in splits) else source
 
 
-def source_of(flags: Mapping[str, Any], default: Source) -> Source:
-    """`default` or the copy of it that --data names, under the flags that pick text out of it."""
-    if flags.get("data"):
-        # A copy on the hub keeps the split, or its training text would be scored.
-        copy = replace(default, locations=tuple(flags["data"]))
-        default = Source(copy.locations, default.text_field) if is_local(copy) else copy
-    return replace(default, **{key: flags[key] for key in SOURCE_FLAGS if flags.get(key)})
-
-
-def given_path(text: str | None) -> Path | None:
+def expand_path(text: str | None) -> Path | None:
     return Path(text).expanduser() if text else None
-
-
-def intervention_file(text: str) -> str | None:
-    """The FILE.py of `FILE.py:function,option=value`."""
-    place = text.split(",")[0].strip().rpartition(":")[0]
-    return place if place.endswith(".py") else None
-
-
-def task_names(given: Sequence[str] | None) -> list[str]:
-    """The named tasks, or else the seven, in an order that does not depend on how they were typed."""
-    names = {name for text in given or () for name in text.split(",") if name} or set(SEVEN_TASKS)
-    return [name for name in SEVEN_TASKS if name in names] + sorted(names - SEVEN_TASKS.keys())
 
 
 def tracking_samples(test_length: int, samples: int) -> dict[int, int]:

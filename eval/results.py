@@ -1,7 +1,12 @@
-"""A finished evaluation on disk: one record an item, and what they were measured with."""
+"""A finished evaluation on disk.
+
+Its folder holds records.jsonl, with one record for each item, and result.json, with the settings that they
+were measured with and their summary. result.json is written last, and marks the result as finished.
+"""
 
 import hashlib
 import json
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +22,9 @@ from trapezia.tables import Table
 FORMAT = Format("trapezia.evaluation", 1)
 RESULT_FILE = "result.json"
 RECORDS_FILE = "records.jsonl"
-EARLIER_FOLDER = "earlier"
+EARLIER_FOLDER = "earlier"  # holds the results that this folder held before, each under its key
+OUTSIDE_RUNS = Path("evaluations")  # holds the results of models that are in no run
+MAX_SLUG_LENGTH = 60
 
 Record = dict[str, Any]
 
@@ -39,7 +46,7 @@ class Settings:
 
     @property
     def key(self) -> str:
-        """Equal for settings whose records may be pooled. Where the files lie does not count."""
+        """A digest that is equal for settings whose records may be pooled, wherever the files lie."""
         identity = {field.name: getattr(self, field.name) for field in fields(Settings)}
         identity |= {"data": self.data.get("fingerprint"), "model": self.model.get("fingerprint")}
         if "lm_eval" in self.data:  # its version, since it does the scoring
@@ -48,24 +55,29 @@ class Settings:
 
     @property
     def variant(self) -> str:
-        """What was asked of the model. It tells apart the results of one evaluator on one checkpoint."""
+        """A digest of what was asked of the model, which tells apart the results on one checkpoint."""
         asked = [self.evaluator, self.protocol, self.data.get("fingerprint"), self.precision, self.limit]
-        return fingerprint([json.dumps([*asked, self.intervention, self.intervention_code], sort_keys=True)])[
-            :8
-        ]
+        asked += [self.intervention, self.intervention_code]
+        return fingerprint([json.dumps(asked, sort_keys=True)])[:8]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation(Settings):
+    """A finished evaluation: its settings, its records and their summary."""
+
     summary: Mapping[str, Any]  # what --json prints
     records: Sequence[Record]
     folder: Path
     tables: Sequence[Table] = ()
     figures: Sequence[str] = ()  # images in the folder, for the report
     files: Sequence[str] = ()  # whatever else the evaluator wrote there
+    # Only a user's evaluator stores these two, since a report must not import its code.
+    title: str | None = None
+    measures: Sequence[Mapping[str, Any]] | None = None
 
 
 def fingerprint(contents: Iterable[str | bytes | memoryview]) -> str:
+    """Digest a sequence of texts or bytes into 16 hex digits."""
     digest = hashlib.sha256()
     for content in contents:
         raw = content.encode(errors="surrogatepass") if isinstance(content, str) else content
@@ -73,12 +85,20 @@ def fingerprint(contents: Iterable[str | bytes | memoryview]) -> str:
     return digest.hexdigest()[:16]
 
 
+def slug(text: str) -> str:
+    """Make a folder name of any text. If the name cannot spell the text out, it ends in a digest of it."""
+    plain = re.sub(r"[^\w.=+-]+", "-", text).strip("-.")
+    if plain == text.replace("/", "-").replace(":", "-") and 0 < len(plain) <= MAX_SLUG_LENGTH:
+        return plain
+    return f"{plain[:MAX_SLUG_LENGTH]}-{fingerprint([text])[:6]}".lstrip("-")
+
+
 def is_finished(folder: Path) -> bool:
     return (folder / RESULT_FILE).is_file()
 
 
 def read_settings(folder: Path) -> Settings | None:
-    """Those of the finished result in a folder, without reading its records. None if there is none."""
+    """Read the settings of the finished result in a folder, if there is one, without its records."""
     path = folder / RESULT_FILE
     if not is_finished(folder):
         return None
@@ -91,7 +111,7 @@ def read_settings(folder: Path) -> Settings | None:
         raise UserError(f"{path} is damaged ({error}). Delete the folder and evaluate again.") from error
 
 
-def holds(folder: Path, settings: Settings) -> bool:
+def has_result(folder: Path, settings: Settings) -> bool:
     """Whether a result with these settings is finished: in the folder, set aside in it, or beside it."""
     places = folder, folder / EARLIER_FOLDER / settings.key, variant_folder(folder, settings)
     for place in places:
@@ -102,12 +122,12 @@ def holds(folder: Path, settings: Settings) -> bool:
 
 
 def variant_folder(folder: Path, settings: Settings) -> Path:
-    """Where a result goes whose usual folder belongs to one on other data or settings."""
+    """Return where a result goes when its usual folder belongs to one on other data or settings."""
     return folder.parent / f"{folder.name}-{settings.variant}"
 
 
 def matched_names(folders: Sequence[Path]) -> dict[Path, str]:
-    """A name for each result, under which it is compared with those of other runs and steps.
+    """Give each result the name under which it is compared with those of other runs and steps.
 
     It is the folder's, unless the same variant has a longer one elsewhere: the plain name goes to whichever
     variant a checkpoint met first.
@@ -122,6 +142,7 @@ def matched_names(folders: Sequence[Path]) -> dict[Path, str]:
 
 
 def read_result(folder: Path) -> Evaluation:
+    """Read the finished result in a folder, with its records."""
     path = folder / RESULT_FILE
     if not is_finished(folder):
         raise UserError(f"{folder} holds no finished evaluation. Run the evaluator to its end.")
@@ -146,6 +167,8 @@ def write_result(evaluation: Evaluation) -> None:
     write_text(evaluation.folder / RECORDS_FILE, lines)
     stored = {field.name: getattr(evaluation, field.name) for field in fields(Evaluation)}
     del stored["folder"], stored["records"]
+    if evaluation.measures is None:
+        del stored["title"], stored["measures"]
     stored |= {"tables": [asdict(table) for table in evaluation.tables], "items": len(evaluation.records)}
     FORMAT.write(evaluation.folder / RESULT_FILE, {"key": evaluation.key, **stored})
 

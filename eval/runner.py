@@ -6,26 +6,32 @@ dead or left without items costs time at worst, and no collective or time-out is
 """
 
 import json
+import os
+import secrets
+import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from trapezia import console
 from trapezia.errors import UserError
 from trapezia.eval import results
+from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Item, Job
-from trapezia.eval.journal import Journal
-from trapezia.eval.own_interventions import code_fingerprint
+from trapezia.eval.measures import measures_to_json
 from trapezia.eval.results import Evaluation, Record, Settings
 from trapezia.eval.subject import Subject
-from trapezia.files import atomic_file
+from trapezia.eval.user_code import code_fingerprint
+from trapezia.files import atomic_file, glob_paths
 from trapezia.ranks import current_ranks
 from trapezia.stopping import StopRequest
+
+JOURNALS_FOLDER = "unfinished"
 
 # What a job may do with the folder that it is given, if that is taken:
 #   named      replace the result there, which is set aside
@@ -35,17 +41,76 @@ from trapezia.stopping import StopRequest
 Claim = Literal["named", "shared", "protected", "reserved"]
 
 
+class Journal:
+    """The records of an unfinished evaluation, which all its ranks and attempts share.
+
+    Each process appends to a file of its own, so nothing is locked, and a line that a kill cut short is
+    never continued. A line that does not parse is skipped, and its item is measured again.
+    """
+
+    def __init__(self, folder: Path, key: str, rank: int) -> None:
+        self.records: dict[str, Record] = {}
+        self._folder = folder / JOURNALS_FOLDER / key
+        self._own = self._folder / f"rank-{rank}-{secrets.token_hex(4)}.jsonl"
+        self._bytes_read: dict[Path, int] = {}
+
+    def refresh(self) -> None:
+        """Read what the other processes have written since the last call."""
+        with suppress(OSError):  # The first rank removes the files once the result is written.
+            for path in glob_paths("*.jsonl", self._folder):
+                if path != self._own:
+                    self._read_new_lines(path)
+
+    def append(self, records: Iterable[Record]) -> None:
+        lines = [json.dumps(record) + "\n" for record in records]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # Network file systems promise to show other nodes a file's contents only once it is closed.
+        with self._own.open("a", encoding="ascii") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        self._add_lines(lines)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        with suppress(OSError):  # Other settings have unfinished work here.
+            self._folder.parent.rmdir()
+
+    def _read_new_lines(self, path: Path) -> None:
+        offset = self._bytes_read.get(path, 0)
+        with path.open("rb") as file:
+            file.seek(offset)
+            whole_lines, newline, _ = file.read().rpartition(b"\n")
+        self._bytes_read[path] = offset + len(whole_lines) + len(newline)
+        self._add_lines(whole_lines.splitlines())
+
+    def _add_lines(self, lines: Iterable[str | bytes]) -> None:
+        for line in lines:
+            with suppress(ValueError, KeyError, TypeError):
+                record = json.loads(line)
+                self.records.setdefault(record["item"], record)
+
+
 def run_job(
-    job: Job[Item], subject: Subject, folder: Path, stop: StopRequest | None = None, *, claim: Claim = "named"
+    job: Job[Item],
+    subject: Subject,
+    folder: Path,
+    stop: StopRequest | None = None,
+    *,
+    claim: Claim = "named",
+    evaluator: Evaluator[Any] | None = None,
 ) -> Evaluation | None:
-    """Finish the job in `folder`, from wherever it stands. Ranks other than the first return None."""
-    settings = _settings(job, subject)
+    """Finish the job in `folder`, from wherever it stands. Ranks other than the first return None.
+
+    If `evaluator` is given, its title and measures are stored with the result, for reports to read.
+    """
+    settings = _gather_settings(job, subject)
     if not job.batches:
         raise UserError(f"{job.data['source']} gives {job.evaluator} nothing to evaluate.")
-    ranks, destination = current_ranks(), _destination(folder, settings, claim)
+    ranks, destination = current_ranks(), _choose_destination(folder, settings, claim)
     journal = Journal(folder, settings.key, ranks.rank)
     if not ranks.is_first:
-        _help(job, subject, folder, settings, journal, stop)
+        _measure_share(job, subject, folder, settings, journal, stop)
         return None
 
     if (present := results.read_settings(destination)) and present.key == settings.key:
@@ -53,19 +118,19 @@ def run_job(
         journal.remove()
         return results.read_result(destination)
     _check_writable(folder)
-    for place in (folder, destination):
+    for place in (folder, destination):  # A result with these settings may have been set aside.
         if results.is_finished(earlier := place / results.EARLIER_FOLDER / settings.key):
             journal.records |= {record["item"]: record for record in results.read_result(earlier).records}
     records = _measure_all(job, subject, journal, stop)
     # Chosen again, since another evaluation may have finished meanwhile.
-    evaluation = _publish(job, settings, records, _destination(folder, settings, claim))
+    evaluation = _publish(job, settings, records, _choose_destination(folder, settings, claim), evaluator)
     journal.remove()
     with suppress(OSError):
         folder.rmdir()  # if it held only the journal
     return evaluation
 
 
-def _destination(folder: Path, settings: Settings, claim: Claim) -> Path:
+def _choose_destination(folder: Path, settings: Settings, claim: Claim) -> Path:
     if claim == "named":
         return folder
     present, beside = results.read_settings(folder), results.variant_folder(folder, settings)
@@ -82,7 +147,7 @@ def _destination(folder: Path, settings: Settings, claim: Claim) -> Path:
     return beside if is_taken or claim == "reserved" else folder
 
 
-def _settings(job: Job[Item], subject: Subject) -> Settings:
+def _gather_settings(job: Job[Item], subject: Subject) -> Settings:
     return Settings(
         evaluator=job.evaluator,
         protocol=json.loads(json.dumps(job.protocol)),
@@ -110,6 +175,7 @@ def _check_writable(folder: Path) -> None:
 def _measure_all(
     job: Job[Item], subject: Subject, journal: Journal, stop: StopRequest | None
 ) -> list[Record]:
+    """Measure the first rank's share, and then whatever the others have not. Return every record."""
     world_size = current_ranks().world_size
     names = [name for batch in job.batches for name in batch]
     if len(set(names)) != len(names):
@@ -122,13 +188,13 @@ def _measure_all(
         for batch in [*job.batches[::world_size], *reversed(others)]:
             if batch.keys() <= journal.records.keys():
                 continue
-            journal.append(_measure(job, subject, batch, journal, stop))
+            journal.append(_measure_batch(job, subject, batch, journal, stop))
             journal.refresh()
             progress.advance(len(journal.records) - progress.done)
     return [journal.records[name] for name in names]
 
 
-def _help(
+def _measure_share(
     job: Job[Item],
     subject: Subject,
     folder: Path,
@@ -141,23 +207,23 @@ def _help(
     for batch in job.batches[ranks.rank :: ranks.world_size]:
         if batch.keys() <= journal.records.keys():
             continue
-        if results.holds(folder, settings):
+        if results.has_result(folder, settings):
             break
         journal.refresh()
-        records = _measure(job, subject, batch, journal, stop)
+        records = _measure_batch(job, subject, batch, journal, stop)
         try:
             journal.append(records)
         except OSError:
-            if not results.holds(folder, settings):
+            if not results.has_result(folder, settings):
                 raise
-    if results.holds(folder, settings):
+    if results.has_result(folder, settings):
         journal.remove()
 
 
-def _measure(
+def _measure_batch(
     job: Job[Item], subject: Subject, batch: Mapping[str, Item], journal: Journal, stop: StopRequest | None
 ) -> list[Record]:
-    """Records for those items of the batch that the journal lacks."""
+    """Measure those items of the batch that the journal lacks."""
     names = [name for name in batch if name not in journal.records]
     if not names:
         return []
@@ -180,7 +246,10 @@ def _measure(
     return records
 
 
-def _publish(job: Job[Item], settings: Settings, records: list[Record], folder: Path) -> Evaluation:
+def _publish(
+    job: Job[Item], settings: Settings, records: list[Record], folder: Path, evaluator: Evaluator[Any] | None
+) -> Evaluation:
+    """Summarise the records and write the result. One with other settings in the folder is set aside."""
     with tempfile.TemporaryDirectory() as scratch:
         summary = job.summarise(records, Path(scratch))
         files = {
@@ -202,6 +271,9 @@ def _publish(job: Job[Item], settings: Settings, records: list[Record], folder: 
         figures=list(summary.figures),
         files=[name for name in files if name not in summary.figures],
     )
+    if evaluator is not None:
+        measures = measures_to_json(evaluator.measures(evaluation))
+        evaluation = replace(evaluation, title=evaluator.get_title(evaluation), measures=measures)
     if results.is_finished(folder) and (present := results.read_result(folder)).key != settings.key:
         console.warn(
             f"{folder} held a result with other settings, which is now {results.set_aside(present)}."

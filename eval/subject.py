@@ -1,38 +1,56 @@
-"""The model under evaluation, with its tokenizer, precision and intervention."""
+"""The model under evaluation, with its tokenizer, precision and intervention, and how to score with it."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.batch import NO_LOSS, Batch, MediaRows
+from trapezia.data.media.recipe import RECIPE, MediaRecipe, read_recipe
 from trapezia.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from trapezia.errors import UserError
-from trapezia.eval.intervention_limits import ending_at
+from trapezia.eval.intervention_limits import Limited, ending_at
 from trapezia.eval.interventions import parse_intervention
-from trapezia.eval.media.recipes import stored_recipe
-from trapezia.eval.options import OFFICIAL_TOKENIZER, OFFICIAL_VOCAB_SIZE, SubjectOptions
+from trapezia.eval.options import SubjectOptions
 from trapezia.eval.results import fingerprint
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.models.backend import DTYPES
 from trapezia.models.backend import choose_backend as backend_for
 from trapezia.models.checkpoint import read_model
 from trapezia.models.config import ModelConfig, added_defaults
+from trapezia.models.generation import generate
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.loading import assemble, resolve_device
+from trapezia.models.media import Media
 from trapezia.models.own_mixers import mixer_class, mixer_code, mixer_files
+from trapezia.models.state import ModelState, select_rows
+from trapezia.models.streaming import prefill, score, stream
 
+# The official checkpoints hold no tokenizer.
+OFFICIAL_TOKENIZER = "meta-llama/Llama-3.1-8B"
+OFFICIAL_VOCAB_SIZE = 128_256
 # Embeddings are often given some spare rows, but a much smaller tokenizer is another model's.
-LEAST_COVERAGE = 0.95
+MIN_VOCAB_COVERAGE = 0.95
+ENDINGS_AT_ONCE = 16  # each holds a copy of the state
+
+
+class Scores(NamedTuple):
+    """The scores of one row, each of shape (scored tokens,)."""
+
+    nll: np.ndarray  # the negative log-likelihood in nats, as float64
+    likeliest: np.ndarray  # whether greedy decoding would have chosen the token
 
 
 @dataclass(frozen=True)
 class Subject:
+    """A loaded model. Its methods apply the intervention, and stream long rows through the state."""
+
     model: LanguageModel
     tokenizer: Tokenizer
     precision: str  # a key of DTYPES
@@ -43,19 +61,93 @@ class Subject:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """No gradients, and the subject's precision. The runner measures every batch inside this."""
+        """Turn gradients off, and use the subject's precision. The runner measures every batch in this."""
         autocast = torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.precision == "bf16")
         with torch.no_grad(), autocast:
             yield
 
     def intervention_over(self, lengths: int | Sequence[int]) -> Intervention | None:
-        """The intervention for rows of so many tokens, from whose ends it may count."""
+        """Return the intervention for rows of so many tokens, from whose ends it may count."""
         return ending_at(self.intervention, lengths)
 
     def not_finite(self, what: str) -> UserError:
+        """Make the error for a score that is NaN or infinite."""
         advice = "Try --precision fp32" if self.precision == "bf16" else "Try another checkpoint"
         under = f" under {self.intervention_text}" if self.intervention_text else ""
         return UserError(f"{self.provenance['source']} gives a non-finite score for {what}{under}. {advice}.")
+
+    def score_ends(self, rows: Sequence[Sequence[int] | np.ndarray], scored: Sequence[int]) -> list[Scores]:
+        """Score the last `scored[i]` tokens of each row, from a zero state. Only they get logits."""
+        inputs = [np.asarray(row[:-1]) for row in rows]
+        targets = [np.array(row[1:], np.int64) for row in rows]
+        for row, count in zip(targets, scored, strict=True):
+            row[: max(len(row) - count, 0)] = NO_LOSS
+        return self._score_rows(inputs, targets, self.intervention_over(list(map(len, inputs))))
+
+    def score_documents(self, documents: Sequence[Batch]) -> list[Scores]:
+        """Score the targets of media documents, each a batch of one row, from a zero state."""
+        media = [
+            each.media._replace(row=each.media.row + row) for row, each in enumerate(documents) if each.media
+        ]
+        return self._score_rows(
+            [each.inputs[0] for each in documents],
+            [each.targets[0] for each in documents],
+            self.intervention_over([each.inputs.size - 1 for each in documents]),
+            media=Media.of(MediaRows.concatenate(media)) if media else None,
+        )
+
+    def score_continuations(self, prompt: Batch, endings: Sequence[Sequence[int]]) -> np.ndarray:
+        """Sum the negative log-likelihood of each ending after a one-row prompt, which is read once."""
+        model, intervention = self.model, self.intervention_over(prompt.inputs.size)
+        last, state = prefill(
+            model, torch.from_numpy(prompt.inputs), intervention=intervention, media=Media.of(prompt.media)
+        )
+        first_tokens = torch.tensor([ending[0] for ending in endings])
+        nll = score(model, last.expand(len(endings), -1), first_tokens)[0].double().cpu().numpy()
+        longer = [index for index, ending in enumerate(endings) if len(ending) > 1]
+        for start in range(0, len(longer), ENDINGS_AT_ONCE):
+            chosen = longer[start : start + ENDINGS_AT_ONCE]
+            rows = [np.asarray(endings[index]) for index in chosen]
+            inputs, targets = [row[:-1] for row in rows], [row[1:] for row in rows]
+            found = self._score_rows(inputs, targets, intervention, select_rows(state, [0] * len(chosen)))
+            nll[chosen] += [scores.nll.sum() for scores in found]
+        return nll
+
+    def continue_prompts(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
+        """Generate the tokens that follow each prompt. `options` are those of `generate`."""
+        model, intervention = self.model, self.intervention
+        options["vocab_size"] = min(self.tokenizer.vocab_size, model.config.padded_vocab_size)
+        if isinstance(intervention, Limited) and intervention.counts_from_end:  # of each prompt
+            return [
+                generate(model, [prompt], intervention=self.intervention_over(len(prompt)), **options)[0]
+                for prompt in prompts
+            ]
+        return generate(model, prompts, intervention=intervention, **options)
+
+    def _score_rows(
+        self,
+        input_rows: Sequence[np.ndarray],
+        target_rows: Sequence[np.ndarray],
+        intervention: Intervention | None,
+        state: ModelState | None = None,
+        media: Media | None = None,
+    ) -> list[Scores]:
+        # Padding follows a row's last token, where it can change nothing that is scored.
+        inputs = np.zeros((len(input_rows), max(map(len, input_rows))), dtype=np.int64)
+        targets = np.full_like(inputs, NO_LOSS)
+        for index, (input_row, target_row) in enumerate(zip(input_rows, target_rows, strict=True)):
+            inputs[index, : len(input_row)], targets[index, : len(input_row)] = input_row, target_row
+        is_scored = targets != NO_LOSS
+
+        nll, likeliest = np.zeros(is_scored.shape), np.zeros_like(is_scored)
+        pieces = stream(self.model, torch.from_numpy(inputs), state, intervention=intervention, media=media)
+        for start, hidden, _ in pieces:
+            piece = np.s_[:, start : start + hidden.shape[1]]
+            if (mask := is_scored[piece]).any():
+                wanted = torch.from_numpy(targets[piece][mask])
+                found = score(self.model, hidden[torch.from_numpy(mask)], wanted)
+                nll[piece][mask], likeliest[piece][mask] = (values.cpu().numpy() for values in found)
+        return [Scores(nll[index, mask], likeliest[index, mask]) for index, mask in enumerate(is_scored)]
 
 
 def open_subject(checkpoint: Path, options: SubjectOptions, source: str | None = None) -> Subject:
@@ -92,7 +184,7 @@ def place_subject(subject: Subject, options: SubjectOptions) -> Subject:
 def describe_model(
     model: LanguageModel, source: str, step: int | None, tokens: int | None, recipe: MediaRecipe | None = None
 ) -> dict[str, Any]:
-    """A subject's provenance. The fingerprint is of the weights, so it follows a model that is moved."""
+    """Make a subject's provenance. Its fingerprint is of the weights, so it follows a model that moves."""
 
     def contents() -> Iterator[str | memoryview]:
         # A setting that was added later counts only where it is used, so earlier results keep their keys.
@@ -112,14 +204,14 @@ def describe_model(
 
 
 def _mixer_sources(mixer: str) -> list[str]:
-    """The text of the module that defines a user's mixer, and a digest of each other one that it needs."""
+    """List the text of the module that defines a user's mixer, and a digest of each one that it needs."""
     files = mixer_files(mixer)
     defining = files.pop(mixer_class(mixer).__module__, None)
     return [defining.text if defining else "", *(file.digest for file in files.values() if file.content)]
 
 
 def tokenizer_for(checkpoint: Path, config: ModelConfig, requested: str | None, source: str) -> Tokenizer:
-    """The one asked for, or the checkpoint's own, or the official models'; checked against the model."""
+    """Load the requested tokenizer, the checkpoint's own or the official one, and check that it fits."""
     own = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
     if requested is not None:
         tokenizer = load_tokenizer(requested)
@@ -131,7 +223,7 @@ def tokenizer_for(checkpoint: Path, config: ModelConfig, requested: str | None, 
         raise UserError(f"{source} holds no tokenizer. Name the one it was trained with: --tokenizer.")
 
     name = f"The tokenizer {requested}" if requested else "The checkpoint's tokenizer"
-    too_small = own is None and tokenizer.vocab_size < LEAST_COVERAGE * config.vocab_size
+    too_small = own is None and tokenizer.vocab_size < MIN_VOCAB_COVERAGE * config.vocab_size
     if too_small or tokenizer.vocab_size > config.padded_vocab_size:
         raise UserError(
             f"{name} has {tokenizer.vocab_size:,} ids, and does not fit the vocabulary of {source}, "
@@ -142,3 +234,25 @@ def tokenizer_for(checkpoint: Path, config: ModelConfig, requested: str | None, 
             f"{name} is not the one that {source} holds and was trained with. Leave --tokenizer out."
         )
     return own or tokenizer  # Another copy of the vocabulary may name another EOS.
+
+
+def stored_recipe(checkpoint: Path, config: ModelConfig) -> MediaRecipe | None:
+    """Read how the media that a checkpoint was trained on were made. A model of text alone has no recipe."""
+    if not config.takes_media:
+        return None
+    recipe = read_recipe(checkpoint)
+    if recipe is None or recipe.pairs != config.media_pairs:
+        raise UserError(
+            f"{checkpoint / RECIPE} is {'missing' if recipe is None else 'not of this model'}, so nothing "
+            "says how its media were made. Copy that file from the data set that it was trained on."
+        )
+    return recipe
+
+
+def check_same_media(checkpoint: Path | str, own: MediaRecipe, data: Path | str, given: MediaRecipe) -> None:
+    """Refuse media of another frequency bank or other features. Budgets and frame rates may differ."""
+    if conflict := own.find_conflict(given):
+        raise UserError(
+            f"The model in {checkpoint} and {data} have different frequency banks or features: {conflict}. "
+            f"Prepare the data with the settings in the model's {RECIPE}."
+        )

@@ -57,8 +57,9 @@ def _mixer_of(step: Step) -> str:
 
 
 def _copy_intervention(text: str, destination: Path) -> None:
-    from trapezia.eval.options import intervention_file
-    from trapezia.eval.own_interventions import copy_in_snapshot, own_modules
+    from trapezia.eval.user_code import code_file as intervention_file
+    from trapezia.eval.user_code import copy_in_snapshot
+    from trapezia.eval.user_code import user_modules as own_modules
 
     if place := intervention_file(text):
         copy = copy_in_snapshot(place, destination)

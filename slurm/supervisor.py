@@ -20,7 +20,7 @@ from pathlib import Path
 
 from trapezia.console import log, warn
 from trapezia.errors import UserError, is_transient
-from trapezia.eval.checkpoints import OUTSIDE_RUNS
+from trapezia.eval.results import OUTSIDE_RUNS
 from trapezia.runs import RunFolder, run_of
 from trapezia.slurm import allocation, client
 from trapezia.slurm.client import SlurmError

@@ -6,7 +6,7 @@ from typing import Any
 
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import UserError
-from trapezia.eval.media.recipes import check_same_media, stored_recipe
+from trapezia.eval.subject import check_same_media, stored_recipe
 from trapezia.models.checkpoint import read_config
 from trapezia.models.loading import locate
 from trapezia.train.config import TrainConfig

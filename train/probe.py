@@ -7,9 +7,9 @@ from typing import Any
 from trapezia.console import log, warn
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
-from trapezia.eval.books import read_books
+from trapezia.eval.books import WindowProtocol, book_source, read_books
 from trapezia.eval.job import Job
-from trapezia.eval.options import SubjectOptions, WindowProtocol, book_source
+from trapezia.eval.options import SubjectOptions
 from trapezia.eval.pg19 import pg19_job
 from trapezia.eval.runner import run_job
 from trapezia.eval.subject import Subject, place_subject, read_subject

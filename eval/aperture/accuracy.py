@@ -17,9 +17,8 @@ from trapezia.data.media.synthetic.tasks import ONSET, StreamFolder, StreamTask
 from trapezia.errors import UserError
 from trapezia.eval.aperture.controls import PERMUTED_WIDTHS, SHUFFLED
 from trapezia.eval.job import Job, Summary
-from trapezia.eval.media.recipes import check_same_media
 from trapezia.eval.results import Record, fingerprint
-from trapezia.eval.subject import Subject
+from trapezia.eval.subject import Subject, check_same_media
 from trapezia.models.media import Media
 from trapezia.models.streaming import stream
 from trapezia.tables import Table

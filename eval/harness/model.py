@@ -16,8 +16,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from trapezia import console
 from trapezia.errors import UserError, require
-from trapezia.eval.likelihood import continue_prompts, score_ends
-from trapezia.eval.options import TASK_BATCH_SIZE, TASK_CONTEXT, SubjectOptions
+from trapezia.eval.harness.suite import TASK_BATCH_SIZE, TASK_CONTEXT
+from trapezia.eval.options import SubjectOptions
 from trapezia.eval.subject import Subject, open_subject
 from trapezia.models.loading import locate
 from trapezia.models.sampling import Sampling
@@ -76,14 +76,14 @@ class TrapeziaLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        """What stands in for an empty context."""
+        """The token that stands in for an empty context."""
         for token in (self.subject.tokenizer.bos_id, self.eot_token_id):
             if token is not None:
                 return token
         raise UserError("This task scores text with no context, and the tokenizer has no BOS or EOS for one.")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        """The tokenizer has no special tokens to add."""
+        """Tokenise a text. There are no special tokens to add."""
         return list(self.subject.tokenizer.encode(string))
 
     def _loglikelihood_tokens(
@@ -101,8 +101,8 @@ class TrapeziaLM(TemplateLM):
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         for batch in self._batches(order, "log-likelihoods", disable_tqdm):
             with self.subject.computing():
-                scores = score_ends(
-                    self.subject, [rows[i] for i in batch], [len(requests[i][2]) for i in batch]
+                scores = self.subject.score_ends(
+                    [rows[i] for i in batch], [len(requests[i][2]) for i in batch]
                 )
             for index, (nll, likeliest) in zip(batch, scores, strict=True):
                 found[index] = -float(nll.sum()), bool(likeliest.all())
@@ -183,12 +183,12 @@ class TrapeziaLM(TemplateLM):
             ids[0] for stop in stops if tokenizer.decode(ids := self.tok_encode(stop)[-1:]) == stop
         ]
         stop_tokens += [] if tokenizer.eos_id is None else [tokenizer.eos_id]
-        return continue_prompts(
-            self.subject, prompts, max_new_tokens=count, stop_tokens=stop_tokens, sampling=sampling
+        return self.subject.continue_prompts(
+            prompts, max_new_tokens=count, stop_tokens=stop_tokens, sampling=sampling
         )
 
     def _fit(self, arguments: Any, context: list[int], reserved: int) -> list[int]:
-        """The end of a context, leaving room for `reserved` more tokens."""
+        """Keep the end of a context, leaving room for `reserved` more tokens."""
         room = max(self.max_length - reserved, 1)
         if len(context) > room:
             self.truncated.append(arguments)

@@ -1,11 +1,10 @@
 """The probes' defaults. Imports no torch, so help, staging and study planning are quick."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
-from trapezia.eval.options import held_out
+from trapezia.eval.options import default_to_held_out
 from trapezia.models.config import ModelConfig
 
 # On a non-rotary model these have nothing to measure. The other probes give what does not need a phase.
@@ -46,13 +45,8 @@ def suits(probe: str, config: ModelConfig) -> bool:
     return not (probe in NEED_SCANS and (config.attention_layers or config.is_damped))
 
 
-def layer_tasks(flags: Mapping[str, Any]) -> list[str]:
-    """Those that --tasks names, or else those whose data is given, or else all."""
-    return flags.get("tasks") or [task for task in LAYER_TASKS if flags.get(task)] or list(LAYER_TASKS)
-
-
 def lambada_source(data: Sequence[str] | None, encoding: str | None = None) -> Source:
     """The user's passages, or else the test set that lm-eval's lambada_openai reads."""
     if not data or list(data) == [LAMBADA]:
         return Source((LAMBADA,), "text", "default", "test")
-    return held_out(Source(tuple(data), encoding=encoding))
+    return default_to_held_out(Source(tuple(data), encoding=encoding))

@@ -13,19 +13,18 @@ from torch import Tensor
 from trapezia import console
 from trapezia.errors import UserError
 from trapezia.eval import plotting
-from trapezia.eval.books import Books, Window, select_windows
+from trapezia.eval.books import Books, Window, WindowProtocol, select_windows
 from trapezia.eval.intervention_limits import Limited, ending_at
 from trapezia.eval.interventions import NAMES, TAIL_TOKENS, inapplicable, parse_intervention
-from trapezia.eval.job import Job, Summary
-from trapezia.eval.options import DEFAULT_BATCH_SIZE, WindowProtocol
-from trapezia.eval.own_interventions import code_fingerprint
-from trapezia.eval.perplexity import perplexity
+from trapezia.eval.job import Job, Summary, perplexity
+from trapezia.eval.options import DEFAULT_BATCH_SIZE
 from trapezia.eval.pg19 import describe_protocol, window_record
 from trapezia.eval.probes.options import NATIVE, NO_PHASE, require_scans
 from trapezia.eval.probes.published import published_perplexity
 from trapezia.eval.results import Record
 from trapezia.eval.statistics import Interval, ratio_interval
 from trapezia.eval.subject import Subject
+from trapezia.eval.user_code import code_fingerprint
 from trapezia.models.config import ModelConfig
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.streaming import prefill, score, stream

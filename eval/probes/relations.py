@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.errors import UserError
-from trapezia.eval.cache import cache_folder, download_json
+from trapezia.eval.downloads import cache_folder, download_json
 from trapezia.files import glob_paths, read_json
 
 COMMIT = "1b9ec3cf2b8368e42bde7e80fcef384312a6ec07"

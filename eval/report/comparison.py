@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from trapezia.eval.options import PG19_NAME
+from trapezia.eval.books import PG19_NAME
 from trapezia.eval.report.arms import Arm, Group, group_members
 from trapezia.eval.report.measures import Measure
 from trapezia.eval.report.members import Member, printable

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trapezia.errors import UserError
+from trapezia.eval.harness.suite import SEVEN_TASKS
 from trapezia.eval.job import mean_label
-from trapezia.eval.longbench.summary import LENGTH_BUCKETS
-from trapezia.eval.longbench.tasks import TASKS as LONGBENCH_TASKS
+from trapezia.eval.longbench.evaluator import LENGTH_BUCKETS
+from trapezia.eval.longbench.scoring import TASKS as LONGBENCH_TASKS
 from trapezia.eval.measures import (
     Measure,
     Measured,
@@ -18,7 +19,6 @@ from trapezia.eval.measures import (
     hash_items,
     length_label,
 )
-from trapezia.eval.options import SEVEN_TASKS
 from trapezia.eval.results import RECORDS_FILE, Evaluation, Record, fingerprint
 from trapezia.eval.statistics import Vector
 

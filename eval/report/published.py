@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trapezia.eval.longbench.tasks import MAX_PROMPT_TOKENS
-from trapezia.eval.options import TASK_CONTEXT
+from trapezia.eval.harness.suite import TASK_CONTEXT
+from trapezia.eval.longbench.scoring import MAX_PROMPT_TOKENS
 from trapezia.eval.report.arms import Arm
 from trapezia.eval.report.comparison import VALIDATION_LOG, Comparison, is_e_split
 from trapezia.eval.report.outcomes import Outcome

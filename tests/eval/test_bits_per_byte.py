@@ -6,7 +6,7 @@ import pytest
 
 from support.tiny_checkpoints import write_rows
 from support.tiny_models import tiny_model
-from trapezia.eval import streams
+from trapezia.eval.corpus import streams
 from trapezia.eval.results import read_result
 from trapezia.models.checkpoint import save_model
 

@@ -9,8 +9,8 @@ from huggingface_hub import constants
 
 from support.mock_hub import connected, running_hub
 from support.tiny_checkpoints import prose, tiny_checkpoint, tiny_run, write_books, write_rows
-from trapezia.eval import streams
-from trapezia.eval.corpora import corpus_of
+from trapezia.eval.corpus import streams
+from trapezia.eval.corpus.evaluator import CorpusOptions
 from trapezia.eval.results import fingerprint, read_result
 
 
@@ -115,7 +115,7 @@ def test_a_prepared_set_of_another_tokenizer(cli, corpus, shared, tmp_path):
 )
 def test_the_presets_documents(tmp_path, name, row, text):
     data = write_rows(tmp_path / "copy.jsonl", [row])
-    assert list(corpus_of({"corpus": name, "data": [str(data)]}).texts()) == [text]
+    assert list(CorpusOptions(corpus=name, data=(str(data),)).get_corpus().texts()) == [text]
 
 
 def test_real_math_problems(corpus, shared):

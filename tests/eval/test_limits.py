@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from support.tiny_checkpoints import prose, tiny_checkpoint, write_books, write_rows
-from trapezia.eval import streams
+from trapezia.eval.choice.questions import read_questions
+from trapezia.eval.corpus import streams
 from trapezia.eval.job import spread, spread_over
-from trapezia.eval.media.questions import read_questions
 from trapezia.eval.results import read_result
 
 

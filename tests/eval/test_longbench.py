@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from support.tiny_checkpoints import prose, tiny_checkpoint, write_rows
-from trapezia.eval.longbench.job import fit_prompt
-from trapezia.eval.longbench.tasks import TASKS
+from trapezia.eval.longbench.evaluator import fit_prompt
+from trapezia.eval.longbench.scoring import TASKS
 from trapezia.eval.results import read_result
 from trapezia.models.language_model import LanguageModel
 

@@ -5,8 +5,8 @@ import pytest
 from rapidfuzz.distance import Indel
 from rouge import Rouge
 
-from trapezia.eval.longbench import metrics
-from trapezia.eval.longbench.tasks import Reference, score_prediction
+from trapezia.eval.longbench import scoring
+from trapezia.eval.longbench.scoring import Reference, score_prediction
 
 
 def random_texts(count, pieces, longest):
@@ -25,7 +25,7 @@ def packaged_rouge(prediction, answer):
 def test_rouge_is_the_packages_on_texts_full_of_ties_and_empty_sentences():
     pieces = [*(f"{letter} " for letter in "abcdefgh"), "A", ".", ". ", "\n"]
     for prediction, answer in random_texts(1500, pieces, 25):
-        assert metrics.rouge_l(prediction, answer) == pytest.approx(
+        assert scoring.rouge_l(prediction, answer) == pytest.approx(
             packaged_rouge(prediction, answer), abs=1e-12
         )
 
@@ -35,13 +35,13 @@ def test_rouge_is_the_packages_on_real_summaries(shared, task):
     lines = (shared / "data/longbench_e_predictions" / f"{task}.jsonl").read_bytes().splitlines()
     for row in map(json.loads, lines[:2]):
         texts = row["pred"], row["answers"][0]
-        assert metrics.rouge_l(*texts) == pytest.approx(packaged_rouge(*texts), abs=1e-12)
+        assert scoring.rouge_l(*texts) == pytest.approx(packaged_rouge(*texts), abs=1e-12)
 
 
 def test_the_indel_ratio_is_rapidfuzzs():
     for line, answer in random_texts(1500, "ab c(é", 100):
         expected = round(100 * Indel.normalized_similarity(line, answer)) / 100 if line and answer else 0
-        assert metrics.code_similarity(line, answer, "indel") == expected
+        assert scoring.code_similarity(line, answer, "indel") == expected
 
 
 @pytest.mark.parametrize(
@@ -77,4 +77,4 @@ def test_worked_examples(task, prediction, answers, expected):
     ],
 )
 def test_trec_keeps_the_class_after_a_dropped_one(classes, expected):
-    assert metrics.class_share("big red car or bus", "big red car", classes) == expected
+    assert scoring.class_share("big red car or bus", "big red car", classes) == expected

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from support.tiny_checkpoints import prose, tiny_checkpoint, write_books
-from trapezia.eval.books import Books, select_windows
-from trapezia.eval.options import WindowProtocol
+from trapezia.eval.books import Books, WindowProtocol, select_windows
 from trapezia.eval.results import read_result
 from trapezia.models import streaming
 from trapezia.models.language_model import LanguageModel

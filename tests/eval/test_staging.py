@@ -10,11 +10,11 @@ from huggingface_hub import HfFileSystem
 
 from support.mock_hub import connected, running_hub
 from support.tiny_checkpoints import prose, tiny_checkpoint
-from trapezia.cli.main import parse
 from trapezia.errors import UserError
+from trapezia.eval.evaluator import flags_from_argv
 from trapezia.eval.harness.suite import load_suite
-from trapezia.eval.longbench import prompts
-from trapezia.eval.staging import downloads
+from trapezia.eval.longbench import data as longbench
+from trapezia.eval.registry import find_evaluator
 
 
 def lines(*rows):
@@ -34,20 +34,21 @@ def hub(tmp_path, monkeypatch):
     tiny_checkpoint(tmp_path / "model")
     question = {"goal": "Cross the river", "sol1": "a bridge", "sol2": "a stone", "label": 0}
     with running_hub() as hub, connected(hub, tmp_path / "home", monkeypatch):
-        monkeypatch.setattr(prompts, "URL", f"{hub.url}/THUDM/LongBench/resolve/main")
+        monkeypatch.setattr(longbench, "PROMPTS_URL", f"{hub.url}/THUDM/LongBench/resolve/main")
         books = {f"{split}.jsonl": lines({"text": prose(99)}) for split in ("train", "test")}
         hub.publish("fla-hub/pg19", books)
         hub.publish("codeparrot/codeparrot-clean-valid", {"file-0.json": lines({"content": prose(99)})})
         hub.publish("baber/piqa", dict.fromkeys(("train.jsonl", "validation.jsonl"), lines(question)))
         hub.publish("zai-org/LongBench", {"data.zip": archive()})
-        config = {prompts.TEMPLATES: lines({"qasper": "{context}"}), prompts.LIMITS: lines({"qasper": 2})}
+        config = {longbench.TEMPLATES: lines({"qasper": "{context}"}), longbench.LIMITS: lines({"qasper": 2})}
         hub.publish("THUDM/LongBench", config)
         yield hub
 
 
 def needs(command):
     words = command.split()
-    return downloads(" ".join(words[:2]), parse(words)[1].as_dict())
+    evaluator = find_evaluator(" ".join(words[:2]))
+    return evaluator.downloads(evaluator.parse_flags(flags_from_argv(words[3:]))[0])
 
 
 @pytest.mark.parametrize(
@@ -109,10 +110,10 @@ def test_only_what_is_not_local_is_staged(tmp_path, monkeypatch, command, names)
 
 
 def test_a_page_in_place_of_the_prompts_is_not_kept(hub):
-    hub.publish("THUDM/LongBench", dict.fromkeys(prompts.FILES, b"<html>Log in</html>"))
+    hub.publish("THUDM/LongBench", dict.fromkeys(longbench.PROMPT_FILES, b"<html>Log in</html>"))
     with pytest.raises(UserError, match="give --prompts"):
-        prompts.stage_prompts()
-    assert not prompts.prompts_are_staged()
+        longbench.stage_prompts()
+    assert not longbench.prompts_are_staged()
 
 
 def test_a_model_on_the_hub(cli, hub, tmp_path):

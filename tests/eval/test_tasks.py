@@ -9,8 +9,8 @@ from lm_eval.tasks import TaskManager
 
 from support.tiny_checkpoints import prose, tiny_checkpoint, tiny_run, write_rows
 from trapezia.errors import UserError
-from trapezia.eval.harness.local_data import task_files
 from trapezia.eval.harness.model import TrapeziaLM
+from trapezia.eval.harness.suite import find_task_files
 from trapezia.eval.results import read_result
 
 
@@ -197,7 +197,7 @@ def test_few_shot_examples_come_from_the_training_file(tasks, tmp_path):
 def test_files_are_matched_by_task_and_split(tmp_path):
     names = "PIQA_val_1000.JSONL", "piqa/train-0.parquet", "piqa/train-1.parquet", "piqa_ar.jsonl", "piqa.txt"
     paths = [write_rows(tmp_path / name, []) for name in names]
-    assert task_files(tmp_path, "piqa", ["train"]) == {"validation": paths[:1], "train": paths[1:3]}
+    assert find_task_files(tmp_path, "piqa", ["train"]) == {"validation": paths[:1], "train": paths[1:3]}
 
 
 @pytest.mark.parametrize(

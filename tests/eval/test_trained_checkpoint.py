@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from trapezia.cli.main import main
-from trapezia.eval.longbench.tasks import TASKS
-from trapezia.eval.options import SEVEN_TASKS
+from trapezia.eval.harness.suite import SEVEN_TASKS
+from trapezia.eval.longbench.scoring import TASKS
 from trapezia.eval.results import read_result
 
 pytestmark = pytest.mark.slow

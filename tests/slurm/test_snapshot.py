@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trapezia.eval.own_interventions import code_fingerprint
+from trapezia.eval.user_code import code_fingerprint
 from trapezia.slurm.scripts import Job, write_script
 from trapezia.slurm.site import Site
 from trapezia.slurm.snapshot import take_snapshot
@@ -14,8 +14,9 @@ from trapezia.study.steps import Step
 
 # Stands in for the job's interpreter.
 SHOW = f"""#!{sys.executable} -P
-from trapezia.eval.own_interventions import code_fingerprint, load_own
-print(load_own("forget.py:rate")(), load_own("lab_forget:rate")(), code_fingerprint("forget.py:rate"))
+from trapezia.eval.user_code import code_fingerprint, load_attribute
+rates = [load_attribute(name)() for name in ("forget.py:rate", "lab_forget:rate")]
+print(*rates, code_fingerprint("forget.py:rate"))
 """
 
 

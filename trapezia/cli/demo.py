@@ -14,7 +14,7 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.command import Result
 from trapezia.cli.studies import add_set_flag, folder_of, run_locally
 from trapezia.console import warn
-from trapezia.eval.checkpoints import slug
+from trapezia.eval.results import slug
 from trapezia.runs import RunFolder
 from trapezia.study.config import load_study, parse_assignments
 from trapezia.study.launching import visible_gpus

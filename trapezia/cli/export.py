@@ -10,7 +10,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from trapezia import console
 from trapezia.cli.command import Result
-from trapezia.cli.evaluation import add_checkpoint_flags
+from trapezia.cli.flags import add_checkpoint_flags
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -24,8 +24,7 @@ def configure(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> Result:
     from trapezia.data.tokenizer import has_tokenizer
     from trapezia.eval.export import export
-    from trapezia.eval.media.recipes import stored_recipe
-    from trapezia.eval.subject import tokenizer_for
+    from trapezia.eval.subject import stored_recipe, tokenizer_for
     from trapezia.models.checkpoint import read_model
     from trapezia.models.loading import locate
 

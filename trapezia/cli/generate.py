@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result
-from trapezia.cli.evaluation import add_checkpoint_flags, add_compute_flags, subject_options
+from trapezia.cli.flags import add_checkpoint_flags, add_compute_flags, subject_options
 from trapezia.data.media.parts import MediaPart, guess_media_type, resolve_media_path
 from trapezia.errors import UserError
 from trapezia.models.sampling import Sampling
 
 if TYPE_CHECKING:
-    from trapezia.eval.media.clips import LazyDocument
+    from trapezia.eval.media import LazyDocument
     from trapezia.eval.subject import Subject
 
 
@@ -58,8 +58,7 @@ def run(args: Namespace) -> Result:
 
     import numpy as np
 
-    from trapezia.eval.media.clips import laid_out
-    from trapezia.eval.media.documents import tokenised
+    from trapezia.eval.media import laid_out, tokenised
     from trapezia.eval.subject import open_subject
     from trapezia.models.generation import generate
     from trapezia.models.loading import locate
@@ -94,8 +93,7 @@ def _opening(args: Namespace, subject: Subject) -> LazyDocument:
     """The document that --data names, to the end of its last clip."""
     from trapezia.data.manifest import is_media_dataset
     from trapezia.data.sources import Source
-    from trapezia.eval.media.clips import LazyClip
-    from trapezia.eval.media.documents import documents_of
+    from trapezia.eval.media import LazyClip, documents_of
 
     if not args.data:
         return []

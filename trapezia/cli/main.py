@@ -17,6 +17,7 @@ from typing import Any
 from trapezia import __version__
 from trapezia.cli.command import Command, Result
 from trapezia.errors import UserError, error_chain, is_full_disk, is_transient
+from trapezia.eval.registry import EVALUATORS, is_evaluator
 from trapezia.ranks import current_ranks
 from trapezia.stopping import STOPPED_STATUS, Stopped
 
@@ -30,19 +31,8 @@ COMMANDS = {
     "train": ("train", "Pretrain one model, or resume it"),
     "study": ("study", "Run every step of a study, here or on Slurm"),
     "status": ("study", "Show the state of each step of a study"),
-    "eval pg19": ("eval", "Perplexity of long books by context length"),
-    "eval corpus": ("eval", "Perplexity of a corpus by position"),
-    "eval longbench": ("eval", "The 13 LongBench-E tasks"),
-    "eval tasks": ("eval", "lm-eval tasks"),
-    "eval choice": ("eval", "Multiple-choice questions about clips"),
-    "eval tracking": ("eval", "Accuracy on a state-tracking task by length"),
-    "eval aperture": ("eval", "Accuracy on onset or sampling-rate streams, with controls"),
+    **{name: ("eval", summary) for name, (_, summary) in EVALUATORS.items()},
     "score": ("eval", "Score a folder of LongBench predictions"),
-    "probe perplexity": ("eval", "Perplexity under phase interventions"),
-    "probe layers": ("eval", "Accuracy with the phase removed in each window of layers"),
-    "probe state": ("eval", "Alignment and size of the recurrent state"),
-    "probe phase": ("eval", "Phase travel, half-lives and periods"),
-    "probe pairs": ("eval", "The turn of each pair on each symbol of a state-tracking task"),
     "tracking": ("report", "Select among state-tracking runs, test once and report"),
     "aperture compress": ("data", "Compress a prepared media set to a smaller budget"),
     "aperture streams": ("data", "Make the streams of the onset or the sampling-rate task"),
@@ -108,10 +98,14 @@ def parse(words: Sequence[str]) -> tuple[Command, Any]:
     )
     command.add_flags(parser)
     parser.add_argument("--json", action="store_true", help="Print the result as one JSON object.")
-    return command, parser.parse_args(list(words[len(name.split()) :]))
+    return command, parser.parse_args(list(words[len(name.split(" ", 1)) :]))
 
 
 def _load(name: str) -> Command:
+    if is_evaluator(name):
+        from trapezia.cli.eval import make_evaluator_command
+
+        return make_evaluator_command(name)
     attribute = name.replace(" ", "_")
     # TODO: drop this fallback once every command has moved.
     if importlib.util.find_spec(f"trapezia.cli.{attribute}"):
@@ -122,6 +116,8 @@ def _load(name: str) -> Command:
 
 
 def _command_name(words: Sequence[str]) -> str | None:
+    if is_evaluator(name := " ".join(words[:2])):  # which may be the user's own
+        return name
     return next((name for name in COMMANDS if name.split() == list(words[: len(name.split())])), None)
 
 

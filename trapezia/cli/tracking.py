@@ -11,7 +11,7 @@ from pathlib import Path
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result
-from trapezia.cli.evaluation import add_compute_flags, add_trust_flag, subject_options
+from trapezia.cli.flags import add_compute_flags, add_trust_flag, subject_options
 from trapezia.errors import UserError
 from trapezia.eval.options import TRACKING_PRECISION, TRACKING_TEST_SAMPLES
 from trapezia.ranks import current_ranks

@@ -18,7 +18,7 @@ from trapezia.config import (
 )
 from trapezia.data.media.synthetic.tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamRequest
 from trapezia.errors import UserError
-from trapezia.eval.checkpoints import slug
+from trapezia.eval.results import slug
 from trapezia.train import config as training
 
 PRESETS = Path(__file__).parent / "presets"

@@ -21,10 +21,11 @@ from trapezia.data.media.documents import lists_media
 from trapezia.data.sources import describe_source, is_local
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
-from trapezia.eval.cache import cache_folder
-from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, corpus_of, prepared_folder
-from trapezia.eval.options import SOURCE_FLAGS, book_source, books_of
-from trapezia.eval.probes.options import lambada_source
+from trapezia.eval.books import book_source
+from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, prepared_folder
+from trapezia.eval.downloads import cache_folder
+from trapezia.eval.evaluator import flags_from_argv
+from trapezia.eval.registry import find_evaluator, is_evaluator
 from trapezia.eval.results import fingerprint
 from trapezia.study.folder import StudyFolder
 from trapezia.study.stamps import Digests, Stamps, values_of
@@ -174,20 +175,11 @@ def _scored_by(due: Sequence[Step], steps: Sequence[Step], folder: StudyFolder) 
 
 def _corpus_of(command: Sequence[str]) -> Corpus | None:
     """The documents that a command scores, found as it finds them."""
-    flags = {name: flag_value(command, f"--{name}") for name in ("corpus", *SOURCE_FLAGS)}
-    data = {**flags, "data": values_of(command, ["data"])}
-    match list(command[:2]):
-        case ["train", _] if (books := flag_value(command, "--probe.data")) not in (None, "null"):
-            return Corpus(None, book_source([str(books)]))
-        case ["eval", "corpus"]:
-            return corpus_of(data)
-        case ["eval", "pg19"] | ["probe", "perplexity"]:
-            return Corpus(None, books_of(data))
-        case ["probe", "state" | "phase"]:
-            return Corpus(None, books_of(data, "validation"))
-        case ["probe", "layers"] if passages := values_of(command, ["lambada"]):
-            return Corpus(None, lambada_source(passages))
-    return None
+    if is_evaluator(name := " ".join(command[:2])):
+        evaluator = find_evaluator(name)
+        return evaluator.documents(evaluator.parse_flags(flags_from_argv(command[3:]))[0])
+    books = flag_value(command, "--probe.data")
+    return None if books in (None, "null") else Corpus(None, book_source([str(books)]))
 
 
 def _may_overlap(corpus: Corpus, dataset: Dataset) -> bool:

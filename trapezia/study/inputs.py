@@ -10,9 +10,10 @@ from trapezia.data.local_files import list_local_files
 from trapezia.data.media.parts import resolve_media_path
 from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer, stage_tokenizer
 from trapezia.errors import UserError
-from trapezia.eval import staging
-from trapezia.eval.options import intervention_file
-from trapezia.eval.staging import Download
+from trapezia.eval.books import book_source
+from trapezia.eval.downloads import Download, source_downloads
+from trapezia.eval.registry import find_evaluator
+from trapezia.eval.user_code import code_file as intervention_file
 from trapezia.study.config import StudyData
 from trapezia.study.folder import StudyFolder
 from trapezia.study.sample import is_sampled, source_of
@@ -81,9 +82,12 @@ def _of_command(command: str, flags: Mapping[str, Any]) -> Iterator[Download]:
             f"the tokenizer {name}", partial(stage_tokenizer, name), partial(is_tokenizer_staged, name)
         )
     if command.startswith(("eval ", "probe ")):
-        yield from staging.downloads(command, flags)
+        evaluator = find_evaluator(command)
+        yield from evaluator.downloads(
+            evaluator.parse_flags({key: flags[key] for key in evaluator.list_flags()})[0]
+        )
     if books := flags.get("probe.data"):
-        yield from staging.downloads("eval pg19", {"data": [books]})
+        yield from source_downloads(book_source([books]))
     if (model := flags.get("init_from")) and hub.is_repository_name(model):
         from trapezia.models.loading import locate
         from trapezia.models.weights import PICKLED, SAFETENSORS

@@ -9,18 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.data.digests import compute_digests
-from trapezia.data.identity import identify_source
 from trapezia.data.manifest import MANIFEST
-from trapezia.data.media.parts import MediaPart
-from trapezia.data.sources import Source, is_local
 from trapezia.data.tokenizer import SPECIAL_TOKENS
 from trapezia.errors import UserError, is_transient
-from trapezia.eval.longbench import prompts
-from trapezia.eval.options import CHOICE_TEMPLATE
+from trapezia.eval.evaluator import flags_from_argv
+from trapezia.eval.registry import find_evaluator
 from trapezia.eval.results import fingerprint
 from trapezia.files import glob_paths
 from trapezia.study.folder import StudyFolder
-from trapezia.study.steps import CONTENT, flag_value, flag_values
+from trapezia.study.steps import CONTENT, flag_values
 
 PATH_FLAGS = ("tokenizer", "data", "prompts", "lambada", "relations", "include_path")
 INTERVENTION_FLAGS = ("intervention", "conditions")
@@ -57,7 +54,7 @@ class Stamps:
         }
         for text in values_of(command, INTERVENTION_FLAGS):
             if ":" in (name := text.split(",")[0].strip()):
-                from trapezia.eval.own_interventions import code_fingerprint
+                from trapezia.eval.user_code import code_fingerprint
 
                 with unless_unreadable():
                     stamps[name.rpartition(":")[0]] = f"{CONTENT}{code_fingerprint(name)}"
@@ -85,29 +82,11 @@ class Stamps:
         return fingerprint(lines) if lines else ""
 
     def _named_files(self, command: Sequence[str]) -> Digests:
-        data, encoding = tuple(flag_values(command, "--data")), flag_value(command, "--encoding")
-        match command[:2]:
-            case ["eval", "choice"]:
-                from trapezia.eval.media.questions import read_questions
-
-                folders = [Path(folder).expanduser() for folder in flag_values(command, "--clips")]
-                template = flag_value(command, "--template") or CHOICE_TEMPLATE
-                questions = read_questions(data, folders, template, encoding=encoding)
-                parts = (part for question in questions for part in question.opening)
-                return compute_digests(part.path for part in parts if isinstance(part, MediaPart))
-            case ["eval", "corpus"] if data:
-                source = Source(data, flag_value(command, "--text_field"), encoding=encoding)
-                with_media = not {"--with_media", "--shuffle_media"}.isdisjoint(command)
-                return self.outside(identify_source(source, with_media)) if is_local(source) else {}
-            case ["eval", "longbench"] if data and "--prompts" not in command:
-                beside = prompts.beside(Path(data[0]).expanduser())
-                return compute_digests(beside / name for name in prompts.FILES) if beside else {}
-            case ["eval", "tasks"] if tasks := flag_value(command, "--include_path"):
-                texts = (Path(path).read_bytes() for path in self.files(tasks) if path.endswith(".yaml"))
-                entries = (found[2] for text in texts for found in DATA_FILES.finditer(os.fsdecode(text)))
-                places = (word for entry in entries for word in re.findall(r"[^\s,'\"\[\]{}]+", entry))
-                return {path: digest for place in places for path, digest in self.files(place).items()}
-        return {}
+        evaluator = find_evaluator(" ".join(command[:2]))
+        places = evaluator.linked_files(evaluator.parse_flags(flags_from_argv(command[3:]))[0])
+        return compute_digests(
+            path for place in places for path in self._listed(str(place), whole_sets=False)
+        )
 
     def outside(self, digests: Digests) -> Digests:
         """What the study itself writes is no edit."""

@@ -14,11 +14,10 @@ from support.tiny_checkpoints import tiny_checkpoint, write_rows
 from trapezia.cli.main import parse
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
-from trapezia.eval import likelihood
-from trapezia.eval.media import clips as lazy_clips
-from trapezia.eval.media.questions import read_questions
+from trapezia.eval import media as lazy_clips
+from trapezia.eval.choice.evaluator import CHOICE, ChoiceOptions
+from trapezia.eval.choice.questions import read_questions
 from trapezia.eval.results import read_result
-from trapezia.eval.staging import downloads
 from trapezia.models.language_model import LanguageModel
 
 CANDIDATES = ["the", "a wooden boat", "seven apples by the river.", "a wooden gate"]
@@ -61,7 +60,7 @@ def benchmark(clips, tmp_path):
 def test_mvbench_is_scored_by_the_likelihood_of_each_whole_candidate(
     cli, checkpoint, clips, benchmark, monkeypatch
 ):
-    monkeypatch.setattr(likelihood, "ENDINGS_AT_ONCE", 2)
+    monkeypatch.setattr("trapezia.eval.subject.ENDINGS_AT_ONCE", 2)
     outcome = cli("eval", "choice", checkpoint.folder, *benchmark, "--json")
     parts = [MediaPart("video", clips / f"{n % 3}.mkv", 0.5, 1.5) for n in range(4)]
     parts += [MediaPart("video", clips / f"{n}.mkv") for n in range(3)]
@@ -98,7 +97,7 @@ def test_a_content_list_may_end_in_a_clip_or_in_text(cli, checkpoint, clips, tmp
 
 def test_a_clip_is_decoded_and_read_once_for_all_candidates(cli, checkpoint, clips, tmp_path, monkeypatch):
     decoded, read, encode, embed = [], [], Encoder.encode, LanguageModel.embed
-    lazy_clips._encoded.cache_clear()
+    lazy_clips._encode.cache_clear()
     monkeypatch.setattr(Encoder, "encode", lambda *given: decoded.append(1) or encode(*given))
     monkeypatch.setattr(LanguageModel, "embed", lambda *given: read.append(given[2]) or embed(*given))
     file = write_rows(tmp_path / "task.jsonl", [question(str(clips / "0.mkv"), answer) for answer in (0, 1)])
@@ -129,7 +128,7 @@ def test_ranks_share_the_work_and_a_finished_result_is_kept(cli, checkpoint, ben
     with monkeypatch.context() as second_rank:
         for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
             second_rank.setenv(name, value)
-        second_rank.setattr("trapezia.cli.evaluation._share_node", lambda: None)
+        second_rank.setattr("trapezia.eval.evaluate._share_node", lambda: None)
         assert cli(*words).status == 0
     rest = cli(*words)
     assert "Continuing from 3 of 7" in rest.err
@@ -145,7 +144,7 @@ def test_models_with_different_budgets_are_paired_in_a_comparison(
         assert cli("eval", "choice", model.folder, *benchmark, "--out", f"{name}/choice").status == 0
     shown = cli("compare", "a", "b").out
     assert "Multiple choice" in shown and "clips" in shown and "not paired" not in shown
-    assert downloads("eval choice", {"data": ["json"]}) == []
+    assert CHOICE.downloads(ChoiceOptions(data=("json",))) == []
 
 
 def test_it_is_a_step_of_a_study_with_its_template_as_typed(cli, benchmark, tmp_path):

@@ -15,7 +15,7 @@ from support.media_files import tone, write_sound
 from support.tiny_checkpoints import tiny_checkpoint, write_rows
 from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.media.parts import MediaPart
-from trapezia.eval.media import clips as lazy_clips
+from trapezia.eval import media as lazy_clips
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.results import fingerprint, read_result
 from trapezia.eval.subject import open_subject
@@ -121,9 +121,9 @@ def test_or_after_a_prepared_documents(cli, fitting, prepared):
 
 def test_features_do_not_follow_the_models_precision(checkpoint, clips):
     subject, part = open_subject(checkpoint.folder, SubjectOptions(precision="bf16")), clips / "2.mkv"
-    lazy_clips._encoded.cache_clear()
+    lazy_clips._encode.cache_clear()
     with subject.computing():
-        clip = lazy_clips.clip_in_file(MediaPart("video", part), "here").read(subject)
+        clip = lazy_clips.defer_clip(MediaPart("video", part), "here").read(subject)
     assert torch.equal(
         clip.sound.features, checkpoint.encoder.encode(MediaPart("video", part)).sound.features
     )
@@ -200,7 +200,7 @@ def test_a_large_clip_is_identified_by_all_of_its_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
     part, content = MediaPart("audio", tmp_path / "long.wav"), bytearray(20 << 20)
     part.path.write_bytes(content)
-    before = lazy_clips.clip_in_file(part, "list")
+    before = lazy_clips.defer_clip(part, "list")
     content[5 << 20] = 1
     part.path.write_bytes(content)
-    assert before.origin != lazy_clips.clip_in_file(part, "list").origin == fingerprint([bytes(content)])
+    assert before.origin != lazy_clips.defer_clip(part, "list").origin == fingerprint([bytes(content)])

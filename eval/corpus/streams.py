@@ -16,10 +16,9 @@ from trapezia.data.sources import describe_source
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.books import encode_each
-from trapezia.eval.cache import cache_folder
-from trapezia.eval.corpora import VALIDATION_TOKENS, Corpus
+from trapezia.eval.corpora import VALIDATION_TOKENS, Corpus, count_token_bytes
+from trapezia.eval.downloads import cache_folder
 from trapezia.eval.job import spread, spread_over
-from trapezia.eval.perplexity import stored_token_sizes
 from trapezia.eval.results import fingerprint
 from trapezia.files import atomic_file
 from trapezia.ranks import current_ranks
@@ -37,13 +36,15 @@ Stream = Callable[[], np.ndarray]
 
 @dataclass(frozen=True)
 class Streams:
+    """The streams of a corpus. Each is a function, which reads its tokens when they are scored."""
+
     streams: Mapping[str, Stream]  # by name
     layout: str  # "groups" or "validation"
     data: dict[str, Any]  # source, fingerprint
 
 
-def grouped_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
-    """Each group of documents is joined and cut into streams of `length` tokens. Its remainder is dropped."""
+def cut_grouped_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
+    """Join each group of documents and cut it into streams of `length` tokens, dropping the remainder."""
     groups, digests = _cut_groups(corpus, tokenizer, length, limit)
     if limit is None:
         streams = {str(number): each for number, each in enumerate(chain.from_iterable(groups.values()))}
@@ -60,22 +61,25 @@ def grouped_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: in
 def _cut_groups(
     corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None
 ) -> tuple[dict[int, list[Stream]], list[str]]:
-    """The streams of each group by its number, and every group's digest. A limit spares tokenising most."""
+    """Return the streams of each group by its number, and every group's digest.
+
+    With a limit, only about that many groups are tokenised.
+    """
     ranks, chosen = current_ranks(), None
     if limit is not None:
-        chosen = set(spread(range(sum(1 for _ in _groups(corpus))), limit))
+        chosen = set(spread(range(sum(1 for _ in _read_groups(corpus))), limit))
     elif ranks.world_size > 1:
         # Each rank fills its share of the cache first, and then finds the other shares there.
-        for texts in islice(_groups(corpus), ranks.rank, None, ranks.world_size):
-            _tokens(texts, tokenizer)
+        for texts in islice(_read_groups(corpus), ranks.rank, None, ranks.world_size):
+            _tokenise_group(texts, tokenizer)
     groups: dict[int, list[Stream]] = {}
     digests, most, owed = [], 0, 0
     with console.progress("tokenising documents", None) as progress:
-        for number, texts in enumerate(_groups(corpus)):
+        for number, texts in enumerate(_read_groups(corpus)):
             digests.append(fingerprint(texts))
             owed += chosen is None or number in chosen
             if owed:  # A group that is too short for a stream hands its turn to the next.
-                read, count = _tokens(texts, tokenizer)
+                read, count = _tokenise_group(texts, tokenizer)
                 groups[number] = [partial(read, at, length) for at in range(0, count - length + 1, length)]
                 most, owed = max(most, count), owed - bool(groups[number])
             progress.advance(len(texts))
@@ -89,39 +93,41 @@ def _cut_groups(
     return groups, digests
 
 
-def leading_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
-    """The first documents of a training corpus, which `prepare` holds out for validation."""
+def cut_leading_streams(corpus: Corpus, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
+    """Cut the first documents of a training corpus, which `prepare` holds out for validation."""
     documents = [np.empty((0, 2), TOKEN)]
     with console.progress("tokenising", VALIDATION_TOKENS) as progress:
-        for document in _documents(corpus.texts(), tokenizer):
+        for document in _tokenise_documents(corpus.texts(), tokenizer):
             documents.append(document)
             progress.advance(min(len(document), VALIDATION_TOKENS - progress.done))
             if progress.done == VALIDATION_TOKENS:
                 break
     tokens = np.concatenate(documents)
-    return _validation(
+    return _cut_validation(
         partial(_slice, tokens), len(tokens), length, limit, describe_source(corpus.source), corpus.place
     )
 
 
-def prepared_streams(folder: Path, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
-    """The validation split of a prepared data set."""
+def cut_prepared_streams(folder: Path, tokenizer: Tokenizer, length: int, limit: int | None) -> Streams:
+    """Cut the validation split of a prepared data set."""
     dataset = open_dataset(folder)
     if dataset.tokenizer().fingerprint != tokenizer.fingerprint:
         raise UserError(
             f"{folder} was prepared with another tokenizer than the model's. Give --data the text itself."
         )
-    sizes, count = stored_token_sizes(tokenizer, folder), dataset.tokens("validation")
+    sizes, count = count_token_bytes(tokenizer, folder), dataset.tokens("validation")
 
     def read(start: int, count: int) -> np.ndarray:
         ids = dataset.read("validation", start, count)
         return np.stack([ids, sizes[ids]], axis=1)
 
-    return _validation(read, count, length, limit, str(folder.resolve()), str(folder))
+    return _cut_validation(read, count, length, limit, str(folder.resolve()), str(folder))
 
 
-def _validation(read: Reader, count: int, length: int, limit: int | None, source: Any, place: str) -> Streams:
-    """As in training: `length` inputs and one more token, so every token but the first is a target."""
+def _cut_validation(
+    read: Reader, count: int, length: int, limit: int | None, source: Any, place: str
+) -> Streams:
+    """Cut `length` inputs and one more token, as training does, so every token but the first is a target."""
     if count < 2:
         raise UserError(
             f"{place} has no validation tokens. Prepare it with --validation_tokens, or name text."
@@ -133,26 +139,26 @@ def _validation(read: Reader, count: int, length: int, limit: int | None, source
     return Streams(streams, "validation", {"source": source, "fingerprint": contents})
 
 
-def _groups(corpus: Corpus) -> Iterator[list[str]]:
+def _read_groups(corpus: Corpus) -> Iterator[list[str]]:
     texts = corpus.texts()
     while group := list(islice(texts, GROUP_DOCUMENTS)):
         yield group
 
 
-def _tokens(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Reader, int]:
+def _tokenise_group(texts: Sequence[str], tokenizer: Tokenizer) -> tuple[Reader, int]:
     if sum(map(len, texts)) >= CACHED_CHARACTERS:
         key = fingerprint([tokenizer.fingerprint, str(tokenizer.eos_id), *texts])
         path = cache_folder("corpus-tokens") / f"{key}-sized.u32"
         with suppress(OSError):  # A cache that cannot be written only costs memory.
             if not path.is_file():
                 with atomic_file(path) as draft:
-                    draft.write_bytes(np.concatenate([*_documents(texts, tokenizer)]).data)
+                    draft.write_bytes(np.concatenate([*_tokenise_documents(texts, tokenizer)]).data)
             return partial(_read_file, path), path.stat().st_size // ROW_BYTES
-    tokens = np.concatenate([*_documents(texts, tokenizer)])
+    tokens = np.concatenate([*_tokenise_documents(texts, tokenizer)])
     return partial(_slice, tokens), len(tokens)
 
 
-def _documents(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+def _tokenise_documents(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     if tokenizer.eos_id is None:
         raise UserError(f"The tokenizer {tokenizer.name} has no EOS token to put after each document.")
     end = np.array([[tokenizer.eos_id, 0]], TOKEN)

@@ -10,11 +10,16 @@ import numpy as np
 
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
+from trapezia.eval.choice.questions import Question
 from trapezia.eval.job import Job, Summary, in_batches
-from trapezia.eval.likelihood import score_continuations
-from trapezia.eval.media.clips import LazyDocument, clips_in, contents, laid_out, with_clips_shuffled
-from trapezia.eval.media.documents import tokenised
-from trapezia.eval.media.questions import Question
+from trapezia.eval.media import (
+    LazyDocument,
+    describe_documents,
+    laid_out,
+    list_clips,
+    shuffle_clips,
+    tokenised,
+)
 from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.statistics import ALPHA, Interval, ratio_interval
 from trapezia.eval.subject import Subject
@@ -23,6 +28,8 @@ from trapezia.tables import Table
 
 @dataclass(frozen=True)
 class Choice:
+    """A question as tokens."""
+
     question: Question
     prompt: LazyDocument
     endings: Sequence[Sequence[int]]  # each candidate's tokens, after those that all of them share
@@ -39,17 +46,17 @@ def choice_job(
     batch_size: int,
     limit: int | None = None,
 ) -> Job[Choice]:
-    choices = [_choice(question, tokenizer) for question in questions]
+    choices = [_tokenise_question(question, tokenizer) for question in questions]
     prompts = [choice.prompt for choice in choices]
     if shuffle_media:
-        pairs = zip(choices, with_clips_shuffled(prompts), strict=True)
+        pairs = zip(choices, shuffle_clips(prompts), strict=True)
         choices = [replace(choice, control=control) for choice, control in pairs]
     keys = (repr((each.name, each.text, each.candidates, each.answer)) for each in questions)
     return Job(
         evaluator="choice",
         name="choice",
         protocol={"template": template, "shuffle_media": shuffle_media},
-        data={"source": source, "fingerprint": fingerprint([*contents(prompts), *keys])},
+        data={"source": source, "fingerprint": fingerprint([*describe_documents(prompts), *keys])},
         batches=in_batches(((choice.question.name, choice) for choice in choices), batch_size),
         measure=lambda subject, items: [_measure(subject, choice) for choice in items],
         summarise=_summarise,
@@ -57,8 +64,8 @@ def choice_job(
     )
 
 
-def _choice(question: Question, tokenizer: Tokenizer) -> Choice:
-    """A candidate is tokenised with the text before it, as in a document: a token may span the two."""
+def _tokenise_question(question: Question, tokenizer: Tokenizer) -> Choice:
+    """Tokenise each candidate with the text before it, as in a document: a token may span the two."""
     text = question.text + (" " if question.text[-1:].strip() else "")
     wholes = [tokenizer.encode(text + candidate) for candidate in question.candidates]
     columns = zip(tokenizer.encode(text), *wholes, strict=False)
@@ -77,25 +84,25 @@ def _choice(question: Question, tokenizer: Tokenizer) -> Choice:
 
 def _measure(subject: Subject, choice: Choice) -> Record:
     question = choice.question
-    nll = score_continuations(subject, laid_out(subject, choice.prompt), choice.endings)
+    nll = subject.score_continuations(laid_out(subject, choice.prompt), choice.endings)
     sizes = [len(candidate.encode()) for candidate in question.candidates]
     record = {
         "task": question.task,
-        "clip": " ".join(clip.origin for clip in clips_in(choice.prompt)) or question.name,
+        "clip": " ".join(clip.origin for clip in list_clips(choice.prompt)) or question.name,
         "answer": question.answer,
         "nll": nll.tolist(),
         "bytes": sizes,
-        "acc": _credit(nll, question.answer),
-        "acc_norm": _credit(nll / sizes, question.answer),
+        "acc": _score_answer(nll, question.answer),
+        "acc_norm": _score_answer(nll / sizes, question.answer),
     }
     if choice.control is not None:
-        nll = score_continuations(subject, laid_out(subject, choice.control), choice.endings)
-        record |= {"shuffled_nll": nll.tolist(), "shuffled_acc": _credit(nll, question.answer)}
+        nll = subject.score_continuations(laid_out(subject, choice.control), choice.endings)
+        record |= {"shuffled_nll": nll.tolist(), "shuffled_acc": _score_answer(nll, question.answer)}
     return record
 
 
-def _credit(nll: np.ndarray, answer: int) -> float:
-    """A tie is shared, so that the order of the candidates cannot help."""
+def _score_answer(nll: np.ndarray, answer: int) -> float:
+    """Score an answer from 0 to 1. A tie is shared, so that the order of the candidates cannot help."""
     best = nll == nll.min()
     return float(best[answer] / max(best.sum(), 1))
 
@@ -104,7 +111,7 @@ def _summarise(records: list[Record], _folder: Path) -> Summary:
     tasks: dict[str, list[Record]] = {}
     for record in records:
         tasks.setdefault(record["task"], []).append(record)
-    by_task, overall = {task: _figures(own) for task, own in tasks.items()}, _figures(records)
+    by_task, overall = {task: _compute_figures(own) for task, own in tasks.items()}, _compute_figures(records)
     shown = {
         "acc": "accuracy",
         "acc_norm": "by nats a byte",
@@ -117,7 +124,7 @@ def _summarise(records: list[Record], _folder: Path) -> Summary:
             task,
             f"{found['questions']:,}",
             f"{100 * found['chance']:.1f}",
-            *(_cell(found, key) for key in shown),
+            *(_format_figure(found, key) for key in shown),
         ]
         for task, found in [*by_task.items(), ("all questions", overall)]
     ]
@@ -128,11 +135,11 @@ def _summarise(records: list[Record], _folder: Path) -> Summary:
     return Summary({"tasks": by_task, "overall": overall}, [table])
 
 
-def _figures(records: Sequence[Record]) -> dict[str, Any]:
+def _compute_figures(records: Sequence[Record]) -> dict[str, Any]:
     keys: list[str] = [key for key in ("acc", "acc_norm", "shuffled_acc") if key in records[0]]
     scores = {key: np.array([record[key] for record in records]) for key in keys}
     clips, ones = [record["clip"] for record in records], np.ones(len(records))
-    intervals = {key: _as_share(ratio_interval(values, ones, clips)) for key, values in scores.items()}
+    intervals = {key: _clamp_interval(ratio_interval(values, ones, clips)) for key, values in scores.items()}
     if "shuffled_acc" in scores:
         gains = scores["acc"] - scores["shuffled_acc"]
         gain = ratio_interval(gains, ones, clips)
@@ -148,8 +155,8 @@ def _figures(records: Sequence[Record]) -> dict[str, Any]:
     }
 
 
-def _as_share(interval: Interval) -> Interval:
-    """Within 0 and 1. Answers that are all right or all wrong have no spread, so take the binomial bound."""
+def _clamp_interval(interval: Interval) -> Interval:
+    """Keep an interval within 0 and 1. All right or all wrong has no spread, so take the binomial bound."""
     bound = (ALPHA / 2) ** (1 / interval.units)
     if interval.estimate in (0, 1):
         return replace(interval, low=bound * interval.estimate, high=1 - bound * (1 - interval.estimate))
@@ -158,7 +165,7 @@ def _as_share(interval: Interval) -> Interval:
     return replace(interval, low=max(interval.low, 0.0), high=min(interval.high, 1.0))
 
 
-def _cell(figures: dict[str, Any], key: str) -> str:
+def _format_figure(figures: dict[str, Any], key: str) -> str:
     bounds = figures["intervals"][key]
     return f"{100 * figures[key]:.1f}" + (
         f" [{100 * bounds[0]:.1f}, {100 * bounds[1]:.1f}]" if bounds else ""

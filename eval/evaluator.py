@@ -1,0 +1,166 @@
+"""`Evaluator`: all that commands, studies, `fetch` and reports know about one way to evaluate a model.
+
+The smallest one has a name and a function that makes its `Job`:
+
+    endings = Evaluator(name="endings", job=make_job)
+
+In a file of the user's it runs as `trapezia eval my_evals.py:endings RUN`. A built-in one also has a line in
+`registry.py`, and its module imports no torch, so that `--help` and planning a study stay quick.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
+
+from trapezia.config import Setting, build_config, check_known, list_settings, parse_value
+from trapezia.errors import UserError
+from trapezia.eval.options import Precision, ResultOptions, SubjectOptions
+
+if TYPE_CHECKING:
+    from trapezia.eval.corpora import Corpus
+    from trapezia.eval.downloads import Download
+    from trapezia.eval.job import Job
+    from trapezia.eval.measures import Measure, Sample
+    from trapezia.eval.results import Evaluation
+    from trapezia.eval.subject import Subject
+    from trapezia.models.config import ModelConfig
+
+Options = TypeVar("Options")
+
+SHARED_FLAGS = list_settings(ResultOptions) | list_settings(SubjectOptions)
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    """The options of an evaluator that takes only the shared flags."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluator(Generic[Options]):
+    """One way to evaluate a checkpoint. Only `name` and `job` are required.
+
+    For the command:
+        name: What its results are called, such as "pg19" or "probe layers".
+        job: Makes the job, from the options and the first model that is evaluated.
+        options: A frozen dataclass of `setting` fields, each of which becomes a flag. With a `limit` among
+            them, a study's smoke test evaluates only a few items.
+        description: The text of `--help`, which should end with an example.
+        intervention: The help of `--intervention`, or None if the evaluator takes none.
+        precision: The default of `--precision`.
+
+    For the report:
+        title: The heading of its section, or a function that gives it for a result. By default the name.
+        measures: Yields the figures of a result on which two models are paired. Without any, the report
+            shows the tables of each result.
+        report: The command that writes the report of a study with this evaluator.
+
+    For `fetch` and studies:
+        downloads: Lists what the job would download.
+        data_options: The options that name the files which it scores. A study checks that they exist and are
+            not among its training text, and evaluates again when they change.
+        file_options: The options that name any other files which it reads.
+        linked_files: Lists the files, folders or globs that it reaches only through those files.
+        is_scored: Whether a file under `data_options` is scored, where a folder may also hold others.
+        documents: Gives the text that it scores, for a study to look for among its training tokens.
+        suits: Whether it has anything to measure on a model. A study leaves it out on the others.
+        study_data: What a study gives it as `--data` by default: its held-out books, or its streams.
+    """
+
+    name: str
+    job: Callable[[Options, Subject], Job[Any]]
+    options: type[Options] = NoOptions  # type: ignore[assignment]
+    description: str = ""
+    intervention: str | None = SHARED_FLAGS["intervention"].help
+    precision: Precision = "auto"
+
+    title: str | Callable[[Evaluation], str] | None = None
+    measures: Callable[[Evaluation], Iterable[tuple[Measure, Sample]]] = lambda _evaluation: ()
+    report: tuple[str, ...] = ("compare",)
+
+    downloads: Callable[[Options], Sequence[Download]] = lambda _options: []
+    data_options: tuple[str, ...] = ("data",)
+    file_options: tuple[str, ...] = ()
+    linked_files: Callable[[Options], Iterable[str | Path]] = lambda _options: ()
+    is_scored: Callable[[Path], bool] = lambda _path: True
+    documents: Callable[[Options], Corpus | None] = lambda _options: None
+    suits: Callable[[ModelConfig], bool] = lambda _config: True
+    study_data: Literal["books", "streams"] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.options, type) and is_dataclass(self.options)):
+            raise UserError(f"The options of {self.name} must be a dataclass, and not an instance of one.")
+        settings = self.settings
+        for name in (field.name for field in fields(self.options)):
+            option = f"The option {name} of {self.name}"
+            if name not in settings:
+                raise UserError(f'{option} has no help. Declare it with setting(default, "Help.").')
+            if name in (*SHARED_FLAGS, "checkpoint", "json", "help", "command", "ranks", "held_out"):
+                raise UserError(f"{option} has a name that every evaluator already uses. Rename it.")
+            if settings[name].default is True:
+                raise UserError(f"{option} is true by default, and a flag can only switch it on. Invert it.")
+
+    @property
+    def settings(self) -> dict[str, Setting]:
+        """Its own options, by name."""
+        return list_settings(cast(type, self.options))
+
+    @property
+    def takes_limit(self) -> bool:
+        return "limit" in self.settings
+
+    def list_flags(self) -> dict[str, Setting]:
+        """List its own flags, and then those that evaluators share."""
+        flags = self.settings | SHARED_FLAGS
+        flags["precision"] = replace(flags["precision"], default=self.precision)
+        if self.intervention is None:
+            del flags["intervention"]
+        else:
+            flags["intervention"] = replace(flags["intervention"], help=self.intervention)
+        return flags
+
+    def parse_flags(self, flags: Mapping[str, Any]) -> tuple[Options, SubjectOptions]:
+        """Check flags, given as text or as Python values, and type them. None stands for the default."""
+        known, values = self.list_flags(), {"precision": self.precision}
+        for name, value in flags.items():
+            check_known(name, known, "--")
+            if value is not None:
+                values[name] = parse_value(f"--{name}", known[name].type, value, **known[name].bounds)
+        if missing := [name for name, flag in known.items() if flag.default is ... and name not in values]:
+            raise UserError(f"--{missing[0]} is required. {known[missing[0]].help}")
+
+        def build(kind: type) -> Any:
+            return build_config(kind, {name: values[name] for name in list_settings(kind) if name in values})
+
+        return build(self.options), build(SubjectOptions)
+
+    def inputs(self, options: Options) -> dict[str, list[str]]:
+        """List the files, folders, globs and hub names that the options give, by option."""
+        found = {}
+        for name in (*self.data_options, *self.file_options):
+            if value := getattr(options, name, None):
+                found[name] = [str(place) for place in (value if isinstance(value, tuple) else [value])]
+        return found
+
+    def scored_inputs(self, options: Options) -> list[str]:
+        """List those of the inputs that hold what is scored."""
+        inputs = self.inputs(options)
+        return [place for name in self.data_options for place in inputs.get(name, ())]
+
+    def get_title(self, evaluation: Evaluation) -> str:
+        return self.title(evaluation) if callable(self.title) else self.title or self.name.capitalize()
+
+
+def flags_from_argv(words: Sequence[str]) -> dict[str, Any]:
+    """Turn the words after a command's checkpoint into the mapping that `Evaluator.parse_flags` takes."""
+    given: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            values = given[name] = [value] if equals else []
+        else:
+            values.append(word)
+    return {name: values[0] if len(values) == 1 else values or True for name, values in given.items()}

@@ -1,1 +1,0 @@
-"""Evaluating a model on pictures and sound."""
