@@ -15,8 +15,6 @@ from trapezia.settings import setting
 Precision = Literal["auto", "fp32", "bf16"]
 
 DEFAULT_BATCH_SIZE = 8
-TRACKING_TEST_SAMPLES = 8192
-TRACKING_PRECISION: Precision = "fp32"  # a symbol's angle is rounded alike every time, so bf16 errors add up
 
 
 @dataclass(frozen=True)
@@ -106,11 +104,3 @@ def default_to_held_out(source: Source) -> Source:
 
 def expand_path(text: str | None) -> Path | None:
     return Path(text).expanduser() if text else None
-
-
-def tracking_samples(test_length: int, samples: int) -> dict[int, int]:
-    """The samples of a test at its length, and fewer at the other lengths of its curve."""
-    curve = {
-        max(3, test_length * sevenths // 7): -(-samples // 16) for sevenths in (1, 2, 3, 4, 5, 6, 10, 14)
-    }
-    return curve | {test_length: samples}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trapezia.data.curriculum import TaskBatches, TaskConfig
 from trapezia.data.tasks import TASKS, draw_held_out
-from trapezia.eval.tracking.accuracy import BLOCK_SAMPLES, are_correct
+from trapezia.eval.tracking import BLOCK_SAMPLES, are_correct
 from trapezia.train.config import TrainConfig
 from trapezia.train.feed import Feed
 

@@ -1,1 +1,1 @@
-"""Scoring readouts on the onset and sampling-rate streams, and their report."""
+"""Experiments on merged media tokens: accuracy on timed streams, an audit of the algebra, and a figure."""

@@ -1,1 +1,1 @@
-"""Probes of what a trained model does with its phase."""
+"""Probes of what a trained model does with its phase. evaluators.py lists them, and each has a module."""

@@ -1,4 +1,4 @@
-"""Accuracy with the phase removed in each window of consecutive layers."""
+"""`probe layers`: accuracy with the phase removed in each window of consecutive layers."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -10,22 +10,23 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from trapezia.errors import UserError
 from trapezia.eval import plotting
 from trapezia.eval.intervention_limits import ending_at
 from trapezia.eval.interventions import removal
 from trapezia.eval.job import Job, Summary, in_batches
-from trapezia.eval.probes.options import LAYER_TASKS
-from trapezia.eval.probes.questions import Question, Questions
+from trapezia.eval.probes.options import LAYER_TASKS, NO_PHASE, LayersOptions, lambada_source, require_scans
+from trapezia.eval.probes.questions import Question, lambada_questions, relation_questions
 from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.statistics import Interval, mean_interval
 from trapezia.eval.subject import Subject
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
-from trapezia.models.layers import upcast as widened
+from trapezia.models.layers import upcast
 from trapezia.tables import Table
 
 FIGURE = "windows.svg"
-MOST_LABELLED_LAYERS = 8
+MAX_LABELLED_LAYERS = 8
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,17 @@ METRICS = {
 Changes = list[list[Interval]]  # by first layer, then by width − 1
 
 
-def layers_job(tasks: Mapping[str, Questions], batch_size: int, limit: int | None = None) -> Job[Question]:
-    """The windows get the subject's intervention, or else removal."""
+def make_job(options: LayersOptions, subject: Subject) -> Job[Question]:
+    """Make the job. The windows get the subject's intervention, or else removal."""
+    require_scans("layers", subject.model.config)
+    if not subject.model.config.rotary_pairs and subject.intervention is None:
+        raise UserError(f"{NO_PHASE} to remove.", "Give a rotary checkpoint.")
+    tasks, limit, batch_size = {}, options.limit, options.batch_size
+    if "lambada" in options.chosen_tasks:
+        source = lambada_source(options.lambada, options.encoding)
+        tasks["lambada"] = lambada_questions(source, subject.tokenizer, limit)
+    if "relations" in options.chosen_tasks:
+        tasks["relations"] = relation_questions(options.relations or None, subject.tokenizer, limit)
     # Questions of like length share a batch, which then holds little padding.
     by_length = [sorted(task.items, key=lambda question: len(question.inputs)) for task in tasks.values()]
     return Job(
@@ -71,9 +81,10 @@ def layers_job(tasks: Mapping[str, Questions], batch_size: int, limit: int | Non
 def window_outputs(
     model: LanguageModel, tokens: Tensor, intervention: Intervention | None
 ) -> Iterator[tuple[range, Tensor]]:
-    """The final residual stream under every window, by first layer and then width; last, under none.
+    """Yield each window of layers with the final residual stream, (b, l, d_model), under the intervention.
 
-    Windows share the native layers below them, and a wider one continues from the narrower.
+    The windows come by first layer and then by width, and the last one is empty. They share the native layers
+    below them, and a wider one continues from the narrower.
     """
     layers = model.config.n_layers
     below = model.embed(tokens)
@@ -101,7 +112,7 @@ def _measure(subject: Subject, questions: list[Question]) -> list[Record]:
 
     records: list[Record] = [{"task": q.task, "window_correct": [], "window_nll": []} for q in questions]
     for window, hidden in window_outputs(model, tokens, intervention):
-        logits = widened(model.logits(hidden[rows, positions]))
+        logits = upcast(model.logits(hidden[rows, positions]))
         losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none").cpu().split(sizes)
         guesses = logits.argmax(-1).cpu().split(sizes)
         for record, question, loss, guess in zip(records, questions, losses, guesses, strict=True):
@@ -129,7 +140,7 @@ def _summarise(records: list[Record], folder: Path) -> Summary:
             data[name][task] = metric.scale * float(
                 np.mean([question[metric.field] for question in questions])
             )
-            found = changes[task][name] = _changes(questions, metric)
+            found = changes[task][name] = _paired_changes(questions, metric)
             data[f"{name}_change"][task] = [[asdict(change) for change in widths] for widths in found]
         title = (
             f"{LAYER_TASKS[task]}, {len(questions):,} questions: native accuracy "
@@ -140,7 +151,7 @@ def _summarise(records: list[Record], folder: Path) -> Summary:
     return Summary(data, tables, [FIGURE])
 
 
-def _changes(questions: Sequence[Record], metric: Metric) -> Changes:
+def _paired_changes(questions: Sequence[Record], metric: Metric) -> Changes:
     native = np.array([question[metric.field] for question in questions])
     by_start = zip(*(question[f"window_{metric.field}"] for question in questions), strict=True)
     return [
@@ -176,7 +187,7 @@ def _draw(changes: Mapping[str, Mapping[str, Changes]], path: Path) -> None:
                 mesh = axes.pcolormesh(
                     places, places + 1, grid, cmap=metric.colours, vmin=-largest, vmax=largest
                 )
-                for width, start in np.argwhere(~np.isnan(grid)) if layers <= MOST_LABELLED_LAYERS else ():
+                for width, start in np.argwhere(~np.isnan(grid)) if layers <= MAX_LABELLED_LAYERS else ():
                     value = grid[width, start]
                     colour = "white" if abs(value) > 0.6 * largest else plotting.INK
                     axes.text(

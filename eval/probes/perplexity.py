@@ -1,6 +1,6 @@
-"""Perplexity under interventions, as ratios to the native model on the same windows."""
+"""`probe perplexity`: perplexity under interventions, as ratios to the native model on the same windows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,14 @@ from torch import Tensor
 from trapezia import console
 from trapezia.errors import UserError
 from trapezia.eval import plotting
-from trapezia.eval.books import Books, Window, WindowProtocol, select_windows
+from trapezia.eval.books import Window, WindowProtocol, read_books, select_windows
 from trapezia.eval.intervention_limits import Limited, ending_at
 from trapezia.eval.interventions import NAMES, TAIL_TOKENS, inapplicable, parse_intervention
 from trapezia.eval.job import Job, Summary, perplexity
-from trapezia.eval.options import DEFAULT_BATCH_SIZE
+from trapezia.eval.measures import length_label
 from trapezia.eval.pg19 import describe_protocol, window_record
-from trapezia.eval.probes.options import NATIVE, NO_PHASE, require_scans
-from trapezia.eval.probes.published import published_perplexity
+from trapezia.eval.probes.options import NATIVE, NO_PHASE, PerplexityOptions, require_scans
+from trapezia.eval.published import read_published
 from trapezia.eval.results import Record
 from trapezia.eval.statistics import Interval, ratio_interval
 from trapezia.eval.subject import Subject
@@ -41,29 +41,11 @@ class Trial:
     condition: str
 
 
-def choose_conditions(texts: Sequence[str] | None, config: ModelConfig, seed: int = 0) -> Conditions:
-    """Native first, then those named, or else all of the study's that mean something on this model."""
-    require_scans("perplexity", config)
-    if texts is None:
-        if not config.rotary_pairs:
-            raise UserError(f"{NO_PHASE} to change. `trapezia eval pg19` gives its perplexity.")
-        reasons = {name: inapplicable(name, config) for name in NAMES}
-        texts = [name for name, reason in reasons.items() if reason is None]
-        for name in reasons.keys() - texts:
-            console.warn(f"The condition {name} is left out: {reasons[name]}.")
-    return {NATIVE: None} | {text: parse_intervention(text, config, seed) for text in texts if text != NATIVE}
-
-
-def perplexity_job(
-    books: Books,
-    protocol: WindowProtocol,
-    config: ModelConfig,
-    conditions: Conditions,
-    seed: int = 0,
-    batch_size: int = DEFAULT_BATCH_SIZE,
-    limit: int | None = None,
-) -> Job[Trial]:
-    """`seed` is the one that the conditions were chosen with."""
+def make_job(options: PerplexityOptions, subject: Subject) -> Job[Trial]:
+    config, protocol = subject.model.config, options.make_protocol()
+    seed, batch_size, limit = options.seed, options.batch_size, options.limit
+    conditions = choose_conditions(options.conditions or None, config, seed)
+    books = read_books(options.source, subject.tokenizer)
     batches = [
         {
             f"{name}/{window.name}": Trial(window, name)
@@ -71,7 +53,7 @@ def perplexity_job(
             for window in windows[start : start + batch_size]
         }
         for length, windows in select_windows(books, protocol, limit).items()
-        for names in _passes(conditions, length - 1, protocol.scored)
+        for names in _group_conditions(conditions, length - 1, protocol.scored)
         for start in range(0, len(windows), batch_size)
     ]
     code = {name: digest for name in conditions if (digest := code_fingerprint(name))}
@@ -87,10 +69,26 @@ def perplexity_job(
     )
 
 
+def choose_conditions(texts: Sequence[str] | None, config: ModelConfig, seed: int = 0) -> Conditions:
+    """Parse the named conditions, or else take all of the paper's that apply. Native comes first."""
+    require_scans("perplexity", config)
+    if texts is None:
+        if not config.rotary_pairs:
+            raise UserError(f"{NO_PHASE} to change. `trapezia eval pg19` gives its perplexity.")
+        reasons = {name: inapplicable(name, config) for name in NAMES}
+        texts = [name for name, reason in reasons.items() if reason is None]
+        for name in reasons.keys() - texts:
+            console.warn(f"The condition {name} is left out: {reasons[name]}.")
+    return {NATIVE: None} | {text: parse_intervention(text, config, seed) for text in texts if text != NATIVE}
+
+
 def window_losses(
     model: LanguageModel, tokens: Tensor, conditions: Conditions, scored: int
 ) -> dict[str, list[float]]:
-    """Each row's loss on its last `scored` tokens. What no condition changes is run once for all."""
+    """Sum each row's loss on its last `scored` tokens, by condition. `tokens` is (b, l).
+
+    The start of the rows, which no condition changes, is run once for all of them.
+    """
     inputs, length = tokens[:, :-1], tokens.shape[1] - 1
     shared = min(length - scored, *(_first_change(condition, length) for condition in conditions.values()))
     state = prefill(model, inputs[:, :shared])[1] if shared else None
@@ -112,8 +110,8 @@ def _first_change(condition: Limited | None, length: int) -> int:
     return length if condition is None else condition.span(length).start
 
 
-def _passes(conditions: Conditions, length: int, scored: int) -> list[list[str]]:
-    """Conditions that change only a window's end share the native pass. Every other has its own."""
+def _group_conditions(conditions: Conditions, length: int, scored: int) -> list[list[str]]:
+    """Group the conditions that change only a window's end with native. Every other runs alone."""
     end = length - max(scored, TAIL_TOKENS)
     late = [name for name, condition in conditions.items() if _first_change(condition, length) >= end]
     return [late, *([name] for name in conditions if name not in late)]
@@ -139,9 +137,9 @@ def _summarise(
     groups: dict[tuple[str, int], list[Record]] = {}
     for record in records:
         groups.setdefault((record["condition"], record["length"]), []).append(record)
-    pooled = {name: [_pooled(groups[name, length]) for length in lengths] for name in names}
+    pooled = {name: [_pool_perplexity(groups[name, length]) for length in lengths] for name in names}
     ratios = {
-        name: [_ratio(groups[name, length], groups[NATIVE, length]) for length in lengths]
+        name: [_ratio_to_native(groups[name, length], groups[NATIVE, length]) for length in lengths]
         for name in names[1:]
     }
     windows = [len(groups[NATIVE, length]) for length in lengths]
@@ -168,7 +166,7 @@ def _summarise(
         f"Every condition scores the last {protocol.scored} tokens of the same windows. "
         "Intervals are 95%, paired, over books."
     )
-    columns = ["condition", *map(plotting.length_label, lengths)]
+    columns = ["condition", *map(length_label, lengths)]
     tables = [Table("Native perplexity and ratios to it, by length", columns, rows, note)]
     if not ratios:
         return Summary(data, tables)
@@ -176,14 +174,31 @@ def _summarise(
     return Summary(data, tables + published_perplexity(config, names, lengths), [FIGURE])
 
 
-def _pooled(windows: Sequence[Record]) -> float:
+def _pool_perplexity(windows: Sequence[Record]) -> float:
     return perplexity(sum(window["nll"] for window in windows), sum(window["tokens"] for window in windows))
 
 
-def _ratio(changed: Sequence[Record], native: Sequence[Record]) -> Interval:
+def _ratio_to_native(changed: Sequence[Record], native: Sequence[Record]) -> Interval:
     differences = [window["nll"] - plain["nll"] for window, plain in zip(changed, native, strict=True)]
     tokens, books = ([window[key] for window in native] for key in ("tokens", "book"))
     return ratio_interval(differences, tokens, books).exp()
+
+
+def published_perplexity(
+    config: ModelConfig, conditions: Collection[str], lengths: Collection[int]
+) -> list[Table]:
+    """Tabulate what was published at these lengths. The list holds one table, or none."""
+    paper, variant = read_published("probes"), "MIMO" if config.rank > 1 else "SISO"
+    figures = paper["perplexity"][variant]
+    shown = [length for length in figures[NATIVE] if length in lengths]
+    rows = [
+        [condition, *(f"{own[length]:.2f}" if length in own else "-" for length in shown)]
+        for condition, own in figures.items()
+        if condition in conditions and own.keys() & shown
+    ]
+    title = f"Published, official 1.5B {variant}: native perplexity and ratios to it"
+    note = f"Published in {paper['source']} for PG-19, and not measured here."
+    return [Table(title, ["condition", *map(length_label, shown)], rows, note)] if shown else []
 
 
 def _draw(ratios: Mapping[str, Sequence[Interval]], lengths: Sequence[int], path: Path) -> None:

@@ -1,7 +1,7 @@
-"""How far each rotary pair turns over a book, and the oscillator that it amounts to."""
+"""`probe phase`: how far each rotary pair turns over a book, and the oscillator that it amounts to."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from trapezia.errors import UserError
-from trapezia.eval.books import Books, Window
+from trapezia.eval import plotting
+from trapezia.eval.books import Window
 from trapezia.eval.closed_forms import Oscillator
 from trapezia.eval.job import Job, Summary
-from trapezia.eval.probes.openings import openings
-from trapezia.eval.probes.options import NO_PHASE
-from trapezia.eval.probes.phase_figures import draw_distributions, draw_traces
+from trapezia.eval.probes.options import NO_PHASE, PhaseOptions, require_scans
 from trapezia.eval.results import Record
 from trapezia.eval.subject import Subject
 from trapezia.kernels.contract import ScanInputs, ScanState
@@ -29,6 +28,7 @@ CYCLE = 2 * math.pi
 TRAVEL_PERCENTILES = (10, 50, 99)
 TRACED_CYCLES = 3
 TRACES_FIGURE, DISTRIBUTIONS_FIGURE = "travel.svg", "oscillators.svg"
+MAX_DOTS = 200  # in a layer; more would hide the box and swell the file
 QUANTITIES = {
     "half_life": "Half-life (tokens)",
     "period": "Period (tokens)",
@@ -49,10 +49,13 @@ class Totals(NamedTuple):
     span: np.ndarray  # (layers, H, M), the range of the unwrapped phase, which starts from 0
 
 
-def phase_job(books: Books, length: int, book: int | None = None) -> Job[Window]:
-    """Over the opening of a book, by default the first that is long enough."""
-    eligible = {opening.book: opening for opening in openings(books, length)}
-    book = min(eligible) if book is None else book
+def make_job(options: PhaseOptions, subject: Subject) -> Job[Window]:
+    """Make the job, over the opening of one book: by default the first that is long enough."""
+    require_scans("phase", subject.model.config)
+    length = options.length
+    books, openings = options.read_openings(subject.tokenizer, length)
+    eligible = {opening.book: opening for opening in openings}
+    book = min(eligible) if options.book is None else options.book
     if book not in eligible:
         raise UserError(
             f"{books.name} has no book {book} of {length:,} tokens. Counting from 0, those that are long "
@@ -70,7 +73,7 @@ def phase_job(books: Books, length: int, book: int | None = None) -> Job[Window]
 
 
 def phase_totals(model: LanguageModel, tokens: Tensor) -> Totals:
-    """Over one row of tokens, (1, l)."""
+    """Sum each channel's decay and travel over one row of tokens, (1, l)."""
     config = model.config
     zeros = partial(torch.zeros, config.n_layers, config.n_heads, dtype=torch.float64, device=model.device)
     decay = zeros()
@@ -82,7 +85,7 @@ def phase_totals(model: LanguageModel, tokens: Tensor) -> Totals:
         layer = site.layer
         decay[layer] -= inputs.log_decay[0].double().sum(0)
         if inputs.frequency is not None:
-            steps = _steps(inputs)
+            steps = _angles(inputs)
             travel[layer] += steps.abs().sum(0)
             path = phase[layer] + steps.cumsum(0)
             lowest[layer] = lowest[layer].minimum(path.amin(0))
@@ -95,7 +98,7 @@ def phase_totals(model: LanguageModel, tokens: Tensor) -> Totals:
 
 
 def select_channels(totals: Totals) -> dict[int, Channel]:
-    """Of the channels that complete a cycle, the one nearest to each percentile of travel."""
+    """Among the channels that complete a cycle, pick the one nearest to each percentile of travel."""
     cycling = totals.span >= CYCLE
     by_travel = np.argwhere(cycling)[totals.travel[cycling].argsort(kind="stable")].tolist()
     percentiles = TRAVEL_PERCENTILES if by_travel else ()
@@ -103,7 +106,7 @@ def select_channels(totals: Totals) -> dict[int, Channel]:
 
 
 def trace_channels(model: LanguageModel, tokens: Tensor, channels: Sequence[Channel]) -> list[np.ndarray]:
-    """Each channel's unwrapped phase, up to the token at which it has spanned `TRACED_CYCLES` cycles."""
+    """Follow each channel's unwrapped phase until it has spanned `TRACED_CYCLES` cycles."""
     steps: list[list[Tensor]] = [[] for _ in channels]
 
     def watch(
@@ -111,7 +114,7 @@ def trace_channels(model: LanguageModel, tokens: Tensor, channels: Sequence[Chan
     ) -> tuple[Tensor, ScanState]:
         for (layer, head, pair), found in zip(channels, steps, strict=True):
             if layer == site.layer:
-                found.append(_steps(inputs)[:, head, pair].to("cpu", copy=True))
+                found.append(_angles(inputs)[:, head, pair].to("cpu", copy=True))
         return scan(inputs, state)
 
     for _ in stream(model, tokens, intervention=watch):
@@ -127,8 +130,8 @@ def trace_channels(model: LanguageModel, tokens: Tensor, channels: Sequence[Chan
     ]
 
 
-def _steps(inputs: ScanInputs) -> Tensor:
-    """θ of the first row, (l, H, M)."""
+def _angles(inputs: ScanInputs) -> Tensor:
+    """Return the angle θ that each token of the first row turns by, (l, H, M)."""
     assert inputs.frequency is not None
     return inputs.frequency[0].double() * inputs.dt[0].double().unsqueeze(-1)
 
@@ -171,7 +174,8 @@ def _summarise(records: list[Record], folder: Path) -> Summary:
 
     columns = ["layer", *(QUANTITIES[name].lower() for name in values)]
     rows = [
-        [str(layer), *map(_cell, found)] for layer, found in enumerate(zip(*quantiles.values(), strict=True))
+        [str(layer), *map(_format_quantiles, found)]
+        for layer, found in enumerate(zip(*quantiles.values(), strict=True))
     ]
     note = "Median [10th, 90th percentile], from each channel's mean decay and mean |θ| a token. "
     if span.size:
@@ -182,18 +186,18 @@ def _summarise(records: list[Record], folder: Path) -> Summary:
         note += f"{NO_PHASE}: no travel, period or damping ratio."
     title = f"Oscillators by layer, over the first {record['tokens']:,} tokens of book {record['book']}"
 
-    draw_distributions(
+    _draw_distributions(
         {QUANTITIES[name]: layers for name, layers in values.items()}, folder / DISTRIBUTIONS_FIGURE
     )
     figures = [DISTRIBUTIONS_FIGURE]
     if record["traces"]:
-        draw_traces(record["traces"], folder / TRACES_FIGURE)
+        _draw_traces(record["traces"], folder / TRACES_FIGURE)
         figures.insert(0, TRACES_FIGURE)
     return Summary(data, [Table(title, columns, rows, note)], figures)
 
 
 def _quantiles(values: np.ndarray) -> dict[str, float | None]:
-    """None stands for infinity: the period of a pair that never turns."""
+    """Take the quantiles. None stands for infinity, which is the period of a pair that never turns."""
     with np.errstate(invalid="ignore"):
         found = np.quantile(values, list(QUANTILES.values())).tolist()
     return {
@@ -201,9 +205,49 @@ def _quantiles(values: np.ndarray) -> dict[str, float | None]:
     }
 
 
-def _cell(quantiles: dict[str, float | None]) -> str:
+def _format_quantiles(quantiles: dict[str, float | None]) -> str:
     low, median, high = (
         "∞" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
         for value in quantiles.values()
     )
     return f"{median} [{low}, {high}]"
+
+
+def _draw_traces(traces: Sequence[Mapping[str, Any]], path: Path) -> None:
+    with plotting.figure_file(path, height=0.5 + 1.5 * len(traces)) as figure:
+        panels = figure.subplots(len(traces), squeeze=False)[:, 0]
+        for axes, trace in zip(panels, traces, strict=True):
+            lines = axes.plot(np.stack([np.cos(trace["phase"]), np.sin(trace["phase"])], 1), linewidth=1)
+            axes.set(ylim=(-1.1, 1.1), yticks=(-1, 0, 1), xmargin=0)
+            axes.locator_params("x", integer=True, min_n_ticks=1)
+            axes.set_title(
+                f"{trace['percentile']}th percentile of travel, {trace['travel']:,.0f} rad: "
+                f"layer {trace['layer']}, head {trace['head']}, pair {trace['pair']}"
+            )
+        panels[-1].set_xlabel("Token")
+        plotting.legend(figure, ["cos φ", "sin φ"], lines)
+
+
+def _draw_distributions(quantities: Mapping[str, np.ndarray], path: Path) -> None:
+    """Draw a panel for each (layers, channels) array. Boxes span 25% to 75%, and whiskers 10% to 90%."""
+    with plotting.figure_file(path, height=0.5 + 1.6 * len(quantities)) as figure:
+        panels = figure.subplots(len(quantities), sharex=True, squeeze=False)[:, 0]
+        for axes, (label, values) in zip(panels, quantities.items(), strict=True):
+            layers = [layer[np.isfinite(layer) & (layer > 0)] for layer in values]
+            for place, layer in enumerate(layers if values.shape[1] <= MAX_DOTS else ()):
+                spread = place + np.linspace(-0.2, 0.2, len(layer) + 2)[1:-1]
+                axes.plot(spread, layer, ".", color=plotting.COLOURS[0], alpha=0.6, markersize=6, mew=0)
+            axes.boxplot(
+                layers,
+                positions=range(len(layers)),
+                widths=0.5,
+                whis=(10, 90),
+                showfliers=False,
+                manage_ticks=False,
+                medianprops={"color": plotting.COLOURS[1], "linewidth": 1.5},
+            )
+            axes.set_title(label)
+            if any(len(layer) for layer in layers):
+                plotting.log_scale(axes)
+        panels[-1].set(xlabel="Layer", xlim=(-0.5, len(layers) - 0.5))
+        panels[-1].locator_params("x", integer=True, min_n_ticks=1)

@@ -1,33 +1,37 @@
-"""Sorting runs into groups and arms, and finding the settings in which they differ."""
+"""Sort runs into groups and arms, and find what they differ in.
+
+An arm is one recipe, trained with one or more seeds. A group holds the arms that are compared with each
+other, and its first arm is the baseline.
+"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trapezia.eval.report.members import Member, printable
+from trapezia.eval.report.runs import Budget, RunRecord, RunResult, budget_so_far, printable
 
 # Keys that change nothing about the model trained.
-LABELS = ("run_dir", "arm", "group", "stop_at", "trust_code", "allow_edited_mixer")
-# Keys that decide what a run learns. The data is held to its fingerprint, and each seed may have an
-# init_from of its own.
-DEFINING = (
+LABEL_KEYS = ("run_dir", "arm", "group", "stop_at", "trust_code", "allow_edited_mixer")
+# Prefixes of the keys that decide what a run learns. The data is compared by its fingerprint instead, and
+# each seed may have an init_from of its own.
+DEFINING_KEYS = (
     *("steps", "precision", "model.", "batch.size"),
     *("data.context", "data.reset_documents", "optimizer.", "task."),
 )
-NOT_DEFINING = ("optimizer.max_skipped",)
+NOT_DEFINING_KEYS = ("optimizer.max_skipped",)
 ABSENT = "–"
-LONGEST_DERIVED_NAME = 48
+MAX_DERIVED_NAME = 48  # characters
 
 
 @dataclass(frozen=True, eq=False)
 class Arm:
     name: str
-    members: Sequence[Member]  # each with a seed of its own
+    runs: Sequence[RunRecord]  # each with a seed of its own
 
     @property
     def seeds(self) -> list[int]:
-        return [member.seed for member in self.members if member.seed is not None]
+        return [run.seed for run in self.runs if run.seed is not None]
 
 
 @dataclass(frozen=True)
@@ -36,71 +40,136 @@ class Group:
     arms: Sequence[Arm]  # the baseline first
 
     @property
-    def members(self) -> list[Member]:
-        return [member for arm in self.arms for member in arm.members]
+    def baseline(self) -> Arm:
+        return self.arms[0]
+
+    @property
+    def runs(self) -> list[RunRecord]:
+        return [run for arm in self.arms for run in arm.runs]
+
+    @property
+    def budgets(self) -> dict[str, Budget]:
+        return {arm.name: budget_so_far(arm.runs) for arm in self.arms}
+
+    def split_by_arm(self, results: Sequence[RunResult]) -> dict[Arm, list[RunResult]]:
+        return {arm: [result for result in results if result.run in arm.runs] for arm in self.arms}
+
+    def choose_steps(self, available: Mapping[RunRecord, Collection[int]]) -> dict[RunRecord, int]:
+        """Choose the step at which to read each run, and leave out the runs that have no result there.
+
+        That is the end of training if the baseline and another arm have reached it, or else the latest step
+        that all arms share. Failing both, each run gives its latest result, and those are not paired.
+        """
+        arms = [runs for arm in self.arms if (runs := [run for run in arm.runs if available.get(run)])]
+        final = [[run for run in runs if run.last_step in available[run]] for runs in arms]
+        if final and final[0] and (len(arms) == 1 or any(final[1:])):
+            return {run: run.last_step for runs in final for run in runs}
+        reached = [{step for run in runs for step in available[run]} for runs in arms]
+        if shared := set.intersection(*reached) if reached else set():
+            step = max(shared)
+            return {run: step for runs in arms for run in runs if step in available[run]}
+        return {run: max(available[run]) for runs in arms for run in runs}
 
 
-def group_members(members: Sequence[Member]) -> list[Group]:
-    """Groups and arms keep the order in which the members were given."""
-    labels = {member.label("group") for member in members if member.config}
+def group_runs(runs: Sequence[RunRecord]) -> list[Group]:
+    """Sort runs by their `group` and `arm` labels, or else by their settings, in the order given."""
+    labels = {run.label("group") for run in runs if run.config}
     only_label = labels.pop() if len(labels) == 1 else ""
-    by_group: dict[str, list[Member]] = {}
-    for member in members:
-        by_group.setdefault(member.label("group") or only_label, []).append(member)
-    groups = [Group(name, _arms(members)) for name, members in by_group.items()]
+    by_group: dict[str, list[RunRecord]] = {}
+    for run in runs:
+        by_group.setdefault(run.label("group") or only_label, []).append(run)
+    groups = [Group(name, _find_arms(own)) for name, own in by_group.items()]
     if len(groups) > 1 and all(len(group.arms) == 1 for group in groups):
-        # A grid with one arm: its cells are what there is to compare.
-        return [Group("", [Arm(group.name or group.arms[0].name, group.members) for group in groups])]
-    if len(groups) == len(groups[0].arms) == 1 and not members[0].label("arm"):
-        # Runs that differ in nothing but the seed: the question is what a seed changes.
-        return [Group(groups[0].name, [Arm(member.name, [member]) for member in members])]
+        # In a grid with one arm, the cells are what there is to compare.
+        return [Group("", [Arm(group.name or group.baseline.name, group.runs) for group in groups])]
+    if len(groups) == len(groups[0].arms) == 1 and not runs[0].label("arm"):
+        # The runs differ in nothing but the seed, so the question is what a seed changes.
+        return [Group(groups[0].name, [Arm(run.name, [run]) for run in runs])]
     return groups
 
 
-def recipe(member: Member) -> dict[str, Any]:
+def _find_arms(runs: Sequence[RunRecord]) -> list[Arm]:
+    pools: list[list[RunRecord]] = []
+    for run in runs:
+        if pool := next((each for each in pools if _can_join(run, each)), None):
+            pool.append(run)
+        else:
+            pools.append([run])
+    varied = differing_values([[recipe(pool[0])] for pool in pools if pool[0].config])
+    names = [_name_arm(pool, list(varied)) for pool in pools]
+    return [
+        Arm(name if names.count(name) == 1 else f"{name} ({pool[0].name})", pool)
+        for name, pool in zip(names, pools, strict=True)
+    ]
+
+
+def _can_join(run: RunRecord, pool: Sequence[RunRecord]) -> bool:
+    """Whether a run is one more seed of the arm that `pool` holds."""
+    # A repeated seed is no new sample, so it begins another arm.
+    if not run.config or not pool[0].config or any(run.seed == other.seed for other in pool):
+        return False
+    if run.label("arm") != pool[0].label("arm") or any(content_differences(run, other) for other in pool):
+        return False
+    # A label says that the hardware, the paths and the like do not matter. It cannot make one recipe of two.
+    return not (defining_differences if run.label("arm") else _differing_keys)(run, pool[0])
+
+
+def _name_arm(runs: Sequence[RunRecord], varied_keys: Sequence[str]) -> str:
+    first = runs[0]
+    if first.label("arm") or len(runs) == 1:
+        return first.label("arm") or first.name
+    name = ", ".join(
+        f"{key.rpartition('.')[2]}={_format_value(first.config.get(key))}" for key in varied_keys
+    )
+    return name if 0 < len(name) <= MAX_DERIVED_NAME else f"{first.name} and {len(runs) - 1} more"
+
+
+def recipe(run: RunRecord) -> dict[str, Any]:
     """The settings that the seeds of one arm share."""
-    return {key: value for key, value in member.config.items() if key not in (*LABELS, "seed")}
+    return {key: value for key, value in run.config.items() if key not in (*LABEL_KEYS, "seed")}
 
 
-def defining_differences(first: Member, second: Member) -> list[str]:
-    """The keys that make two runs different experiments."""
+def defining_differences(first: RunRecord, second: RunRecord) -> list[str]:
+    """List the keys that make two runs different experiments."""
     keys = _differing_keys(first, second)
-    return [key for key in keys if key.startswith(DEFINING) and key not in NOT_DEFINING]
+    return [key for key in keys if key.startswith(DEFINING_KEYS) and key not in NOT_DEFINING_KEYS]
 
 
-def unlike_contents(first: Member, second: Member) -> list[str]:
-    """What two runs are known not to share, whatever their settings call it."""
-    contents: dict[str, list[set[Any]]] = {
-        "training data": [{each.data_fingerprint} - {None} for each in (first, second)],
+def content_differences(first: RunRecord, second: RunRecord) -> list[str]:
+    """List which of the training data and the mixer code are known to differ, going by their digests."""
+    digests: dict[str, list[set[Any]]] = {
+        "training data": [{run.data_fingerprint} - {None} for run in (first, second)],
         "mixer code": [first.mixer_codes, second.mixer_codes],
     }
-    return [name for name, (one, other) in contents.items() if one and other and one.isdisjoint(other)]
+    return [name for name, (one, other) in digests.items() if one and other and one.isdisjoint(other)]
 
 
-def edited_between(first: Member, second: Member) -> str:
-    """What has one name in two runs, and was changed between them; empty if nothing was."""
+def edited_between(first: RunRecord, second: RunRecord) -> str:
+    """Name the data or code that has one name in two runs and two contents. Empty if there is none."""
     names: dict[str, list[Any]] = {
-        "training data": [(each.data_weights, each.config.get("task.name")) for each in (first, second)],
-        "mixer code": [each.config.get("model.mixer") for each in (first, second)],
+        "training data": [(run.data_weights, run.config.get("task.name")) for run in (first, second)],
+        "mixer code": [run.config.get("model.mixer") for run in (first, second)],
     }
-    return " and ".join(name for name in unlike_contents(first, second) if names[name][0] == names[name][1])
+    edited = [name for name in content_differences(first, second) if names[name][0] == names[name][1]]
+    return " and ".join(edited)
 
 
-def differing(columns: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, list[list[str]]]:
-    """For each key that does not have one value throughout, the values found in each column."""
+def differing_values(columns: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, list[list[str]]]:
+    """For each key that does not have one value throughout, list the values found in each column."""
     keys = dict.fromkeys(key for column in columns for settings in column for key in settings)
     found = {
         printable(key): [
-            list(dict.fromkeys(_shown(settings.get(key)) for settings in column)) for column in columns
+            list(dict.fromkeys(_format_value(settings.get(key)) for settings in column)) for column in columns
         ]
         for key in keys
     }
     return {key: values for key, values in found.items() if len({v for each in values for v in each}) > 1}
 
 
-def _differing_keys(first: Member, second: Member) -> list[str]:
-    """A setting that only one run has was added between their versions, unless the user names such keys."""
+def _differing_keys(first: RunRecord, second: RunRecord) -> list[str]:
     one, other = recipe(first), recipe(second)
+    # A key that only one run has was added between their versions, and does not count. The exceptions are
+    # keys that the user names, such as data.mix.NAME, which lie one level deeper.
     return [
         key
         for key in one | other
@@ -108,42 +177,9 @@ def _differing_keys(first: Member, second: Member) -> list[str]:
     ]
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if value is None:
         return ABSENT
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return printable(value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False))
-
-
-def _arms(members: Sequence[Member]) -> list[Arm]:
-    sets: list[list[Member]] = []
-    for member in members:
-        if home := next((each for each in sets if _belongs(member, each)), None):
-            home.append(member)
-        else:
-            sets.append([member])
-    varied = differing([[recipe(each[0])] for each in sets if each[0].config])
-    names = [_name(each, list(varied)) for each in sets]
-    return [
-        Arm(name if names.count(name) == 1 else f"{name} ({each[0].name})", each)
-        for name, each in zip(names, sets, strict=True)
-    ]
-
-
-def _belongs(member: Member, arm: Sequence[Member]) -> bool:
-    # A repeated seed is no new sample, so it begins another arm.
-    if not member.config or not arm[0].config or any(member.seed == other.seed for other in arm):
-        return False
-    if member.label("arm") != arm[0].label("arm") or any(unlike_contents(member, other) for other in arm):
-        return False
-    # A label says that the hardware, the paths and the like do not matter. It cannot make one recipe of two.
-    return not (defining_differences if member.label("arm") else _differing_keys)(member, arm[0])
-
-
-def _name(members: Sequence[Member], varied: Sequence[str]) -> str:
-    first = members[0]
-    if first.label("arm") or len(members) == 1:
-        return first.label("arm") or first.name
-    name = ", ".join(f"{key.rpartition('.')[2]}={_shown(first.config.get(key))}" for key in varied)
-    return name if 0 < len(name) <= LONGEST_DERIVED_NAME else f"{first.name} and {len(members) - 1} more"

@@ -13,7 +13,7 @@ from support.training import column, final_weights, run_script
 from trapezia.cli.main import main
 from trapezia.data.curriculum import TaskBatches
 from trapezia.data.tasks import TASKS, draw_held_out
-from trapezia.eval.tracking.published import departures
+from trapezia.eval.report.tracking import departures
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.runs import DIVERGED, RunFolder
 from trapezia.study.config import load_study

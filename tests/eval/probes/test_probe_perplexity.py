@@ -10,8 +10,7 @@ from torch.nn.functional import cross_entropy
 from support.probe_oracle import stepping
 from support.tiny_models import random_tokens, tiny_model
 from trapezia.eval.interventions import NAMES
-from trapezia.eval.probes.perplexity import choose_conditions, window_losses
-from trapezia.eval.probes.published import published_perplexity
+from trapezia.eval.probes.perplexity import choose_conditions, published_perplexity, window_losses
 from trapezia.eval.results import read_result
 from trapezia.models.config import ModelConfig
 from trapezia.stopping import Stopped

@@ -12,8 +12,7 @@ from support.tiny_models import random_tokens, tiny_model
 from trapezia.eval.interventions import DecayPermutation, parse_intervention
 from trapezia.eval.probes.perplexity import choose_conditions, window_losses
 from trapezia.eval.probes.phase import phase_totals
-from trapezia.eval.probes.state import time_means
-from trapezia.eval.probes.state_statistics import state_statistics
+from trapezia.eval.probes.state import state_statistics, time_means
 from trapezia.kernels.pieces import slice_tokens
 from trapezia.kernels.scan import scan
 from trapezia.models.config import ModelConfig

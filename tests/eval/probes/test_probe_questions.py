@@ -8,9 +8,16 @@ import pytest
 from trapezia.data.sources import Source
 from trapezia.data.tokenizer import load_tokenizer
 from trapezia.errors import UserError
-from trapezia.eval.probes import relations
-from trapezia.eval.probes.questions import Question, lambada_questions, relation_questions
-from trapezia.eval.probes.relations import Fact, read_relations
+from trapezia.eval.probes.questions import (
+    RELATIONS,
+    Fact,
+    Question,
+    lambada_questions,
+    read_relations,
+    relation_questions,
+    relations_staged,
+    stage_relations,
+)
 
 CAPITALS = {
     "prompt_templates": ["{} is ruled from", "{}"],
@@ -53,7 +60,7 @@ def test_the_studys_data(shared):
     assert len(facts) == 2359
     assert Fact("country_capital_city", 1, "The capital city of Canada is", "Ottawa") in facts
     few = relation_questions(folder, tokenizer, limit=5).items
-    assert sorted(question.name.split("/")[1] for question in few) == list(relations.RELATIONS)
+    assert sorted(question.name.split("/")[1] for question in few) == list(RELATIONS)
     assert {question.prompt[0] for question in few} == {tokenizer.bos_id}
 
     source = Source((str(shared / "data" / "lm_eval" / "lambada_openai_test.jsonl"),))
@@ -111,9 +118,9 @@ def test_the_default_relations_are_staged_once_and_then_read_offline(tmp_path, m
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="--relations"):
         read_relations(None)
-    assert not relations.relations_staged()
+    assert not relations_staged()
     with monkeypatch.context() as online:
         online.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        relations.stage_relations()
-    assert relations.relations_staged()
+        stage_relations()
+    assert relations_staged()
     assert len(read_relations(None)) == len(set(asked)) == len(asked) == 5

@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from support.probe_oracle import random_inputs, step_through
-from trapezia.eval.probes.state_statistics import state_statistics
+from trapezia.eval.probes.state import state_statistics
 from trapezia.kernels.pieces import slice_tokens
 from trapezia.kernels.scan import scan
 

@@ -12,9 +12,8 @@ import yaml
 from support.prepared import dataset_of
 from support.simulated_runs import row_of, simulated_run
 from trapezia.data.sampler import Sampler, open_set
-from trapezia.eval.report.comparison import compare
-from trapezia.eval.report.curves import History
-from trapezia.eval.report.members import Member
+from trapezia.eval.report.runs import History, RunRecord
+from trapezia.eval.report.verdicts import compare_arms
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
 
@@ -44,7 +43,7 @@ def lucky_run(random, name, seed, gain=0.0):
     """A seed shifts a run's losses by far more than its batches vary, and each measure by its own amount."""
     steps, (training, validation) = np.arange(1.0, 41), 3 - gain + random.normal(0, 0.03, 2)
     history = History(steps, 1000 * steps, training + random.normal(0, 0.002, 40), {40: validation})
-    return Member(f"{name}{seed}", Path(), {}, {"arm": name, "seed": seed, "steps": 40}, {}, history)
+    return RunRecord(f"{name}{seed}", Path(), {}, {"arm": name, "seed": seed, "steps": 40}, {}, history)
 
 
 def share_with_a_verdict(reports, seeds, gain=0.0):
@@ -52,7 +51,7 @@ def share_with_a_verdict(reports, seeds, gain=0.0):
     random, found = np.random.default_rng([len(each) for each in seeds]), 0
     for _ in range(reports):
         gains = zip("abc", (0, gain, gain), seeds, strict=True)
-        (comparison,) = compare(
+        (comparison,) = compare_arms(
             [lucky_run(random, name, seed, by) for name, by, own in gains for seed in own]
         )
         found += any(row.verdict in ("better", "worse") for _, row in comparison.headline)

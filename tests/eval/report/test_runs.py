@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from support.simulated_runs import row_of, simulated_run
-from trapezia.eval.report.members import flatten
-from trapezia.eval.report.published import paper_model
+from trapezia.eval.report.compare import paper_model
+from trapezia.eval.report.runs import flatten
 from trapezia.eval.results import read_result, variant_folder
 from trapezia.train.config import load_config, to_yaml
 

@@ -6,7 +6,7 @@ import pytest
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.eval.footprints.figure import presence
+from trapezia.eval.aperture.footprints import presence
 
 SMALL = (
     "--media.picture_size",

@@ -1,4 +1,7 @@
-"""How far each pair of the first layer turns on each input symbol. There it depends on nothing else."""
+"""`probe pairs`: how far each pair of a state-tracking model's first layer turns on each input symbol.
+
+In the first layer the turn depends on nothing but the symbol.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -7,27 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trapezia.data.tasks import Task
+from trapezia.data.tasks import Task, find_task
 from trapezia.errors import UserError
+from trapezia.eval import plotting
+from trapezia.eval.evaluator import NoOptions
 from trapezia.eval.job import Job, Summary
-from trapezia.eval.probes.options import require_scans
+from trapezia.eval.probes.options import has_turning_pairs, require_scans
 from trapezia.eval.results import Record
 from trapezia.eval.subject import Subject
 from trapezia.kernels.contract import ScanInputs, ScanState
-from trapezia.models.config import ModelConfig
 from trapezia.models.intervention import Scan, Site
 from trapezia.tables import Table
 
 FIGURE = "pairs.svg"
 
 
-def turns(config: ModelConfig) -> bool:
-    return config.rotary_pairs > 0 or config.dynamics == "underdamped"
+def make_job(_options: NoOptions, subject: Subject) -> Job[None]:
+    return pairs_job(find_task(subject.tokenizer, subject.provenance["source"]), subject)
 
 
 def pairs_job(task: Task, subject: Subject) -> Job[None]:
     require_scans("pairs", subject.model.config)
-    if not turns(subject.model.config):
+    if not has_turning_pairs(subject.model.config):
         raise UserError(f"{subject.provenance['source']} has no phase: none of its pairs turns.")
     return Job(
         evaluator="probe pairs",
@@ -72,8 +76,6 @@ def _summarise(task: Task, records: list[Record], folder: Path) -> Summary:
 
 
 def _draw(degrees: np.ndarray, angles: dict[str, float], target: float, path: Path) -> None:
-    from trapezia.eval import plotting
-
     with plotting.figure_file(path) as figure:
         dial = figure.add_subplot(1, 2, 1, projection="polar")
         for index, (symbol, angle) in enumerate(angles.items()):

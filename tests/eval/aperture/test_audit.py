@@ -9,7 +9,7 @@ from trapezia.models import attention, media
 
 @pytest.fixture(autouse=True)
 def few_timings(monkeypatch):
-    monkeypatch.setattr("trapezia.eval.audit.mixers.TIMINGS", 1)
+    monkeypatch.setattr("trapezia.eval.aperture.audit.TIMINGS", 1)
 
 
 def test_the_claims_hold_and_the_simpler_summaries_fail(cli):

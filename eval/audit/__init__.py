@@ -1,1 +1,0 @@
-"""Aperture's algebraic claims, measured through this project's own code."""

@@ -1,1 +1,0 @@
-"""Which parts of a clip each of its tokens covers."""

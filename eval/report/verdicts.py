@@ -1,0 +1,440 @@
+"""Pair each arm with the baseline on every measure, and decide what the evidence allows us to say.
+
+These are the rules of evidence:
+
+- Results are paired only if they scored the same items in the same way (`mismatch_reason`).
+- Separately trained models are ranked only over seeds. One checkpoint may be judged over items.
+- An arm with a diverged run gets no verdict, and neither do arms whose settings had no effect.
+- A verdict rests on a p-value that is corrected for all the tests of its family (`apply_holm`).
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trapezia.eval.measures import Measure
+from trapezia.eval.registry import EVALUATORS, read_title
+from trapezia.eval.report.arms import (
+    Arm,
+    Group,
+    content_differences,
+    defining_differences,
+    edited_between,
+    group_runs,
+)
+from trapezia.eval.report.runs import (
+    TRAINING,
+    Budget,
+    RunRecord,
+    RunResult,
+    diverged_result,
+    evaluation_result,
+    mean_budget,
+    printable,
+    tokenizers_differ,
+    training_results,
+    validation_result,
+)
+from trapezia.eval.results import Evaluation
+from trapezia.eval.statistics import VERDICT_LEVEL, Interval, holm, mean_interval, task_mean_interval
+
+SEEDS, UNPAIRED_SEEDS = "seeds", "unpaired seeds"
+# Verdicts that say why the evidence cannot rank two arms.
+ONE_SEED, DIVERGED, IDENTICAL = "one seed", "diverged", "identical runs"
+
+# The benchmarks of logged losses. No evaluation can have these names, since its name is a folder's.
+TRAINING_LOG, VALIDATION_LOG = "metrics/loss", "metrics/validation_loss"
+LOG_TITLES = {TRAINING_LOG: "Training", VALIDATION_LOG: "Validation"}
+LATE_SHARE = 0.1  # of the steps, over which training losses are compared
+MAX_SPANS = 50  # along a curve of training losses
+MIN_SPAN_STEPS = 8  # fewer batches give a band too ragged to read
+
+
+# One measure of one arm
+
+
+@dataclass(frozen=True)
+class Difference:
+    """An arm against the baseline on one measure.
+
+    The means and the interval are in the items' own units: nats, bits per byte, or scores from 0 to 1.
+    """
+
+    measure: Measure
+    arm: str | None  # None where the baseline is the only arm
+    sides: tuple[Sequence[RunResult], Sequence[RunResult]]  # the baseline's results and the arm's
+    baseline_mean: float | None
+    arm_mean: float | None
+    interval: Interval | None = None
+    over: str = ""  # what the interval's units are, such as "seeds" or "books"
+    mismatch_reason: str = ""  # why the two sides were not paired
+    withheld: str = ""  # the verdict, where no test may give one
+    family: str = ""  # the tests, across all arms and groups, within which Holm's correction is made
+    adjusted_p: float | None = None
+
+    @property
+    def verdict(self) -> str:
+        if self.arm is None:
+            return ""
+        if self.withheld:
+            return self.withheld
+        if self.interval is None:
+            return "not paired" if self.mismatch_reason else "missing"
+        if self.adjusted_p is None:
+            return "no interval"
+        if self.interval.low == self.interval.high == 0:
+            return "equal"
+        if self.adjusted_p >= VERDICT_LEVEL:
+            return "unclear"
+        return "better" if (self.interval.estimate > 0) == (self.measure.scale == "score") else "worse"
+
+    @property
+    def results(self) -> list[RunResult]:
+        return [*self.sides[0], *self.sides[1]]
+
+    @property
+    def tested_p(self) -> float | None:
+        """The p-value, if a verdict rests on it."""
+        return self.interval.p_value if self.interval and not self.withheld else None
+
+    @property
+    def change(self) -> Interval | None:
+        """The interval as it is reported: in percent of perplexity, bits per byte, or points of score."""
+        return self.interval and self.measure.display_change(self.interval)
+
+    @property
+    def leaves_out_seeds(self) -> bool:
+        return self.interval is not None and self.over not in (SEEDS, UNPAIRED_SEEDS)
+
+    @property
+    def has_one_source_each(self) -> bool:
+        """Whether each side continues one model of its own, so that all its seeds share that model's luck."""
+        first, second = ({each.run.config.get("init_from") for each in side} for side in self.sides)
+        return len(first) == len(second) == 1 and first != second and None not in first | second
+
+    @property
+    def budgets(self) -> tuple[Budget, Budget]:
+        """The baseline's budget and the arm's, up to the checkpoints that were measured."""
+        baseline, arm = (mean_budget([each.budget for each in side]) for side in self.sides)
+        return baseline, arm
+
+    @property
+    def unequal(self) -> list[str]:
+        """How the arm's budget differs from the baseline's, as in "4× the tokens"."""
+        baseline, arm = self.budgets
+        return arm.differences_from(baseline)
+
+    @property
+    def beyond_context(self) -> bool:
+        """Whether some model met longer inputs than it was trained on."""
+        contexts = [each.run.context for each in self.results if each.run.context]
+        return bool(contexts) and (self.measure.length or 0) > min(contexts)
+
+
+def measure_difference(
+    measure: Measure, name: str | None, baseline: Sequence[RunResult], arm: Sequence[RunResult]
+) -> Difference:
+    """Pair the results of the arm called `name` with the baseline's, and withhold a verdict if need be."""
+    sides = ([each for each in side if measure in each.samples] for side in (baseline, arm))
+    row = _pair_matching(measure, name, *sides)
+    if any(each.diverged_on(measure) for each in (*baseline, *arm)):
+        return replace(row, withheld=DIVERGED)  # The seeds that are left are the lucky ones.
+    if row.interval is None:
+        return row
+    if _settings_had_no_effect(row):
+        return replace(row, withheld=IDENTICAL)
+    is_ranked = row.interval.p_value is not None and not row.interval.low == row.interval.high == 0
+    trained_separately = len({each.checkpoint_id for each in row.results}) > 1
+    if is_ranked and trained_separately and (row.leaves_out_seeds or row.has_one_source_each):
+        return replace(row, withheld=ONE_SEED)
+    return row
+
+
+def mismatch_reason(first: RunResult, second: RunResult, measure: Measure) -> str:
+    """Say why two results cannot be paired on a measure. The text is empty if they can."""
+    if first.identity != second.identity:
+        return _describe_mismatch(first.identity, second.identity)
+    if first.samples[measure].items != second.samples[measure].items:
+        return "they scored different items"
+    if edited := edited_between(first.run, second.run):
+        return f"the {edited} changed between their runs"
+    both_are_runs = first.run.config and second.run.config
+    if both_are_runs and not (first.is_final and second.is_final) and first.step != second.step:
+        return f"they were evaluated at different steps, {first.step:,} and {second.step:,}"
+    return ""
+
+
+def apply_holm(rows: Sequence[Difference]) -> list[Difference]:
+    """Give the rows, in their order, Holm's adjusted p-values within each family."""
+    adjusted = {
+        family: iter(holm([row.tested_p for row in rows if row.family == family]))
+        for family in {row.family for row in rows}
+    }
+    return [replace(row, adjusted_p=next(adjusted[row.family])) for row in rows]
+
+
+def _pair_matching(
+    measure: Measure, name: str | None, baseline: Sequence[RunResult], arm: Sequence[RunResult]
+) -> Difference:
+    """Pair the largest sets of results that match. If none do, give each side's mean and the reason."""
+
+    def matching(example: RunResult, results: Sequence[RunResult]) -> list[RunResult]:
+        return [result for result in results if not mismatch_reason(example, result, measure)]
+
+    candidates = [(matching(each, baseline), matching(each, arm)) for each in baseline]
+    if candidates := [sides for sides in candidates if sides[1]]:
+        return _pair(measure, name, *max(candidates, key=lambda sides: min(map(len, sides))))
+    baseline, arm = (
+        max((matching(each, side) for each in side), key=len, default=[]) for side in (baseline, arm)
+    )
+    if not (baseline and arm):
+        return _means_only(measure, name, baseline, arm)
+    row = _means_only(measure, name, baseline, arm, mismatch_reason(baseline[0], arm[0], measure))
+    if measure.is_per_token and tokenizers_differ([baseline[0], arm[0]]):
+        return replace(row, baseline_mean=None, arm_mean=None)  # Smaller tokens are easier to predict.
+    return row
+
+
+def _pair(
+    measure: Measure, name: str | None, baseline: Sequence[RunResult], arm: Sequence[RunResult]
+) -> Difference:
+    """Take the interval over shared seeds, or else over unpaired seeds, or else over the items."""
+    by_seed = {result.run.seed: result for result in arm}
+    pairs = [(each, by_seed[each.run.seed]) for each in baseline if each.run.seed in by_seed]
+    if len(pairs) >= 2:
+        baseline, arm = zip(*pairs, strict=True)
+        over, interval = SEEDS, mean_interval(_run_means(arm, measure) - _run_means(baseline, measure))
+    elif min(len(baseline), len(arm)) >= 2:
+        # This is Welch's interval: the difference of two means is the mean of these two.
+        halves = [2 * _run_means(arm, measure), -2 * _run_means(baseline, measure)]
+        over, interval = UNPAIRED_SEEDS, task_mean_interval(halves)
+    elif measure == TRAINING and not pairs:
+        return _means_only(measure, name, baseline, arm, "their seeds gave them different batches")
+    elif measure == TRAINING and len({each.run.data_order for each in pairs[0]}) > 1:
+        return _means_only(measure, name, baseline, arm, "init_from gave them different batches")
+    else:
+        if pairs:
+            baseline, arm = zip(*pairs, strict=True)
+        tasks = zip(_item_means(arm, measure), _item_means(baseline, measure), strict=True)
+        changes = [after - before for after, before in tasks]
+        over, interval = measure.unit, baseline[0].samples[measure].interval(changes)
+    return replace(_means_only(measure, name, baseline, arm), interval=interval, over=over)
+
+
+def _means_only(
+    measure: Measure,
+    name: str | None,
+    baseline: Sequence[RunResult],
+    arm: Sequence[RunResult],
+    reason: str = "",
+) -> Difference:
+    before, after = (float(_run_means(side, measure).mean()) if side else None for side in (baseline, arm))
+    return Difference(measure, name, (baseline, arm), before, after, mismatch_reason=reason)
+
+
+def _run_means(results: Sequence[RunResult], measure: Measure) -> np.ndarray:
+    return np.array([result.samples[measure].mean for result in results])
+
+
+def _item_means(results: Sequence[RunResult], measure: Measure) -> list[np.ndarray]:
+    """Average each item's result over the runs. There is an array for each task."""
+    tasks = zip(*(result.samples[measure].values for result in results), strict=True)
+    return [np.mean(task, axis=0) for task in tasks]
+
+
+def _settings_had_no_effect(row: Difference) -> bool:
+    """Whether the arms' settings differ and changed nothing. The arms are then no test of those settings."""
+    first, second = (side[0].run for side in row.sides)
+    keys = defining_differences(first, second)
+    if (
+        not keys
+        or content_differences(first, second)
+        or first.label("init_from") != second.label("init_from")
+    ):
+        return False
+    if all(key in first.ignored_keys and key in second.ignored_keys for key in keys):
+        return True
+    # What a user's mixer ignores shows only in its losses.
+    losses = first.history.loss, second.history.loss
+    have_equal_losses = first.finished and second.finished and losses[0].size > 1 and np.array_equal(*losses)
+    return row.baseline_mean == row.arm_mean and have_equal_losses
+
+
+def _describe_mismatch(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
+    key = next(key for key in {**first, **second} if first.get(key, ...) != second.get(key, ...))
+    phrases = {
+        "evaluator": "they come from different evaluators",
+        "tokenizer": "they used different tokenizers",
+        "data": "they used different data",
+    }
+    return phrases.get(key, f"they differ in {key}")
+
+
+# Every measure of every arm
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """One evaluation, or one logged loss, across the arms of a group."""
+
+    name: str
+    evaluator: str | None  # None for a logged loss
+    title: str
+    by_arm: Mapping[Arm, Sequence[RunResult]]
+    differences: Sequence[Difference]  # none for an evaluator that has no measures
+
+    @property
+    def results(self) -> list[RunResult]:
+        """The results of the runs that did not diverge."""
+        return [each for results in self.by_arm.values() for each in results if not each.run.divergence]
+
+    @property
+    def measures(self) -> list[Measure]:
+        return list(dict.fromkeys(row.measure for row in self.differences))
+
+
+Row = tuple[Benchmark, Difference]
+Trend = list[dict[Arm, list[RunResult]]]  # a benchmark's results at each step, in order
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Everything that is known about one group of arms."""
+
+    group: Group
+    benchmarks: Sequence[Benchmark]
+
+    @property
+    def rows(self) -> list[Row]:
+        return [(benchmark, row) for benchmark in self.benchmarks for row in benchmark.differences]
+
+    @property
+    def headline(self) -> list[Row]:
+        """The rows of the headline measures, or every row if there are none."""
+        return [(each, row) for each, row in self.rows if row.measure.role == "headline"] or self.rows
+
+
+def compare_arms(runs: Sequence[RunRecord]) -> list[Comparison]:
+    """Sort the runs into groups, and set every arm against its baseline on everything that was measured."""
+    comparisons = [Comparison(group, _collect_benchmarks(group)) for group in group_runs(runs)]
+    # Whatever the summary shows, in any group, is one family of tests.
+    headline = {id(row) for comparison in comparisons for _, row in comparison.headline}
+    rows = [
+        replace(row, family="headline" if id(row) in headline else f"{benchmark.name} {row.measure.role}")
+        for comparison in comparisons
+        for benchmark, row in comparison.rows
+    ]
+    corrected = iter(apply_holm(rows))
+
+    def correct(benchmark: Benchmark) -> Benchmark:
+        return replace(benchmark, differences=[next(corrected) for _ in benchmark.differences])
+
+    return [replace(each, benchmarks=list(map(correct, each.benchmarks))) for each in comparisons]
+
+
+def _collect_benchmarks(group: Group) -> list[Benchmark]:
+    runs = [run for run in group.runs if not run.divergence]
+    trained = group.choose_steps({run: range(1, run.history.step + 1) for run in runs})
+    validated = group.choose_steps({run: run.history.validation for run in runs})
+    results = {
+        TRAINING_LOG: training_results(
+            {run: (step * (1 - LATE_SHARE), step) for run, step in trained.items()}
+        ),
+        VALIDATION_LOG: [validation_result(run, step) for run, step in validated.items()],
+    }
+    for name in sorted({name for run in runs for name in run.results}):
+        folders = {run: run.results.get(name, {}) for run in runs}
+        steps = group.choose_steps(folders)
+        results[name] = [evaluation_result(run, step, folders[run][step]) for run, step in steps.items()]
+
+    any_diverged = len(runs) < len(group.runs)
+    benchmarks = [
+        _make_benchmark(name, group, found)
+        for name, found in results.items()
+        if found or (name == TRAINING_LOG and any_diverged)
+    ]
+    titles = [each.title for each in benchmarks]
+    benchmarks = [
+        replace(each, title=f"{each.title} ({printable(each.name)})")
+        if titles.count(each.title) > 1
+        else each
+        for each in benchmarks
+    ]
+    return sorted(benchmarks, key=_section_order)
+
+
+def _section_order(benchmark: Benchmark) -> int:
+    """Put the logged losses first, then the built-in evaluators that have measures, and then the rest."""
+    if benchmark.evaluator is None:
+        return -1
+    names = [command.removeprefix("eval ") for command in EVALUATORS]
+    return (
+        names.index(benchmark.evaluator)
+        if benchmark.differences and benchmark.evaluator in names
+        else len(names)
+    )
+
+
+def _make_benchmark(name: str, group: Group, results: Sequence[RunResult]) -> Benchmark:
+    has_bytes = all(sample.bytes for result in results for sample in result.samples.values())
+    if has_bytes and tokenizers_differ(results):
+        results = [result.in_bits_per_byte() for result in results]
+    by_arm = group.split_by_arm([*results, *(diverged_result(run) for run in group.runs if run.divergence)])
+
+    found = [measure for result in results for measure in result.samples]
+    keys = {measure.key for measure in found}
+    found += [measure for result in results for measure in result.absurd if measure.key not in keys]
+    measures = sorted(
+        dict.fromkeys([TRAINING] if name == TRAINING_LOG else found),
+        key=lambda each: (each.role != "headline", each.position or 0, not each.key.startswith("mean")),
+    )
+    others: list[tuple[str | None, list[RunResult]]] = [(arm.name, by_arm[arm]) for arm in group.arms[1:]]
+    rows = [
+        measure_difference(measure, arm, by_arm[group.baseline], own)
+        for measure in measures
+        for arm, own in others or [(None, [])]
+    ]
+    if evaluations := [result.evaluation for result in results if result.evaluation]:
+        return Benchmark(name, evaluations[0].evaluator, _make_title(evaluations), by_arm, rows)
+    return Benchmark(name, None, LOG_TITLES[name], by_arm, rows)
+
+
+def _make_title(evaluations: Sequence[Evaluation]) -> str:
+    """Take the evaluator's title, and add whatever sets these results apart from the plain protocol."""
+    first = evaluations[0]
+    title = read_title(first)
+    if any(each.protocol.get("num_fewshot") for each in evaluations):
+        title += " (few-shot)"
+    if first.intervention and all(each.intervention == first.intervention for each in evaluations):
+        title += f" under {first.intervention}"
+    if any(each.limit is not None for each in evaluations):
+        title += " (cut short)"
+    return printable(title)
+
+
+def read_trend(group: Group, benchmark: Benchmark) -> Trend:
+    """Read a benchmark's results at every step of training, and not only at the one that is compared."""
+    by_step: dict[int, list[RunResult]] = {}
+    in_bits = any(measure.scale == "bits" for measure in benchmark.measures)
+    for result in _results_at_all_steps(group, benchmark):
+        by_step.setdefault(result.step, []).append(result.in_bits_per_byte() if in_bits else result)
+    return [group.split_by_arm(by_step[step]) for step in sorted(by_step)]
+
+
+def _results_at_all_steps(group: Group, benchmark: Benchmark) -> Iterator[RunResult]:
+    runs = [run for run in group.runs if not run.divergence]
+    if benchmark.name == TRAINING_LOG:
+        last = max((run.history.step for run in runs), default=0)
+        spans = min(MAX_SPANS, max(1, last // MIN_SPAN_STEPS))
+        for span in pairwise(np.linspace(0, last, spans + 1).round().astype(int).tolist()):
+            yield from training_results({run: span for run in runs if run.history.step >= span[1]})
+    elif benchmark.name == VALIDATION_LOG:
+        yield from (validation_result(run, step) for run in runs for step in run.history.validation)
+    else:
+        already_read = {(result.run, result.step): result for result in benchmark.results}
+        for run in runs:
+            for step, folder in run.results.get(benchmark.name, {}).items():
+                yield already_read.get((run, step)) or evaluation_result(run, step, folder)

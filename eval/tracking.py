@@ -1,0 +1,120 @@
+"""`eval tracking`: scaled accuracy on fresh samples of a state-tracking task, by length."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from trapezia.data.curriculum import LONGEST, TaskConfig
+from trapezia.data.tasks import SHORTEST, Task, draw_held_out, find_task
+from trapezia.eval.evaluator import Evaluator
+from trapezia.eval.job import Job, Summary
+from trapezia.eval.results import Record
+from trapezia.settings import setting
+from trapezia.tables import Table
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trapezia.eval.subject import Subject
+
+BLOCK_SAMPLES = 32  # drawn and scored together
+TEST_SAMPLES = 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackingOptions:
+    split: Literal["validation", "test"] = setting("validation", "The stream of samples.")
+    lengths: tuple[int, ...] = setting(
+        (TaskConfig.test_length,), "Lengths, with the answer.", ge=SHORTEST, le=LONGEST
+    )
+    samples: int = setting(TaskConfig.validation_samples, "Samples of each length.", ge=1)
+
+
+class Block(NamedTuple):
+    length: int
+    number: int
+    samples: int
+
+
+def tracking_job(task: Task, split: str, samples: Mapping[int, int]) -> Job[Block]:
+    """Make the job that scores `samples[length]` samples at each length."""
+    blocks = [
+        Block(length, start // BLOCK_SAMPLES, min(BLOCK_SAMPLES, count - start))
+        for length, count in sorted(samples.items())
+        for start in range(0, count, BLOCK_SAMPLES)
+    ]
+    return Job(
+        evaluator="tracking",
+        name=f"tracking-{split}",
+        protocol={"task": task.name, "split": split, "samples": dict(sorted(samples.items()))},
+        data={"source": f"{task.name} {split}", "fingerprint": f"{task.name}/{split}"},
+        batches=[{f"{block.length}/{block.number}": block} for block in blocks],
+        measure=partial(_measure, task, split),
+        summarise=partial(_summarise, task),
+    )
+
+
+def plan_test_samples(test_length: int, samples: int) -> dict[int, int]:
+    """Give a test `samples` at its own length, and a sixteenth as many at the other lengths of its curve."""
+    curve = [max(3, test_length * sevenths // 7) for sevenths in (1, 2, 3, 4, 5, 6, 10, 14)]
+    return dict.fromkeys(curve, -(-samples // 16)) | {test_length: samples}
+
+
+def are_correct(task: Task, logits: Tensor, answers: np.ndarray) -> list[bool]:
+    """Mark the rows of (b, vocabulary) logits whose likeliest possible answer is right, and finite."""
+    scores = logits[:, : task.modulus].detach().float().cpu().numpy()
+    return ((scores.argmax(-1) == answers) & np.isfinite(scores).all(-1)).tolist()
+
+
+def _make_job(options: TrackingOptions, subject: Subject) -> Job[Block]:
+    task = find_task(subject.tokenizer, subject.provenance["source"])
+    return tracking_job(task, options.split, dict.fromkeys(options.lengths, options.samples))
+
+
+def _measure(task: Task, split: str, subject: Subject, blocks: list[Block]) -> list[Record]:
+    import torch
+
+    from trapezia.models.streaming import prefill
+
+    records = []
+    for length, number, samples in blocks:
+        inputs, answers = (
+            part[:samples] for part in draw_held_out(task, split, length, number, BLOCK_SAMPLES)
+        )
+        intervention = subject.intervention_over(inputs.shape[1])
+        hidden, _ = prefill(subject.model, torch.from_numpy(inputs), intervention=intervention)
+        correct = are_correct(task, subject.model.logits(hidden), answers)
+        records.append({"length": length, "correct": list(map(int, correct))})
+    return records
+
+
+def _summarise(task: Task, records: list[Record], _folder: Path) -> Summary:
+    correct: dict[int, list[int]] = {}
+    for record in records:
+        correct.setdefault(record["length"], []).extend(record["correct"])
+    scaled = {length: task.scaled_accuracy(float(np.mean(found))) for length, found in correct.items()}
+    rows = [[str(length), f"{scaled[length]:.2f}", f"{len(found):,}"] for length, found in correct.items()]
+    note = "0 is chance, and 100 is no error."
+    table = Table(task.name, ("length", "scaled accuracy", "samples"), rows, note)
+    by_length = {str(length): value for length, value in scaled.items()}
+    return Summary({"task": task.name, "scaled_accuracy": by_length}, [table])
+
+
+TRACKING = Evaluator(
+    name="tracking",
+    description="""Scaled accuracy of a state-tracking model on fresh samples, by length.
+
+The split is validation unless you ask for the test set, which `trapezia tracking` is meant to look at once.
+
+Example:
+  trapezia eval tracking runs/mod3 --lengths 160 224 1000""",
+    options=TrackingOptions,
+    job=_make_job,
+    precision="fp32",  # A symbol's angle is rounded alike every time, so in bf16 the errors add up.
+)

@@ -1,0 +1,144 @@
+"""The commands that write reports and figures."""
+
+from collections.abc import Callable
+
+from jsonargparse import ArgumentParser, Namespace
+
+from trapezia.cli.command import Result, command
+from trapezia.cli.flags import add_compute_flags, add_trust_flag, subject_options
+from trapezia.cli.media_flags import add_recipe_arguments, recipe_of
+from trapezia.eval.report.render import Report, check_destination
+from trapezia.eval.tracking import TEST_SAMPLES, TRACKING
+
+
+def add_report_flags(parser: ArgumentParser, runs_help: str = "Run folders.") -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", help=runs_help)
+    add("--out", action="append", help="Write the report to this .html, .md, .csv or .json file. Repeatable.")
+
+
+def add_evaluations_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--evaluations", nargs="*", help="Read only the results with these names. By default, all."
+    )
+
+
+def write_report(args: Namespace, make_report: Callable[[], Report | None]) -> Result:
+    """Make a report and write it to each --out. A bad destination is refused before any work is done."""
+    paths = [check_destination(path) for path in args.out or ()]
+    if (report := make_report()) is None:  # Only the first rank reports.
+        return Result({}, [])
+    for path in paths:
+        report.write(path)
+    files = list(map(str, paths))
+    written = [f"Report: {', '.join(files)}"] if files else []
+    return Result({**report.to_json(), "files": files}, [*report.screen, *written])
+
+
+def add_compare_flags(parser: ArgumentParser) -> None:
+    add_report_flags(parser, "Run folders, or folders of evaluation results. The baseline comes first.")
+    add_evaluations_flag(parser)
+    parser.add_argument("--title", help="The report's title. By default it names the arms.")
+
+
+@command(add_compare_flags)
+def compare(args: Namespace) -> Result:
+    """Report the differences between runs, with paired intervals.
+
+    Runs that share an `arm` label, or else all their settings but the seed, are the seeds of one arm.
+    The first run's arm is the baseline. Only stored results are read: no model is run.
+
+    Example:
+      trapezia compare runs/non-rotary runs/rotary --out report.html
+    """
+    from trapezia.eval.report.compare import compare_runs
+
+    return write_report(args, lambda: compare_runs(args.runs, args.evaluations, args.title))
+
+
+def add_tracking_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add_report_flags(parser)
+    add("--samples", type=int, default=TEST_SAMPLES, help="Test samples at the test length.")
+    add("--unfinished", action="store_true", help="Select and test although some runs are not finished.")
+    add_trust_flag(parser)
+    add_compute_flags(parser)
+    parser.set_defaults(precision=TRACKING.precision)
+
+
+@command(add_tracking_flags)
+def tracking(args: Namespace) -> Result:
+    """Select among state-tracking runs on validation, test the selected checkpoints, and write the report.
+
+    Runs that share a task and an `arm` label are one model's sweep of learning rates and seeds.
+
+    Example:
+      trapezia tracking runs/sweep/* --out report.html
+    """
+    from trapezia.eval.report.tracking import report_tracking
+
+    options = subject_options(args)
+    return write_report(args, lambda: report_tracking(args.runs, args.samples, args.unfinished, options))
+
+
+def add_aperture_report_flags(parser: ArgumentParser) -> None:
+    add_report_flags(parser)
+    add_evaluations_flag(parser)
+
+
+@command(add_aperture_report_flags)
+def aperture_report(args: Namespace) -> Result:
+    """Report each readout's accuracy on onset or sampling-rate streams, with paired intervals over seeds.
+
+    The first run's arm is set against every other, and each arm against itself under the controls. Only the
+    stored results of `trapezia eval aperture` are read.
+
+    Example:
+      trapezia aperture report runs/exact/* runs/index/* --out report.html
+    """
+    from trapezia.eval.report.aperture import report_aperture
+
+    return write_report(args, lambda: report_aperture(args.runs, args.evaluations))
+
+
+def add_audit_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, default=0, help="Draws the supports and the mixers' weights.")
+
+
+@command(add_audit_flags)
+def aperture_audit(args: Namespace) -> Result:
+    """Measure Aperture's algebraic claims, beside the published figures. Exits with 1 if one does not hold.
+
+    Example:
+      trapezia aperture audit
+    """
+    from trapezia.eval.aperture.audit import audit_table, run_audit
+
+    checks = run_audit(args.seed)
+    holds = all(check.holds for check in checks)
+    data = {"seed": args.seed, "holds": holds, "checks": {check.key: check.to_json() for check in checks}}
+    return Result(data, [audit_table(checks)], status=0 if holds else 1)
+
+
+def add_show_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("clip", help="A local video, audio or image file.")
+    add("--out", help="The figure: .png, .svg or .pdf. By default NAME-tokens.png, here.")
+    add("--start", type=float, help="Seconds into the file at which the clip starts.")
+    add("--end", type=float, help="Seconds into the file at which it ends.")
+    add_recipe_arguments(parser)
+
+
+@command(add_show_flags)
+def aperture_show(args: Namespace) -> Result:
+    """Compress one video, audio file or image as `prepare` would, and draw which parts each token covers.
+
+    Example:
+      trapezia aperture show kitchen.mp4 --media.picture_tokens 24 --out kitchen.png
+    """
+    from trapezia.eval.aperture.footprints import draw_footprints
+
+    recipe = recipe_of(args)
+    drawn = draw_footprints(args.clip, recipe, args.out, args.start, args.end)
+    streams = {kind: trace.to_json() for kind, trace in drawn.traces.items()}
+    return Result({"figure": str(drawn.figure), "policy": recipe.policy, **streams}, [drawn.table()])
