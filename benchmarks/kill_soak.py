@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from trapezia.ports import free_port
+from trapezia.ranks import free_port
 from trapezia.runs import RunFolder
 
 INTERVAL = 4  # steps between checkpoints

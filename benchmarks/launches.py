@@ -40,7 +40,7 @@ from trapezia.kernels import cross_entropy, fused
 from trapezia.kernels import scan as scan_module
 from trapezia.kernels.triton import call, tiling
 from trapezia.models.language_model import LanguageModel
-from trapezia.train.config import TrainConfig, compiles, load_config
+from trapezia.train.config import TrainConfig, load_config, should_compile
 
 CUDA = torch.device("cuda", 0)
 H100 = SimpleNamespace(
@@ -226,7 +226,7 @@ def trace(config: TrainConfig) -> Ledger:
             weight.grad = torch.zeros_like(weight)
         ids = torch.zeros(config.batch.micro, config.data.context, dtype=torch.int64)
     resets = ids.bool() if config.data.reset_documents else None
-    if compiles(config, "cuda"):
+    if should_compile(config, "cuda"):
         model.compile_blocks(backend=backend, dynamic=False, fullgraph=True)  # A graph break would raise.
     with pretending_cuda(ledger, model), torch._inductor.config.patch(options):
         for counting in (nullcontext(), ledger):  # The first pass compiles.

@@ -14,7 +14,6 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -53,16 +52,16 @@ class Traffic(TorchDispatchMode):
 
 
 def count(flags: list[str], run_dir: Path) -> dict[str, Any]:
-    traffic, take_step, facts = Traffic(current_ranks().world_size), Loop._take_step, {}
+    traffic, train_step, facts = Traffic(current_ranks().world_size), Loop.train_step, {}
 
-    def counted(loop: Loop, step: int, batches: Iterator[Any]) -> Any:
+    def counted(loop: Loop, step: int, *arguments: Any) -> Any:
         facts.update(zero_stage=loop.engine.stage)
         weights = loop.engine.model.parameters()
         facts.update(parameters=sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights))
         with traffic if step == 2 else nullcontext():
-            return take_step(loop, step, batches)
+            return train_step(loop, step, *arguments)
 
-    with patch.object(Loop, "_take_step", counted), redirect_stdout(sys.stderr):
+    with patch.object(Loop, "train_step", counted), redirect_stdout(sys.stderr):
         if status := main(["train", *flags, f"--run_dir={run_dir}", "--steps=2", "--validation.tokens=0"]):
             raise SystemExit(status)
     all_reduce = 2 * traffic.share * 4 * facts["parameters"]

@@ -176,7 +176,7 @@ def _share_node() -> None:
         return
     import torch
 
-    from trapezia.caches import local_caches
+    from trapezia.ranks import local_caches
 
     os.environ.update(local_caches())
     if "OMP_NUM_THREADS" not in os.environ:  # The `deepspeed` launcher gives each rank every core.

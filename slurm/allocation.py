@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from trapezia.console import warn
-from trapezia.ports import free_port
+from trapezia.ranks import free_port
 from trapezia.slurm import client
 from trapezia.slurm.client import SlurmError
 from trapezia.stopping import DEADLINE_VARIABLE

@@ -11,7 +11,7 @@ from trapezia.errors import UserError, is_transient
 from trapezia.study.folder import StudyFolder
 from trapezia.study.stamps import INTERVENTION_FLAGS, values_of
 from trapezia.study.steps import Step, flag_value
-from trapezia.train.provenance import commit
+from trapezia.train.provenance import read_commit as commit
 
 # What a wheel holds. In a checkout, data/ and eval/ are parts of the package, and may hold a user's data too.
 CODE_SUFFIXES = (".py", ".yaml", ".sbatch", ".sh", ".cpp", ".h", ".html", ".jinja", ".css", ".typed")

@@ -1,1 +1,1 @@
-"""Configuration, the DeepSpeed engine, the loop, checkpoints and studies."""
+"""Pretraining. `launch.train` sets a run up, and `loop.Loop` takes its steps."""

@@ -1,4 +1,9 @@
-"""A run's checkpoints: each is written in the background, appears whole, and is checked before it is used."""
+"""Saving, finding and pruning a run's checkpoints.
+
+A save copies the state to the host's memory, and a thread writes it to a hidden folder while training goes
+on. Once every rank has written its files, rank 0 adds their checksums and renames the folder. So a checkpoint
+appears whole or not at all, and it is checked against the checksums before a run resumes from it.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +24,22 @@ from trapezia.lock import Lock
 from trapezia.models.checkpoint import CHECKPOINT, MANIFEST, describe_files, find_damage, save_model
 from trapezia.models.weights import save_pickled
 from trapezia.runs import DIVERGED, RunFolder
-from trapezia.train.config import TrainConfig
-from trapezia.train.deepspeed_settings import STATE, sub_group_size
+from trapezia.train.config import PROBE_NAME, TrainConfig
+from trapezia.train.deepspeed_settings import STATE_FOLDER, find_sub_group_size
+from trapezia.train.distributed import DistContext
 from trapezia.train.schedule import is_due, tokens_through, validates_at
-from trapezia.train.team import Team
 
 if TYPE_CHECKING:
     from trapezia.data.media.recipe import MediaRecipe
     from trapezia.data.tokenizer import Tokenizer
-    from trapezia.train.engine import Engine, Snapshot
-    from trapezia.train.metrics import MetricsLog
+    from trapezia.train.engine import Engine
+    from trapezia.train.engine_state import Snapshot
+    from trapezia.train.loggers import MetricsLog
 
 
 @dataclass(frozen=True)
-class _Save:
-    """One that has begun."""
+class _PendingSave:
+    """A save that has begun, and is not yet in place."""
 
     step: int
     draft: Path
@@ -42,107 +48,120 @@ class _Save:
 
 @dataclass
 class Checkpoints:
-    """All ranks call the methods that begin, finish or find a save. The others need no other rank."""
+    """The checkpoints of one run.
+
+    `begin_save`, `finish_save`, `latest_valid_step` and `check_layout` are collectives, which all ranks call.
+    """
 
     run: RunFolder
     config: TrainConfig
-    team: Team
-    lock: Lock | None  # the first rank's
+    dist: DistContext
+    lock: Lock | None  # held by rank 0 only
     tokenizer: Tokenizer | None
     saved_at: float = field(default_factory=time.monotonic)
-    prunable: bool = True
     recipe: MediaRecipe | None = None
     data_order: Mapping[str, Any] | None = None
+    _should_prune: bool = True
     _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
-    _save: _Save | None = None
+    _pending: _PendingSave | None = None
 
     @property
     def folder(self) -> Path:
         return self.run.checkpoint(0).parent
 
     def is_overdue(self) -> bool:
+        """Whether the last save is older than checkpoint.every_minutes."""
         return 0 < self.config.checkpoint.every_minutes * 60 <= time.monotonic() - self.saved_at
 
     def is_writing(self) -> bool:
-        return self._save is not None and not self._save.written.done()
+        return self._pending is not None and not self._pending.written.done()
 
     def begin_save(self, engine: Engine, metrics: MetricsLog, step: int) -> None:
         """Copy the state to the host's memory, and leave a thread to write it. One save runs at a time."""
-        assert self._save is None
-        draft = self.team.first(self._scratch_name)  # a name that no earlier job's surviving rank knows
-        with self._explaining_failure(step, draft):
+        assert self._pending is None
+        # The name is new, so a surviving rank of an earlier job cannot write into it.
+        draft = self.dist.on_rank0(self._new_scratch_path)
+        with self._explain_failure(step, draft):
             snapshot = engine.snapshot(draft)
-        self._save = _Save(step, draft, self._writer.submit(self._write, snapshot, metrics, draft, step))
+        self._pending = _PendingSave(
+            step, draft, self._writer.submit(self._write, snapshot, metrics, draft, step)
+        )
         self.saved_at = time.monotonic()
 
     def finish_save(self) -> int | None:
         """Wait for the save that has begun, if any, put it in place, and return its step."""
-        save, self._save = self._save, None
+        save, self._pending = self._pending, None
         if save is None:
             return None
-        with self._explaining_failure(save.step, save.draft):
-            with self.team.together():
+        with self._explain_failure(save.step, save.draft):
+            with self.dist.sync_errors():
                 own = save.written.result()
-            files = {name: entry for found in self.team.gather(own) for name, entry in found.items()}
-            self.team.first(lambda: self._publish(save, files))
-        self.prunable = True
+            files = {name: entry for found in self.dist.all_gather(own) for name, entry in found.items()}
+            self.dist.on_rank0(lambda: self._publish(save, files))
+        self._should_prune = True
         return save.step
 
     def close(self) -> None:
         """Wait for the disk, and drop a save that an error left unfinished."""
-        if self._save is not None:
-            wait([self._save.written])
-            self._discard(self._save.draft)
+        if self._pending is not None:
+            wait([self._pending.written])
+            self._discard(self._pending.draft)
         self._writer.shutdown()
 
     def unprobed_steps(self) -> list[int]:
-        """The checkpoints that the probe has yet to score."""
+        """Return the steps of the checkpoints that the probe has yet to score."""
         return [
             step
             for step in (self.run.checkpoint_steps() if self.config.probe.data else [])
             if validates_at(self.config, step)
-            and not (self.run.evaluation(step) / "pg19-probe" / "result.json").is_file()
+            and not (self.run.evaluation(step) / PROBE_NAME / "result.json").is_file()
         ]
 
-    def prune(self) -> None:
-        """Delete what is not to be kept. Call it once the newest checkpoint's weights have proved sound."""
-        if self.prunable and self.lock is not None:
+    def prune(self, *, force: bool = False) -> None:
+        """Delete all but the latest checkpoints, the milestones, and those that the probe still needs.
+
+        Call it once the newest checkpoint's weights have given a finite step. Unless forced, it looks at the
+        disk only once after each save.
+        """
+        if (force or self._should_prune) and self.lock is not None:
             policy, unprobed = self.config.checkpoint, self.unprobed_steps()
             for step in self.run.checkpoint_steps()[: -policy.keep]:
                 if not is_due(step, policy.milestone_every) and step not in unprobed:
-                    # Renamed first, so that a kill leaves nothing that looks like a checkpoint.
-                    self._writer.submit(self._discard, self.run.checkpoint(step).rename(self._scratch_name()))
-        self.prunable = False
+                    # It is renamed first, so that a kill leaves nothing that looks like a checkpoint.
+                    self._writer.submit(
+                        self._discard, self.run.checkpoint(step).rename(self._new_scratch_path())
+                    )
+        self._should_prune = False
 
-    def latest_sound(self) -> int:
-        """The step to resume from, or 0. Damaged checkpoints beyond it are set aside."""
-        self.team.first(self._clear_scratch)
+    def latest_valid_step(self) -> int:
+        """Return the step to resume from, or 0. Damaged checkpoints after that step are renamed."""
+        self.dist.on_rank0(self._clear_scratch)
         damaged = []
-        for step in reversed(self.team.first(self.run.checkpoint_steps)):
-            with self.team.together():
-                own = self._damage(self.run.checkpoint(step))
-            if fault := next(filter(None, self.team.gather(own)), None):
+        for step in reversed(self.dist.on_rank0(self.run.checkpoint_steps)):
+            with self.dist.sync_errors():
+                own = self._find_damage(self.run.checkpoint(step))
+            if fault := next(filter(None, self.dist.all_gather(own)), None):
                 warn(f"Skipping {self.run.checkpoint(step)}, which is damaged: {fault}.")
                 damaged.append(self.run.checkpoint(step))
             else:
-                self.team.first(lambda: _set_aside(damaged))
+                self.dist.on_rank0(lambda: _set_aside(damaged))
                 return step
         if damaged:
             raise UserError(
-                f"Every checkpoint in {self.folder} is damaged. Restore one from a copy, or move that "
-                "folder away to train from the start."
+                f"Every checkpoint in {self.folder} is damaged.",
+                "Restore one from a copy, or move that folder away to train from the start.",
             )
-        if self.team.first(self.run.finished.is_file):
+        if self.dist.on_rank0(self.run.finished.is_file):
             raise UserError(
-                f"{self.run.path} is finished, and its checkpoints are gone. Restore them, or delete "
-                f"{self.run.finished.name} to train it again."
+                f"{self.run.path} is finished, and its checkpoints are gone.",
+                f"Restore them, or delete {self.run.finished.name} to train it again.",
             )
         return 0
 
     def check_layout(self, step: int) -> None:
-        """Refuse a state that these ranks cannot take over."""
+        """Refuse a checkpoint whose ZeRO 3 state was cut up for other ranks or settings."""
         checkpoint = self.run.checkpoint(step)
-        saved = self.team.first(lambda: CHECKPOINT.read(checkpoint / MANIFEST)["layout"])
+        saved = self.dist.on_rank0(lambda: CHECKPOINT.read(checkpoint / MANIFEST)["layout"])
         wanted = self._layout()
         if saved != wanted and 3 in (saved["zero_stage"], wanted["zero_stage"]):
             changes = ", ".join(
@@ -153,28 +172,30 @@ class Checkpoints:
                 "Resume as it was saved, or start a new run from its weights with --init_from."
             )
 
-    def standing(self) -> str:
-        """What a run that ends here leaves behind."""
-        steps = self.run.checkpoint_steps()
-        return f"The checkpoint of step {steps[-1]:,} is intact." if steps else "There is no checkpoint yet."
-
-    def give_up(self, step: int, reason: str) -> UserError:
+    def record_divergence(self, step: int, reason: str) -> UserError:
         """Record that the run has diverged, and return the error that ends it."""
         DIVERGED.write(self.run.diverged, {"step": step, "reason": reason})
         return UserError(
-            f"{reason} The run has diverged. {self.standing()} Start a new run with a lower optimizer.lr, "
-            "if you like from a checkpoint with --init_from."
+            f"{reason} The run has diverged. {self._describe_latest()}",
+            "Start a new run with a lower optimizer.lr, if you like from a checkpoint with --init_from.",
         )
 
+    def _describe_latest(self) -> str:
+        """Say what a run that fails now leaves behind."""
+        steps = self.run.checkpoint_steps()
+        return f"The checkpoint of step {steps[-1]:,} is intact." if steps else "There is no checkpoint yet."
+
     def _write(self, snapshot: Snapshot, metrics: MetricsLog, draft: Path, step: int) -> dict[str, Any]:
-        """Write and flush this rank's files, and describe them. It runs beside training."""
+        """Write and flush this rank's files in the background, and return their sizes and checksums."""
         metrics.sync()
         if not all(weight.isfinite().all() for weight in snapshot.weights.values()):
-            raise self.give_up(step, f"The weights of step {step:,} are not finite, so they were not saved.")
+            raise self.record_divergence(
+                step, f"The weights of step {step:,} are not finite, so they were not saved."
+            )
         paths = list(snapshot.files)
         for path, state in snapshot.files.items():
             save_pickled(state, path)
-        if self.team.ranks.is_first:
+        if self.dist.ranks.is_first:
             model, tokens = self.config.model, tokens_through(self.config, step)
             save_model(draft, model, snapshot.weights, step=step, tokens=tokens, data_order=self.data_order)
             for part in (self.tokenizer, self.recipe):
@@ -185,14 +206,14 @@ class Checkpoints:
             sync(path)
         return describe_files(paths, draft)
 
-    def _publish(self, save: _Save, files: dict[str, Any]) -> None:
+    def _publish(self, save: _PendingSave, files: dict[str, Any]) -> None:
         CHECKPOINT.write(save.draft / MANIFEST, {"step": save.step, "layout": self._layout(), "files": files})
         if self.lock is not None:
             self.lock.check()
         publish(save.draft, self.run.checkpoint(save.step))
 
     @contextmanager
-    def _explaining_failure(self, step: int, draft: Path) -> Iterator[None]:
+    def _explain_failure(self, step: int, draft: Path) -> Iterator[None]:
         try:
             yield
         except (OSError, UserError) as error:
@@ -200,25 +221,26 @@ class Checkpoints:
             if isinstance(error, UserError):
                 raise
             raise UserError(
-                f"Step {step:,} could not be saved in {self.folder}: {error.strerror}. {self.standing()} "
-                "Make room or mend the disk, then run the same command."
+                f"Step {step:,} could not be saved in {self.folder}: {error.strerror}. "
+                f"{self._describe_latest()}",
+                "Make room or fix the disk, then run the same command.",
             ) from error
 
     def _discard(self, path: Path) -> None:
-        if self.team.ranks.is_first:
+        if self.dist.ranks.is_first:
             shutil.rmtree(path, ignore_errors=True)
 
     def _layout(self) -> dict[str, Any]:
-        """All that decides how DeepSpeed cuts up the optimiser's state."""
+        """Return the settings that decide how DeepSpeed cuts up the optimiser's state."""
         deepspeed = self.config.deepspeed
         return {
-            "ranks": self.team.ranks.world_size,
+            "ranks": self.dist.ranks.world_size,
             "zero_stage": deepspeed.zero_stage,
-            "sub_group_size": sub_group_size(deepspeed.settings, deepspeed.zero_stage),
+            "sub_group_size": find_sub_group_size(deepspeed.settings, deepspeed.zero_stage),
         }
 
-    def _damage(self, checkpoint: Path) -> str | None:
-        """What is wrong with this rank's share of the files. An error of the disk is not damage."""
+    def _find_damage(self, checkpoint: Path) -> str | None:
+        """Check this rank's share of the files, and say what is wrong. An I/O error is raised instead."""
         manifest = checkpoint / MANIFEST
         try:
             is_ours = read_json(manifest).get("format") == CHECKPOINT.name
@@ -228,13 +250,14 @@ class Checkpoints:
             is_ours = False
         if not is_ours:
             return f"{MANIFEST} is missing or broken"
-        ranks, files = self.team.ranks, CHECKPOINT.read(manifest)["files"]
+        ranks, files = self.dist.ranks, CHECKPOINT.read(manifest)["files"]
         is_final = checkpoint == self.run.checkpoint(self.config.steps) and self.run.finished.is_file()
-        if is_final and not (checkpoint / STATE).exists():  # deleted for room, and never needed again
-            files = {name: entry for name, entry in files.items() if not name.startswith(f"{STATE}/")}
+        # A finished run never needs DeepSpeed's files again, so the user may have deleted them for room.
+        if is_final and not (checkpoint / STATE_FOLDER).exists():
+            files = {name: entry for name, entry in files.items() if not name.startswith(f"{STATE_FOLDER}/")}
         return find_damage(checkpoint, dict(sorted(files.items())[ranks.rank :: ranks.world_size]))
 
-    def _scratch_name(self) -> Path:
+    def _new_scratch_path(self) -> Path:
         return self.folder / f".{secrets.token_hex(4)}.tmp"
 
     def _clear_scratch(self) -> None:

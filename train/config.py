@@ -11,13 +11,18 @@ import yaml
 from trapezia.config import Presets, build_config, flatten_config, name_file_in_errors, parse_settings
 from trapezia.data.curriculum import TaskConfig
 from trapezia.errors import UserError
-from trapezia.models.config import ModelConfig
+from trapezia.models.config import ModelConfig, check_trusted
+from trapezia.runs import RunFolder
 from trapezia.settings import check_bounds, setting
 from trapezia.train.deepspeed_settings import check_settings
 
 PRESETS = Path(__file__).parent / "presets"
 _PRESETS = Presets(PRESETS, "preset")
 ELASTIC = frozenset({"model.d_state", "data.context"})
+# config.yaml leaves these keys out at their defaults, so that it reads as it did before they existed.
+OMITTED_DEFAULTS = {"optimizer.name": "adamw", "optimizer.options": {}}
+PROBE_NAME = "pg19-probe"  # the folder of the probe's results, among a step's evaluations
+DEFAULT_GPU, DEFAULT_MFU = "H100", 0.3  # what a plan assumes
 Precision = Literal["auto", "bf16", "fp32"]
 Backend = Literal["auto", "reference", "chunked", "cpu", "triton", "mamba_ssm"]
 
@@ -61,6 +66,8 @@ class BatchConfig:
 class OptimizerConfig:
     """The optimiser and its learning rate, which has a linear warm-up and a cosine decay."""
 
+    name: str = setting("adamw", "The optimiser, from the table in train/optim.py.")
+    options: dict[str, Any] = setting({}, "Further keyword arguments, for an optimiser that takes any.")
     lr: float = setting(3e-3, "The peak learning rate.", gt=0)
     min_lr: float = setting(1e-5, "The learning rate of the last step.", ge=0)
     warmup_fraction: float = setting(0.00375, "The share of the steps that the warm-up takes.", ge=0, le=1)
@@ -82,6 +89,7 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         check_bounds(self, "optimizer.")
+        object.__setattr__(self, "name", self.name.lower())
         if self.min_lr > self.lr:
             raise UserError(f"optimizer.min_lr is {self.min_lr}, and must not exceed lr, {self.lr}.")
 
@@ -259,6 +267,12 @@ class TrainConfig:
             raise UserError(f"optimizer.cooldown_steps is {cooldown}, and exceeds steps, {self.steps}.")
 
     @property
+    def run_folder(self) -> RunFolder:
+        if self.run_dir is None:
+            raise UserError("run_dir is not set.", "Give --run_dir a folder for the run.")
+        return RunFolder(Path(self.run_dir).expanduser())
+
+    @property
     def context(self) -> int:
         """The number of tokens in the longest sample."""
         return self.data.context if self.task.name is None else self.task.last_length
@@ -294,46 +308,57 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
     return replace(config, stated=frozenset(stated | given.keys()), elastic=elastic.difference(given))
 
 
-def to_flat(config: TrainConfig) -> dict[str, Any]:
-    """Return the settings that describe a run, by dotted key."""
-    return flatten_config(config)
+def load_run_config(run_dir: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
+    """Read the config that a run has stored, and apply overrides. A mixer that it names must be trusted."""
+    run, overrides = RunFolder(Path(run_dir).expanduser()), overrides or {}
+    # A folder cannot vouch for its own code, and may have moved.
+    config = load_config(run.config, {"trust_code": False, "run_dir": run_dir, **overrides})
+    check_trusted(config.model, run.path, config.trust_code or "model.mixer" in overrides)
+    return config
 
 
 def to_yaml(config: TrainConfig) -> str:
-    """Every setting, in a form that `load_config` reads back."""
+    """Write out every setting, in a form that `load_config` reads back."""
     tree: dict[str, Any] = {}
-    for key, value in to_flat(config).items():
-        section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
+    for key, value in flatten_config(config).items():
+        if (key, value) not in OMITTED_DEFAULTS.items():
+            section, _, name = key.rpartition(".")
+            (tree.setdefault(section, {}) if section else tree)[name] = value
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
-def compiles(config: TrainConfig, device: str) -> bool:
-    """Resolve `compile`. By default only where a resumed run is sure to get the same kernels."""
+def resolve_precision(precision: Precision, device_type: str) -> Precision:
+    if precision != "auto":
+        return precision
+    return "bf16" if device_type == "cuda" else "fp32"
+
+
+def should_compile(config: TrainConfig, device_type: str) -> bool:
+    """Resolve `compile`. `auto` compiles only where a resumed run is sure to get the same kernels."""
     if config.compile != "auto":
         return config.compile
     suits = config.has_fixed_shapes and not config.model.has_own_mixer and config.deepspeed.zero_stage != 3
-    return device == "cuda" and suits
+    return device_type == "cuda" and suits
 
 
-def absolute(path: str) -> str:
+def absolute_path(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
-    """The config as it reads from any folder. What names no file may be a hub id, and is left alone."""
+    """Make the config's paths absolute. A name that is no file may be a hub id, and is left alone."""
 
     def if_local(name: str | None) -> str | None:
-        return absolute(name) if name and Path(name).expanduser().exists() else name
+        return absolute_path(name) if name and Path(name).expanduser().exists() else name
 
     data = config.data
     mix: dict[str, float] = {}
     for path, weight in data.mix.items():
-        mix[absolute(path)] = mix.get(absolute(path), 0.0) + weight
+        mix[absolute_path(path)] = mix.get(absolute_path(path), 0.0) + weight
     return replace(
         config,
-        run_dir=config.run_dir and absolute(config.run_dir),
+        run_dir=config.run_dir and absolute_path(config.run_dir),
         init_from=if_local(config.init_from),
-        data=replace(data, path=data.path and absolute(data.path), mix=mix),
+        data=replace(data, path=data.path and absolute_path(data.path), mix=mix),
         probe=replace(config.probe, data=if_local(config.probe.data)),
     )

@@ -1,4 +1,4 @@
-"""The settings that DeepSpeed gets, and which of a user's may be laid over them. Imports no torch."""
+"""The config that DeepSpeed gets, and which of its keys a user may override. This module imports no torch."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 from trapezia.errors import UserError
 
 BUCKET_ELEMENTS = 25_000_000
-STATE = "deepspeed"  # the folder of DeepSpeed's files inside a checkpoint
+STATE_FOLDER = "deepspeed"  # the folder of DeepSpeed's files inside a checkpoint
 SECRET = re.compile(r"key$|token$|secret|password|credential", re.IGNORECASE)
 
 # These change speed, memory or logging only. DeepSpeed ignores a key that it does not know.
@@ -47,22 +47,23 @@ def check_settings(settings: Mapping[str, Any], zero_stage: int | str) -> None:
             "deepspeed.settings tunes ZeRO's sharding, and deepspeed.zero_stage 0 shards nothing. Keep only "
             "overlap_comm and reduce_bucket_size under zero_optimization, or choose another stage."
         )
-    for key, _ in _effective(settings, 1 if zero_stage == "auto" else zero_stage):
-        if not _under(key, FREE):
+    for key, _ in _list_effective(settings, 1 if zero_stage == "auto" else zero_stage):
+        if not _is_under(key, FREE):
             advice = next(
-                (advice for keys, advice in OURS.items() if _under(key, keys)),
-                "It is not among those known to keep the run exact, which docs/configuration.md lists",
+                (advice for keys, advice in OURS.items() if _is_under(key, keys)),
+                "docs/reference/configuration.md lists the keys that are known to keep a run exact",
             )
             raise UserError(f"deepspeed.settings may not set {key}. {advice}.")
 
 
-def engine_settings(
+def build_deepspeed_config(
     user: Mapping[str, Any], *, zero_stage: int, micro: int, accumulation: int, clip: float, bf16: bool
 ) -> dict[str, Any]:
+    """Build the config for `deepspeed.initialize`, with the `user`'s settings over trapezia's."""
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": micro,
         "gradient_accumulation_steps": accumulation,
-        "gradient_clipping": clip if zero_stage else 0.0,  # at stage 0 the optimiser clips
+        "gradient_clipping": clip if zero_stage else 0.0,  # At stage 0, `GradientBuffer` clips.
         # DeepSpeed switches off any autocast but its own on CUDA, and without the empty list it
         # reduces the gradients of linear layers in bf16.
         "torch_autocast": {"enabled": bf16, "dtype": "bfloat16", "lower_precision_safe_modules": []},
@@ -71,10 +72,12 @@ def engine_settings(
             "overlap_comm": True,
             "reduce_bucket_size": BUCKET_ELEMENTS,
         },
-        # This timer waits for the device twice in every pass.
+        # `OptimizerSpec.elementwise` decides which optimisers may be sharded, in place of DeepSpeed's list.
+        "zero_allow_untested_optimizer": True,
+        # This timer waits for the device twice in every micro-batch.
         "timers": {"throughput": {"enabled": False}},
     }
-    for key, value in _effective(user, zero_stage):
+    for key, value in _list_effective(user, zero_stage):
         *sections, name = key.split(".")
         section = settings
         for part in sections:
@@ -85,12 +88,12 @@ def engine_settings(
 
 def tunes_sharding(settings: Mapping[str, Any]) -> bool:
     """Whether the settings hold any that stage 0 would ignore."""
-    keys = (key for key, _ in _effective(settings, 0) if _under(key, ("zero_optimization",)))
+    keys = (key for key, _ in _list_effective(settings, 0) if _is_under(key, ("zero_optimization",)))
     return any(key.split(".")[-1] not in ("overlap_comm", "reduce_bucket_size") for key in keys)
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """For a file that others may read. Monitors take their keys from the environment too."""
+    """Drop API keys and the like, for a file that others may read. Monitors also take them from variables."""
     return {
         name: without_secrets(value) if isinstance(value, Mapping) else value
         for name, value in settings.items()
@@ -98,24 +101,24 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def sub_group_size(settings: Mapping[str, Any], zero_stage: int | str) -> Any:
-    """The one free setting that a saved state depends on, under ZeRO 3; None if it is not set."""
-    found = dict(_effective(settings, zero_stage)).get("zero_optimization.sub_group_size")
+def find_sub_group_size(settings: Mapping[str, Any], zero_stage: int | str) -> Any:
+    """Return the one free setting that a saved ZeRO 3 state depends on, or None if it is not set."""
+    found = dict(_list_effective(settings, zero_stage)).get("zero_optimization.sub_group_size")
     return found if zero_stage == 3 else None
 
 
-def _effective(
+def _list_effective(
     settings: Mapping[str, Any], zero_stage: int | str, prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
-    """The dotted keys that ask for something: not "auto", switched off, or what we set anyway."""
+    """Yield each dotted key and value, except those that are "auto", switched off, or equal to our stage."""
     for name, value in settings.items():
         key = f"{prefix}{name}"
         if not isinstance(value, Mapping):
             if value != "auto" and (key, value) != ("zero_optimization.stage", zero_stage):
                 yield key, value
         elif value.get("enabled") not in (False, "auto") and value.get("device") != "none":
-            yield from _effective(value, zero_stage, f"{key}.")
+            yield from _list_effective(value, zero_stage, f"{key}.")
 
 
-def _under(key: str, sections: tuple[str, ...]) -> bool:
+def _is_under(key: str, sections: tuple[str, ...]) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)

@@ -1,33 +1,56 @@
-"""All that the loop knows of its data."""
+"""What a run trains on. The loop knows its data only as a `Feed`.
+
+`open_data` makes the feed for prepared text and media, or for a state-tracking task. `apply_data_order` then
+shifts or reshuffles it, so that a run which starts from another's weights does not replay its batches.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trapezia.console import warn
+from trapezia.data.batch import NO_LOSS, Batch, BatchSource
+from trapezia.data.curriculum import TaskBatches, TaskConfig
+from trapezia.data.dataset import Dataset
+from trapezia.data.media.dataset import MediaDataset
+from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.sampler import Sampler, open_set
+from trapezia.data.tasks import TASKS, draw_held_out
+from trapezia.data.tokenizer import Tokenizer
+from trapezia.errors import UserError
+from trapezia.eval.tracking import BLOCK_SAMPLES, are_correct
+from trapezia.files import read_json
+from trapezia.models.checkpoint import CONFIG
+from trapezia.models.loading import locate
+from trapezia.train.config import TrainConfig
+
 if TYPE_CHECKING:
-    from trapezia.data.batch import BatchSource
-    from trapezia.data.media.recipe import MediaRecipe
-    from trapezia.data.tokenizer import Tokenizer
     from trapezia.train.engine import Engine
+
+VALIDATION_MICRO_BATCHES_PER_READ = 8
 
 
 @dataclass(frozen=True)
 class Feed:
-    """A source of batches, and how to judge a model that was trained on them.
+    """A source of batches, and how to validate a model that was trained on them.
 
-    Args:
-        batches: Gives any samples of the run by their global index.
-        fingerprint: Changes whenever the batches would. A run resumes only on its own.
-        vocab_size: Ids that the batches may hold.
+    Attributes:
+        batches: Returns any samples of the run, given their global indices.
+        fingerprint: Changes whenever the batches would. A run resumes only on the fingerprint it began with.
+        vocab_size: The number of token ids that the batches may hold.
         tokenizer: Is saved with every checkpoint.
-        validate: Is called on all ranks, and gives them the same figures for the step's record.
-        recipe: How the media in the batches were made, or None if they hold none.
-        picture_features: Features of their picture tokens.
-        sound_features: Features of their sound tokens.
-        reshuffle: Gives the batches in the order of a given number, counted from a given sample.
-        order: The fields of the run's `DataOrder`, to save with every checkpoint.
+        validate: Is called on all ranks, and must return the same figures on each, for the step's record.
+        recipe: How the media in the batches were made, or None if the batches hold none.
+        picture_features: The number of features in an image token.
+        sound_features: The number of features in an audio token.
+        reshuffle: Given the `shuffle` and `start` of a `DataOrder`, returns the batches in that order.
+        order: The fields of the run's `DataOrder`, which are saved with every checkpoint.
     """
 
     batches: BatchSource
@@ -40,3 +63,219 @@ class Feed:
     sound_features: int = 0
     reshuffle: Callable[[int, int], BatchSource] | None = None
     order: Mapping[str, Any] | None = None
+
+
+def open_data(config: TrainConfig) -> Feed:
+    """Open the prepared sets or the task that the config names."""
+    return open_corpus(config) if config.task.name is None else open_task(config)
+
+
+# Prepared text and media
+
+
+def open_corpus(config: TrainConfig) -> Feed:
+    """Open the config's prepared sets, and warn of repeated data, padding and missing validation tokens."""
+    sampler = open_sampler(config)
+    for message in list_data_warnings(sampler, config):
+        warn(message)
+    # A mix is validated on its first set, and also on each of its media sets.
+    mixed = sampler.datasets if len(sampler.datasets) > 1 else ()
+    media = [_make_sampler(config, [each], [1.0]) for each in mixed if isinstance(each, MediaDataset)]
+    tokens, validates = config.validation.tokens, False
+    for each in [sampler, *media] if tokens else []:
+        if each.validation_samples(tokens):
+            validates = True
+        else:
+            warn(f"{each.datasets[0].path} has no validation tokens, so the run is not validated on it.")
+    return replace(
+        describe_sampler(sampler),
+        tokenizer=sampler.datasets[0].tokenizer(),
+        validate=partial(_validate_corpus, sampler, media, tokens) if validates else None,
+        reshuffle=partial(_reshuffle_corpus, config, sampler),
+    )
+
+
+def open_sampler(config: TrainConfig) -> Sampler:
+    """Open the sampler that draws the run's batches from its prepared sets."""
+    if not (weights := config.data.weights):
+        raise UserError("data.path is not set.", "Give --data.path a folder that `trapezia prepare` wrote.")
+    return _make_sampler(config, [open_set(path) for path in weights], list(weights.values()))
+
+
+def describe_sampler(sampler: Sampler) -> Feed:
+    """Make a feed with no tokenizer and no validation, which is all that `resolve_config` needs."""
+    return Feed(
+        batches=sampler,
+        fingerprint=sampler.fingerprint,
+        vocab_size=sampler.vocab_size,
+        recipe=sampler.recipe,
+        picture_features=sampler.picture_features,
+        sound_features=sampler.sound_features,
+    )
+
+
+def list_data_warnings(sampler: Sampler, config: TrainConfig) -> list[str]:
+    return [*sampler.repeat_warnings(config.steps * config.batch.size), *sampler.padding_warnings()]
+
+
+def _make_sampler(
+    config: TrainConfig,
+    datasets: Sequence[Dataset | MediaDataset],
+    weights: list[float],
+    seed_offset: int = 0,
+) -> Sampler:
+    return Sampler(
+        datasets,
+        weights,
+        context=config.data.context,
+        seed=config.seed + seed_offset,
+        reset_documents=config.data.reset_documents,
+        readout=config.model.readout,
+    )
+
+
+@dataclass(frozen=True)
+class _OffsetSampler:
+    """A sampler's samples from index `start` on."""
+
+    sampler: Sampler
+    start: int
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        return self.sampler.batch([self.start + index for index in indices])
+
+    def target_count(self, indices: Sequence[int]) -> int:
+        return self.sampler.target_count([self.start + index for index in indices])
+
+    def epochs(self, total_samples: int) -> float:
+        return self.sampler.epochs(self.start + total_samples)
+
+
+def _reshuffle_corpus(config: TrainConfig, sampler: Sampler, shuffle: int, start: int) -> _OffsetSampler:
+    samples = config.steps * config.batch.size
+    if sampler.epochs(samples) <= 1 < (epochs := sampler.epochs(start + samples)):
+        warn(f"The run will repeat data: with that of {config.init_from}, it makes {epochs:.2f} epochs.")
+    if shuffle:  # Seeds lie below 2^63, so no other seed gives this order.
+        sampler = _make_sampler(config, sampler.datasets, list(config.data.weights.values()), shuffle << 63)
+    return _OffsetSampler(sampler, start)
+
+
+def _validate_corpus(
+    sampler: Sampler, media: Sequence[Sampler], tokens: int, engine: Engine
+) -> dict[str, float]:
+    figures = {}
+    if (loss := _measure_validation_loss([sampler], tokens, engine)) is not None:
+        figures["validation_loss"] = loss
+        figures["validation_perplexity"] = math.exp(loss) if loss < 700 else math.inf
+    if (loss := _measure_validation_loss(media, tokens, engine)) is not None:
+        figures["validation_media_loss"] = loss
+    return figures
+
+
+def _measure_validation_loss(samplers: Sequence[Sampler], tokens: int, engine: Engine) -> float | None:
+    """Return the mean loss over the targets of the validation splits, or None if they have none."""
+    ranks, size = engine.dist.ranks, VALIDATION_MICRO_BATCHES_PER_READ * engine.micro
+    losses, targets = [], 0
+    for sampler in samplers:
+        # Every rank gets equally many samples. Those past the end carry no loss.
+        share = math.ceil(sampler.validation_samples(tokens) / ranks.world_size)
+        indices = range(ranks.rank * share, (ranks.rank + 1) * share)
+        for start in range(0, share, size):
+            batch = sampler.validation_batch(indices[start : start + size], tokens)
+            losses.append(engine.summed_loss(batch))
+            targets += int((batch.targets != NO_LOSS).sum())
+    if not losses:
+        return None
+    by_rank = engine.dist.all_gather_scalars(loss=sum(losses), targets=targets)
+    return sum(by_rank["loss"]) / sum(by_rank["targets"]) if any(by_rank["targets"]) else None
+
+
+# State-tracking tasks
+
+
+def open_task(config: TrainConfig) -> Feed:
+    """Make the feed of the config's state-tracking task, whose samples are drawn as they are needed."""
+    task = TASKS[str(config.task.name)]
+    batches = TaskBatches(config.task, config.batch.size, config.seed)
+    return Feed(
+        batches=batches,
+        fingerprint=hashlib.sha256(task.name.encode()).hexdigest()[:16],
+        vocab_size=len(task.symbols),
+        tokenizer=task.tokenizer(),
+        validate=partial(_validate_task, config.task),
+        reshuffle=lambda shuffle, _start: replace(batches, shuffle=shuffle),
+    )
+
+
+def _validate_task(config: TaskConfig, engine: Engine) -> dict[str, float]:
+    task, ranks, correct = TASKS[str(config.name)], engine.dist.ranks, 0
+    blocks_per_rank = math.ceil(config.validation_samples / (BLOCK_SAMPLES * ranks.world_size))
+    # Every rank scores equally many blocks. Samples past the end do not count.
+    for block in range(ranks.rank, blocks_per_rank * ranks.world_size, ranks.world_size):
+        inputs, answers = draw_held_out(task, "validation", config.test_length, block, BLOCK_SAMPLES)
+        wanted = max(config.validation_samples - block * BLOCK_SAMPLES, 0)
+        correct += sum(are_correct(task, engine.logits(inputs)[:, -1], answers)[:wanted])
+    accuracy = sum(engine.dist.all_gather_scalars(correct=correct)["correct"]) / config.validation_samples
+    return {"validation_scaled_accuracy": task.scaled_accuracy(accuracy)}
+
+
+# The order of the batches after `init_from`
+
+
+@dataclass(frozen=True)
+class DataOrder:
+    """Which batches a run takes. It is fixed when the run begins, and is stored with each checkpoint.
+
+    Nothing here depends on the model. So if the sources of two arms took the same batches, the arms do too.
+
+    Attributes:
+        stream: The data, the context and the seed, which give a sample's index its meaning. It is empty if
+            no later run may continue from this one's position.
+        batch_size: The number of samples in a step.
+        generation: The number of runs before this one, along its chain of `init_from`.
+        shuffle: 0 for the seed's own order, or else the generation that drew a new order.
+        start: The index of the run's first sample.
+    """
+
+    stream: str = ""
+    batch_size: int = 0
+    generation: int = 0
+    shuffle: int = 0
+    start: int = 0
+
+
+def apply_data_order(feed: Feed, config: TrainConfig, resumed: Path | None) -> Feed:
+    """Put the feed in the order of the `resumed` checkpoint, or else in the order of a new run."""
+    order = DataOrder(f"{feed.fingerprint}/{config.data.context}/{config.seed}", config.batch.size)
+    if config.init_from is not None:
+        order = (
+            _read_order(resumed)[0] if resumed else _follow_source(order, locate(config.init_from), config)
+        )
+    batches = feed.batches
+    if feed.reshuffle is not None and (order.shuffle or order.start):
+        batches = feed.reshuffle(order.shuffle, order.start)
+    return replace(feed, batches=batches, order=asdict(order))
+
+
+def _follow_source(order: DataOrder, source: Path, config: TrainConfig) -> DataOrder:
+    """Continue after the source's last sample, or draw an order that no run of the chain has had."""
+    before, step = _read_order(source)
+    order = replace(order, generation=before.generation + 1)
+    if config.init_order == "repeat":
+        return replace(order, stream="")  # The source has been further, so no run can continue from here.
+    # A task never runs out of samples, and its curriculum begins anew.
+    if config.init_order == "continue" and before.stream == order.stream and config.task.name is None:
+        return replace(order, shuffle=before.shuffle, start=before.start + step * before.batch_size)
+    return replace(order, shuffle=order.generation)
+
+
+def _read_order(checkpoint: Path) -> tuple[DataOrder, int]:
+    """Read a checkpoint's data order and step. One that stores no order took the seed's own."""
+    fields = read_json(checkpoint / CONFIG)
+    try:
+        order, step = DataOrder(**fields.get("data_order", {})), fields.get("step")
+        return (replace(order, stream=""), 0) if step is None else (order, step)
+    except TypeError as error:
+        raise UserError(
+            f"{checkpoint / CONFIG} has a damaged data_order.", "Restore it from a copy."
+        ) from error

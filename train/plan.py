@@ -1,4 +1,4 @@
-"""What a run will cost, before it is queued."""
+"""Estimate what a run will cost, before it is queued: tokens, disk, memory and GPU-hours."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,23 +7,25 @@ from pathlib import Path
 import torch
 
 from trapezia.data.dataset import is_prepared
-from trapezia.data.tasks import TASKS
 from trapezia.errors import UserError
 from trapezia.models.costs import parameter_count, training_flops_per_token
-from trapezia.train.config import TrainConfig, with_absolute_paths
-from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media, with_vocabulary
-from trapezia.train.gpus import DEFAULT_GPU, DEFAULT_MFU, GPUS, find_gpu
-from trapezia.train.initial import with_source_model
-from trapezia.train.media import with_media
-from trapezia.train.memory import RUNTIME_BYTES, choose_zero_stage, estimate_memory, memory_of
+from trapezia.train.config import DEFAULT_GPU, DEFAULT_MFU, TrainConfig, with_absolute_paths
+from trapezia.train.feed import describe_sampler, list_data_warnings, open_sampler, open_task
+from trapezia.train.hardware import GPUS, find_gpu, find_rank_memory
+from trapezia.train.memory import FLOAT, RUNTIME_BYTES, estimate_memory
+from trapezia.train.optim import find_optimizer
+from trapezia.train.resolve import Hardware, grow_for_media, resolve_config, warn_of_unused_ids
 from trapezia.train.schedule import split_batch, tokens_through
 
-# fp32 weights in model.safetensors, in DeepSpeed's model file and in ZeRO's shards, and two moments.
-CHECKPOINT_FLOATS = {0: 4, 1: 5, 2: 5, 3: 4}
+# Copies of the weights in a checkpoint, by ZeRO stage: in model.safetensors, DeepSpeed's model file and
+# ZeRO's shards.
+WEIGHT_COPIES = {0: 2, 1: 3, 2: 3, 3: 2}
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The estimates for one run, as `trapezia plan --json` prints them."""
+
     parameters: int
     steps: int
     tokens_per_step: int
@@ -31,7 +33,7 @@ class Plan:
     flops: float
     ranks: int
     micro_batch: int
-    passes: int
+    passes: int  # micro-batches in one rank's step
     data_bytes: int
     checkpoint_bytes: int
     checkpoints: int  # the most that are on disk at once
@@ -53,32 +55,35 @@ def make_plan(
     mfu: float = DEFAULT_MFU,
     tokens_per_second: float | None = None,
 ) -> Plan:
-    """Plan for GPUs, unless the config's device is cpu. A measured rate takes the place of `mfu`."""
+    """Plan a run on `ranks` GPUs of the kind `gpu`, or on CPUs if the config's device is cpu.
+
+    The time assumes the share `mfu` of the GPU's peak rate, unless a measured `tokens_per_second` is given.
+    The data need not be prepared yet.
+    """
     if ranks < 1 or not 0 < mfu <= 1 or not (tokens_per_second is None or tokens_per_second > 0):
         raise UserError(
             "--gpus must be at least 1, --mfu above 0 and at most 1, and --tokens_per_second above 0."
         )
     device = "cpu" if config.device == "cpu" else "cuda"
-    if config.task.name:  # plan for its longest samples
-        model = replace(config.model, vocab_size=len(TASKS[config.task.name].symbols))
-        config = replace(config, model=model, data=replace(config.data, context=config.task.last_length))
-    config, warnings = _settled(config, device)
-    micro, passes = split_batch(config.batch, ranks)
-    parameters, tokens = parameter_count(config.model), tokens_through(config, config.steps)
     known = find_gpu(gpu) if device == "cuda" else None
-    if config.deepspeed.zero_stage == "auto":
-        room = memory_of(torch.device("cpu"), ranks) if device == "cpu" else math.inf
-        stage = choose_zero_stage(config, ranks, device, known.gibibytes * 2**30 if known else room)
-        config = replace(config, deepspeed=replace(config.deepspeed, zero_stage=stage))
+    if device == "cpu":
+        available: float = find_rank_memory(torch.device("cpu"), ranks)
+    else:
+        available = known.gibibytes * 2**30 if known else math.inf
+    config, warnings = _resolve_for_plan(config, Hardware(device, ranks, available))
+    warnings += _list_model_warnings(config)
+    micro, accumulation = split_batch(config.batch, ranks)
+    parameters, tokens = parameter_count(config.model), tokens_through(config, config.steps)
     memory = estimate_memory(config, ranks, device)
-    if known and sum(memory.values()) > known.gibibytes * 2**30:
+    if known and sum(memory.values()) > available:
         warnings.append(
             f"This will not fit the {known.gibibytes} GiB of an {known.name}. Lower batch.micro, or set "
             "activation_checkpointing."
         )
-    rate, basis = _rate(config, ranks, gpu, mfu, tokens_per_second)
+    rate, basis = _estimate_rate(config, ranks, gpu, mfu, tokens_per_second)
     hours = None if rate is None else tokens / rate / 3600
-    checkpoint = 4 * CHECKPOINT_FLOATS[int(config.deepspeed.zero_stage)] * parameters
+    floats = WEIGHT_COPIES[int(config.deepspeed.zero_stage)] + find_optimizer(config.optimizer).state_size
+    checkpoint, checkpoints = round(FLOAT * floats * parameters), _count_checkpoints(config)
     return Plan(
         parameters=parameters,
         steps=config.steps,
@@ -87,11 +92,11 @@ def make_plan(
         flops=float(tokens * _flops_per_token(config)),
         ranks=ranks,
         micro_batch=micro,
-        passes=passes,
+        passes=accumulation,
         data_bytes=(tokens + config.validation.tokens) * (2 if config.model.vocab_size <= 2**16 else 4),
         checkpoint_bytes=checkpoint,
-        checkpoints=_most_checkpoints(config),
-        run_bytes=checkpoint * _most_checkpoints(config),
+        checkpoints=checkpoints,
+        run_bytes=checkpoint * checkpoints,
         memory_bytes=sum(memory.values()),
         memory_parts=memory,
         tokens_per_second=rate,
@@ -101,43 +106,55 @@ def make_plan(
             basis,
             f"Memory is for {config.precision} on {device}, ZeRO {config.deepspeed.zero_stage} and our "
             f"fused scan, with {RUNTIME_BYTES[device] / 2**30:g} GiB for the libraries.",
-            *["FLOPs and time count each block's forward pass twice."] * config.activation_checkpointing,
+            *(
+                ["FLOPs and time count each block's forward pass twice."]
+                if config.activation_checkpointing
+                else []
+            ),
             "Disk is for data that is not repeated, and for the checkpoints kept plus one being written.",
         ],
         warnings=warnings,
     )
 
 
-def _settled(config: TrainConfig, device: str) -> tuple[TrainConfig, list[str]]:
-    """The config as a run would settle it. The data need not be prepared yet."""
-    config, warnings = with_source_model(with_room_for_media(with_absolute_paths(config))), []
-    paths = list(config.data.weights)
-    if paths and (all(is_prepared(Path(path)) for path in paths) or not config.model.vocab_size):
+def _resolve_for_plan(config: TrainConfig, hardware: Hardware) -> tuple[TrainConfig, list[str]]:
+    """Resolve the config as its run would, and return it with any warnings about the data."""
+    config, feed, warnings = grow_for_media(with_absolute_paths(config)), None, []
+    paths = [Path(path) for path in config.data.weights]
+    knows_vocabulary = config.model.vocab_size or config.init_from
+    if config.task.name:  # Plan for its longest samples.
+        config, feed = replace(config, data=replace(config.data, context=config.context)), open_task(config)
+    elif paths and (all(map(is_prepared, paths)) or not knows_vocabulary):
         sampler = open_sampler(config)
-        config = with_media(with_vocabulary(config, sampler.vocab_size), feed_of(sampler))
-        warnings = [*sampler.repeat_warnings(config.steps * config.batch.size), *sampler.padding_warnings()]
-    if not config.model.vocab_size:
-        raise UserError("The vocabulary is unknown. Give --data.path, or --model.vocab_size.")
-    if config.precision == "auto":
-        config = replace(config, precision="bf16" if device == "cuda" else "fp32")
-    if config.model.has_own_mixer:
-        warnings.append(
-            f"{config.model.mixer} is given Mamba-3's activations, and of its own arithmetic only the "
-            "products with its matrices are counted."
-        )
-    if config.model.takes_media:
-        warnings.append("The disk for data counts text tokens. A media token also stores its features.")
-    if config.model.is_damped:
-        warnings.append(
-            "The memory leaves out the damped scan, which keeps several times more than the rotary."
-        )
+        feed, warnings = describe_sampler(sampler), list_data_warnings(sampler, config)
+    elif not knows_vocabulary:
+        raise UserError("The vocabulary is unknown.", "Give --data.path, or --model.vocab_size.")
+    config = resolve_config(config, feed, hardware=hardware)
+    if feed is not None:
+        warn_of_unused_ids(config, feed)
     return config, warnings
 
 
-def _rate(
+def _list_model_warnings(config: TrainConfig) -> list[str]:
+    model, warnings = config.model, []
+    if model.has_own_mixer:
+        warnings.append(
+            f"The FLOPs and activations of {model.mixer} are estimated from its matrices, unless it "
+            "subclasses Mixer and states them."
+        )
+    if model.takes_media:
+        warnings.append("The disk for data counts text tokens. A media token also stores its features.")
+    if model.is_damped:
+        warnings.append(
+            "The memory leaves out the damped scan, which keeps several times more than the rotary."
+        )
+    return warnings
+
+
+def _estimate_rate(
     config: TrainConfig, ranks: int, gpu: str, mfu: float, measured: float | None
 ) -> tuple[float | None, str]:
-    """Tokens a second, and where the figure comes from."""
+    """Return the tokens a second of all ranks, and a sentence on where that figure comes from."""
     if measured is not None:
         return (
             measured,
@@ -168,6 +185,7 @@ def _flops_per_token(config: TrainConfig) -> int:
     return training_flops_per_token(config.model, config.context, recomputed=config.activation_checkpointing)
 
 
-def _most_checkpoints(config: TrainConfig) -> int:
+def _count_checkpoints(config: TrainConfig) -> int:
+    """Count the most that are on disk at once: the latest, the milestones, and one being written."""
     every = config.checkpoint.milestone_every
     return min(config.steps, config.checkpoint.keep + 1 + (config.steps // every if every else 0))

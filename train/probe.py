@@ -16,15 +16,17 @@ from trapezia.eval.subject import Subject, place_subject, read_subject
 from trapezia.runs import RunFolder
 from trapezia.stopping import Stopped, StopRequest
 from trapezia.train.config import TrainConfig
-from trapezia.train.team import Team
+from trapezia.train.distributed import DistContext
 
 
 @dataclass
 class Probe:
+    """Measures the perplexity of long books on a run's checkpoints, with the ranks sharing the books."""
+
     job: Job[Any]
     options: SubjectOptions
     run: RunFolder
-    team: Team
+    dist: DistContext
     reads_ahead: bool
     _reading: dict[int, Future[Subject]] = field(default_factory=dict)
 
@@ -42,10 +44,13 @@ class Probe:
         wait(self._reading.values())
 
     def measure(self, step: int, stop: StopRequest) -> dict[str, float]:
-        """Perplexity by length, on the first rank. Raises `Stopped` on all ranks or on none."""
+        """Evaluate a checkpoint, and return its perplexity by length on rank 0.
+
+        A failure is only a warning. `Stopped` is raised on all ranks or on none.
+        """
         found, stopped, fault = {}, None, None
         try:
-            # A model of its own: the ranks make unequal passes, which ZeRO 3 cannot, and carry a state.
+            # Load a second model, since the ranks run unequal numbers of batches, which ZeRO 3 cannot.
             read = self._reading.pop(step, None)
             subject = read.result() if read else read_subject(self.run.checkpoint(step), self.options)
             subject = place_subject(subject, self.options)
@@ -57,32 +62,32 @@ class Probe:
                 )
         except Stopped as error:
             stopped = error
-        except Exception as error:  # nothing here is worth the run: the checkpoint can be probed later
+        except Exception as error:  # The run goes on, and the checkpoint can be probed later.
             fault = f"{type(error).__name__}: {error}"
-        for error_elsewhere in filter(None, self.team.gather(stopped)):
+        for error_elsewhere in filter(None, self.dist.all_gather(stopped)):
             raise error_elsewhere
-        if fault := next(filter(None, self.team.gather(fault)), None):
+        if fault := next(filter(None, self.dist.all_gather(fault)), None):
             warn(f"The probe of step {step:,} failed, so its checkpoint is kept for another try: {fault}")
         return found
 
 
-def open_probe(config: TrainConfig, tokenizer: Tokenizer, run: RunFolder, team: Team) -> Probe:
-    """Read the books now, so that a mistake shows before training."""
+def open_probe(config: TrainConfig, tokenizer: Tokenizer, dist: DistContext) -> Probe:
+    """Read the books and set the probe up, so that a mistake shows before training."""
     probe = config.probe
     try:
         protocol = WindowProtocol("probe", probe.lengths, books=probe.books)
         job = pg19_job(read_books(book_source([str(probe.data)]), tokenizer), protocol, config.batch.micro)
     except UserError as error:
         raise UserError(f"probe: {error}") from error
-    # Upstream's kernels carry no state, and ours have not yet been tried with one on this GPU.
+    # mamba-ssm's kernels carry no state, and ours have not yet been tried with one on this GPU.
     backend = "auto" if config.backend in ("mamba_ssm", "triton") else config.backend
     # The checkpoints are this run's own, and resuming has checked the mixer's code.
     options = SubjectOptions(
         backend=backend,
-        device=str(team.device),
+        device=str(dist.device),
         precision=config.precision,
         trust_code=True,
         allow_edited_mixer=True,
     )
-    # Building a user's mixer draws from the generator that its dropout is using.
-    return Probe(job, options, run, team, reads_ahead=not config.model.has_own_mixer)
+    # Building a mixer in a thread would draw from the generator that its dropout is using.
+    return Probe(job, options, config.run_folder, dist, reads_ahead=config.model.mixer_spec.deterministic)

@@ -1,4 +1,4 @@
-"""What follows from a config and a step or a number of ranks. Imports no torch."""
+"""What happens at each step: its learning rate, micro-batches, validation and save. This imports no torch."""
 
 import math
 
@@ -12,7 +12,10 @@ def warmup_steps(optimizer: OptimizerConfig, steps: int) -> int:
 
 
 def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of a step, counted from 1. DeepSpeed's schedulers would stall on a skipped step."""
+    """Return the learning rate of a step, counted from 1: a linear warm-up, then a cosine decay to min_lr.
+
+    It depends on the step alone, whereas DeepSpeed's schedulers would stall on a skipped step.
+    """
     warmup = warmup_steps(optimizer, steps)
     if step <= warmup:
         return optimizer.lr * step / warmup
@@ -27,14 +30,14 @@ def _cosine(share: float) -> float:
 
 
 def tokens_through(config: TrainConfig, step: int) -> int:
-    """The tokens that a run has read by the end of a step."""
+    """Return the number of tokens that a run has read by the end of a step."""
     if config.task.name is None:
         return step * config.tokens_per_step
     return TaskBatches(config.task, config.batch.size, config.seed).tokens_through(step)
 
 
 def split_batch(batch: BatchConfig, world_size: int) -> tuple[int, int]:
-    """The samples in one pass of one rank, and the passes in a step."""
+    """Return the samples in one rank's micro-batch, and the number of such micro-batches in a step."""
     share, remainder = divmod(batch.size, world_size)
     if remainder:
         fitting = [
@@ -57,7 +60,7 @@ def validates_at(config: TrainConfig, step: int) -> bool:
 
 
 def saves_at(config: TrainConfig, step: int) -> bool:
-    """Whether a checkpoint is scheduled. The probe reads one."""
+    """Whether a checkpoint is scheduled for the step. The probe needs one whenever validation is due."""
     policy, probed = config.checkpoint, config.probe.data is not None and validates_at(config, step)
     return (
         step == config.steps or probed or is_due(step, policy.every) or is_due(step, policy.milestone_every)

@@ -57,6 +57,12 @@ class Setting:
     bounds: Mapping[str, float] = field(default_factory=dict)  # on a list or a mapping, of each value in it
 
     @property
+    def choices(self) -> tuple[Any, ...]:
+        """The values that the key may take, if its type lists them."""
+        kind, _ = _split_optional(self.type)
+        return get_args(kind) if get_origin(kind) is Literal else ()
+
+    @property
     def type_text(self) -> str:
         """The type in words, such as "a list of 2 finite numbers"."""
         return _describe_type(self.type)

@@ -21,13 +21,15 @@ def step_name(step: int) -> str:
 
 
 def step_of(folder: Path) -> int | None:
-    """The step in the name of a folder such as `step-00000040`."""
+    """Return the step in the name of a folder such as `step-00000040`."""
     match = re.fullmatch(r"step-(\d{8,})", folder.name)
     return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of one run's files, and readers of those that need no torch."""
+
     path: Path
 
     @property
@@ -37,7 +39,7 @@ class RunFolder:
 
     @property
     def provenance(self) -> Path:
-        """Versions, commit, back end and data fingerprint."""
+        """The run's versions, commit, backend and data fingerprint."""
         return self.path / "run.json"
 
     @property
@@ -50,12 +52,12 @@ class RunFolder:
 
     @property
     def finished(self) -> Path:
-        """Exists once the last step's checkpoint is on disk."""
+        """A marker that exists once the last step's checkpoint is on disk."""
         return self.path / "finished.json"
 
     @property
     def diverged(self) -> Path:
-        """Exists if the latest start of the run gave up on non-finite numbers."""
+        """A marker that exists if the latest start of the run gave up on non-finite numbers."""
         return self.path / "diverged.json"
 
     def exists(self) -> bool:
@@ -65,17 +67,17 @@ class RunFolder:
         return self.path / "checkpoints" / step_name(step)
 
     def checkpoint_steps(self) -> list[int]:
-        return _steps_in(self.path / "checkpoints")
+        return _list_steps(self.path / "checkpoints")
 
     def evaluation(self, step: int) -> Path:
-        """Holds one folder of results for each evaluation of that step."""
+        """Return the folder that holds one folder of results for each evaluation of that step."""
         return self.path / "eval" / step_name(step)
 
     def evaluated_steps(self) -> list[int]:
-        return _steps_in(self.path / "eval")
+        return _list_steps(self.path / "eval")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """One record a step. A last line that a kill cut short is left out."""
+        """Read one record for each step. A last line that a kill cut short is left out."""
         if not self.metrics.is_file():
             return []
         records = []
@@ -87,13 +89,13 @@ class RunFolder:
         return records
 
     def divergence(self) -> str | None:
-        """Why the run counts as diverged, in a sentence, or None. A run that is under way may yet recover."""
+        """Say why the run counts as diverged, if it does. A run that is still under way may yet recover."""
         if self.diverged.is_file():
             return DIVERGED.read(self.diverged)["reason"]
-        return _blow_up(self.read_metrics()) if self.finished.is_file() else None
+        return _explain_blow_up(self.read_metrics()) if self.finished.is_file() else None
 
 
-def _blow_up(records: list[dict[str, Any]]) -> str | None:
+def _explain_blow_up(records: list[dict[str, Any]]) -> str | None:
     if records and records[-1].get("validation_loss", 0) is None:
         return "Its last validation loss is not finite."
     losses = [record["loss"] for record in records if record.get("loss") is not None]
@@ -111,13 +113,13 @@ def _blow_up(records: list[dict[str, Any]]) -> str | None:
 
 
 def run_of(checkpoint: Path) -> RunFolder | None:
-    """The run that a checkpoint lies in, if any."""
+    """Return the run that a checkpoint lies in, if any."""
     checkpoint = checkpoint.resolve()
     run = RunFolder(checkpoint.parent.parent)
     step = step_of(checkpoint)
     return run if step is not None and run.checkpoint(step) == checkpoint and run.exists() else None
 
 
-def _steps_in(folder: Path) -> list[int]:
+def _list_steps(folder: Path) -> list[int]:
     steps = (step_of(entry) for entry in glob_paths("step-*", folder))
     return sorted(step for step in steps if step is not None)

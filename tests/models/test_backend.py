@@ -25,9 +25,9 @@ from trapezia.models.backend import choose_backend, explain_unusable, make_scan,
 from trapezia.models.config import ModelConfig
 from trapezia.models.trial import SHORT, Verdict, Workload, try_scan
 from trapezia.ranks import Ranks
+from trapezia.train.backend import agree_on_backend
 from trapezia.train.config import load_config
-from trapezia.train.hardware import agree_on_backend
-from trapezia.train.team import Team
+from trapezia.train.distributed import DistContext as Team
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 TINY = load_config("tiny", {"precision": "fp32", "batch.micro": 2})

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from trapezia.cli.settings import config_of
 from trapezia.cli.studies import parsed
+from trapezia.cli.train import parse_config
 from trapezia.files import write_text
 from trapezia.readouts import READOUTS
 from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
 from trapezia.study.folder import StudyFolder
 from trapezia.study.steps import due_steps
-from trapezia.train.config import to_flat
+from trapezia.train.config import flatten_config
 
 CLIPS = {"data.clips": ["a b.mp4", "c.mp4"], "data.held_out_clips": "d.mp4"}
 
@@ -23,7 +23,7 @@ def test_the_arms_are_the_readouts_and_differ_in_nothing_else(preset, clips):
     study = load_study(preset, {**clips, "seeds": [1]})
     steps = steps_of(study, StudyFolder(Path("/out")))
     (_, streams), *rest, (report, _) = parsed(steps)
-    configs = [to_flat(config_of(flags)) for command, flags in rest if command == "train"]
+    configs = [flatten_config(parse_config(flags)) for command, flags in rest if command == "train"]
     assert [config["model.readout"] for config in configs] == list(READOUTS)
     varied = {key for config in configs for key in config if config[key] != configs[0][key]}
     assert varied == {"model.readout", "arm", "run_dir"} and configs[0]["data.path"] == "/out/data/train"

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from support.tiny_data import tiny_dataset
-from trapezia.cli.settings import config_of
 from trapezia.cli.studies import opened, parsed
+from trapezia.cli.train import parse_config
 from trapezia.models.trial import Verdict
 from trapezia.ranks import Ranks
 from trapezia.runs import RunFolder
@@ -17,9 +17,9 @@ from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
 from trapezia.study.folder import StudyFolder
 from trapezia.train import provenance
-from trapezia.train.corpus import feed_of, open_sampler
-from trapezia.train.shared_backend import agree_within_study, store_choice
-from trapezia.train.team import Team
+from trapezia.train.backend import agree_within_study, store_choice
+from trapezia.train.distributed import DistContext
+from trapezia.train.feed import describe_sampler, open_sampler
 
 PLAIN, ROTARY = {"model.rope_fraction": 0}, {"model.rope_fraction": 0.5}
 FASTER_UPSTREAM, FASTER_TRITON = {"triton": 2, "mamba_ssm": 1}, {"triton": 1, "mamba_ssm": 2}
@@ -45,7 +45,7 @@ def open_arms(dataset, tmp_path, monkeypatch):
         }
         study = load_study("tiny", {"train": train, "arms": arms, "evaluations": {}})
         with opened(study, steps := steps_of(study, folder), folder):
-            return [config_of(flags) for command, flags in parsed(steps) if command == "train"]
+            return [parse_config(flags) for command, flags in parsed(steps) if command == "train"]
 
     return configs
 
@@ -59,7 +59,7 @@ def start(monkeypatch):
         monkeypatch.setattr(
             "trapezia.models.backend.try_backend", lambda name, *_, **__: Verdict(seconds=seconds[name])
         )
-        return agree_within_study(config, Team(Ranks(), torch.device("cuda")))
+        return agree_within_study(config, DistContext(Ranks(), torch.device("cuda")))
 
     return choose
 
@@ -82,13 +82,15 @@ def test_the_first_run_takes_no_back_end_that_a_sibling_cannot_use(open_arms, st
 def test_an_arm_added_later_does_not_follow_onto_a_back_end_that_is_unfit_for_it(open_arms, start, capfd):
     assert start(open_arms(a=PLAIN)[0], FASTER_UPSTREAM) == "mamba_ssm"
     assert start(open_arms(a=PLAIN, b=ROTARY)[1], FASTER_UPSTREAM) == "triton"
-    assert "other runs use the mamba_ssm back end" in capfd.readouterr().err
+    assert "other runs use the mamba_ssm backend" in capfd.readouterr().err
 
 
 def test_a_run_from_before_choices_were_stored_has_chosen_for_the_rest(open_arms, start):
     (begun,) = open_arms(a=PLAIN)
     run = RunFolder(Path(begun.run_dir))
-    provenance.record_attempt(run, replace(begun, backend="triton"), feed_of(open_sampler(begun)), None, {})
+    provenance.record_attempt(
+        run, replace(begun, backend="triton"), describe_sampler(open_sampler(begun)), None, {}
+    )
     run.metrics.write_text('{"step": 1, "loss": 1}\n')
     assert start(open_arms(a=PLAIN, b=PLAIN | {"optimizer.lr": 0.1})[1], FASTER_UPSTREAM) == "triton"
 

@@ -2,14 +2,14 @@ from pathlib import Path
 
 import pytest
 
-from trapezia.cli.settings import config_of
 from trapezia.cli.studies import parsed
+from trapezia.cli.train import parse_config
 from trapezia.errors import UserError
 from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study, parse_assignments, preset_names
 from trapezia.study.folder import StudyFolder
 from trapezia.study.runs import runs_of
-from trapezia.train.config import load_config, to_flat
+from trapezia.train.config import flatten_config, load_config
 
 OUT = StudyFolder(Path("/out"))
 
@@ -25,7 +25,7 @@ def by_name(study, **options):
 
 def config_in(step):
     """What `train` makes of the step's command."""
-    return config_of(parsed([step])[0][1])
+    return parse_config(parsed([step])[0][1])
 
 
 @pytest.mark.parametrize("preset", preset_names())
@@ -77,7 +77,7 @@ def test_the_smoke_test_keeps_the_shapes_and_ranks_and_has_its_own_folder():
     real, smoke = by_name(study)["train-444m-rotary-seed-1"], by_name(study, smoke_only=True)
     save, resume = smoke["smoke-save-444m-rotary-seed-1"], smoke["smoke-train-444m-rotary-seed-1"]
 
-    long, short = to_flat(config_in(real)), to_flat(config_in(resume))
+    long, short = flatten_config(config_in(real)), flatten_config(config_in(resume))
     assert {key for key in long if long[key] != short[key]} == {
         *("steps", "run_dir", "data.path", "optimizer.warmup_fraction", "validation.tokens", "probe.books")
     }

@@ -22,7 +22,8 @@ from trapezia.study.sample import LONG_CHARACTERS, sample_text
 from trapezia.study.steps import Record, due_steps, write_record
 from trapezia.study.unigram import unigram_perplexity
 from trapezia.train import provenance
-from trapezia.train.corpus import feed_of, open_sampler, with_vocabulary
+from trapezia.train.feed import describe_sampler, open_sampler
+from trapezia.train.resolve import resolve_config
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +46,9 @@ def pretend_trained(folder, study, steps, suffix=""):
     """The first run as training leaves it after so many steps of two seconds."""
     run = runs_of(study)[0]
     target, sampler = RunFolder(folder.runs / f"{run.place}{suffix}"), open_sampler(run.config())
-    config = with_vocabulary(run.config(), sampler.vocab_size)
+    config = resolve_config(run.config(), describe_sampler(sampler))
     provenance.record_attempt(
-        target, config, feed_of(sampler), None, {"from_step": 0, "ranks": 16, "device": "H100"}
+        target, config, describe_sampler(sampler), None, {"from_step": 0, "ranks": 16, "device": "H100"}
     )
     records = [
         {"step": step, "loss": 9 - step / 10, "seconds": 60 if step == 1 else 2, "tokens_per_second": 256}

@@ -16,8 +16,8 @@ from support.mock_hub import connected, running_hub
 from support.tiny_checkpoints import tiny_checkpoint
 from support.tiny_data import tiny_dataset, tiny_documents, tiny_tokenizer, write_jsonl
 from trapezia.cli.main import parse
-from trapezia.cli.settings import config_of
 from trapezia.cli.studies import opened
+from trapezia.cli.train import parse_config
 from trapezia.data.dataset import open_dataset
 from trapezia.data.preparation.prepare import prepare
 from trapezia.data.preparation.request import Request
@@ -34,7 +34,8 @@ from trapezia.study.local import run_here
 from trapezia.study.opening import check_prepared
 from trapezia.study.steps import Record, due_steps, update_record, write_record
 from trapezia.train import provenance
-from trapezia.train.corpus import feed_of, open_sampler, with_vocabulary
+from trapezia.train.feed import describe_sampler, open_sampler
+from trapezia.train.resolve import resolve_config
 
 BOOKS = tiny_documents(3, seed=5, sentences=(300, 400))
 MIXER = """
@@ -74,10 +75,10 @@ class Bench:
                 check_prepared(self.folder)
             else:
                 if step.trains:
-                    config = config_of(parse(step.command)[1])
+                    config = parse_config(parse(step.command)[1])
                     sampler, run = open_sampler(config), RunFolder(Path(config.run_dir))
-                    config = with_vocabulary(config, sampler.vocab_size)
-                    provenance.record_attempt(run, config, feed_of(sampler), None, {})
+                    config = resolve_config(config, describe_sampler(sampler))
+                    provenance.record_attempt(run, config, describe_sampler(sampler), None, {})
                     write_text(run.metrics, '{"step": 1, "loss": 1}\n')
                 write_text(Path(step.output), "{}")
             record = Record("finished", step.key(self.folder), stamps=step.stamps)
@@ -199,7 +200,7 @@ def test_an_edited_mixer_is_refused_unless_the_edit_is_declared_harmless(bench, 
             bench.open({"seeds": seeds})
     assert bench.open({"train.allow_edited_mixer": True}) == []
     training, scoring, _ = bench.open({"train.allow_edited_mixer": True, "seeds": [42, 43]})
-    assert config_of(parse(training.command)[1]).allow_edited_mixer
+    assert parse_config(parse(training.command)[1]).allow_edited_mixer
     assert parse(scoring.command)[1].allow_edited_mixer
 
 
@@ -317,7 +318,7 @@ def test_documents_are_found_whole_or_in_chunks_and_others_are_not(tmp_path, mon
 def test_deepspeed_settings_reach_the_run_through_a_private_file_alone(bench):
     secret = {"comet": {"enabled": False, "api_key": "made-up-key"}}
     training = bench.open({"train.deepspeed.settings": secret})[1]
-    assert config_of(parse(training.command)[1]).deepspeed.settings == secret
+    assert parse_config(parse(training.command)[1]).deepspeed.settings == secret
     holders = [p for p in bench.folder.path.rglob("*") if p.is_file() and b"made-up-key" in p.read_bytes()]
     assert [stat.S_IMODE(path.stat().st_mode) for path in holders] == [0o600]
     assert "made-up-key" not in training.command_line

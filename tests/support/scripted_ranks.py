@@ -19,19 +19,19 @@ from trapezia.data.batch import NO_LOSS
 from trapezia.data.sampler import Sampler
 from trapezia.models.trial import Verdict
 from trapezia.ranks import current_ranks
-from trapezia.train import checkpoints, engine, hardware, launch, loop
+from trapezia.train import backend, checkpoints, engine, launch, loop
 
 
 @contextmanager
 def before_steps(action):
     """Call `action(step, engine)` as each step begins."""
-    take_step = loop.Loop._take_step
+    train_step = loop.Loop.train_step
 
-    def patched(self, step, batches):
+    def patched(self, step, *arguments):
         action(step, self.engine)
-        return take_step(self, step, batches)
+        return train_step(self, step, *arguments)
 
-    with patch.object(loop.Loop, "_take_step", patched):
+    with patch.object(loop.Loop, "train_step", patched):
         yield
 
 
@@ -49,17 +49,17 @@ def on_its_own_disk(folder):
 @contextmanager
 def poisoned(steps, only_the_value=False):
     """Make the loss NaN, or else infinite with a gradient that stays finite."""
-    current, summed_loss = [0], engine.Engine._summed_loss
+    current, forward_loss = [0], engine.Engine.forward_loss
 
     def patched(self, batch):
-        loss = summed_loss(self, batch)
+        loss = forward_loss(self, batch)
         if current[0] not in steps or not torch.is_grad_enabled():
             return loss
         return loss + float("inf") if only_the_value else loss * float("nan")
 
     with (
         before_steps(lambda step, _: current.__setitem__(0, step)),
-        patch.object(engine.Engine, "_summed_loss", patched),
+        patch.object(engine.Engine, "forward_loss", patched),
     ):
         yield
 
@@ -130,7 +130,7 @@ def overdue():
 
 
 def without_fused_scan():
-    return patch.object(hardware, "try_candidates", lambda _: {"cpu": Verdict("there is no compiler")})
+    return patch.object(backend, "try_candidates", lambda _: {"cpu": Verdict("there is no compiler")})
 
 
 def play(folder):

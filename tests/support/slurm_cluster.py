@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.stand_in import wait_for
-from trapezia.ports import free_port
+from trapezia.ranks import free_port
 
 CONFIGURATION = """\
 ClusterName=test

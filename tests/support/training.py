@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trapezia.ports import free_port
+from trapezia.ranks import free_port
 from trapezia.runs import RunFolder
 
 SHORT = {

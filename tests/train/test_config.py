@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -8,7 +7,7 @@ from trapezia.config import list_settings
 from trapezia.errors import UserError
 from trapezia.models.costs import parameter_count
 from trapezia.train.config import BatchConfig, TrainConfig, load_config, to_yaml
-from trapezia.train.deepspeed_settings import engine_settings
+from trapezia.train.deepspeed_settings import build_deepspeed_config
 from trapezia.train.schedule import learning_rate, split_batch
 
 
@@ -118,7 +117,7 @@ def test_a_users_deepspeed_file_is_laid_over_ours(tmp_path):
         '\t\t"offload_param": {"device": "none"}}\n}'
     )
     user = load_config("tiny", {"deepspeed.settings": tmp_path / "ds.json"}).deepspeed.settings
-    settings = engine_settings(user, zero_stage=1, micro=8, accumulation=2, clip=1.0, bf16=True)
+    settings = build_deepspeed_config(user, zero_stage=1, micro=8, accumulation=2, clip=1.0, bf16=True)
     assert settings["zero_optimization"] == {"stage": 1, "overlap_comm": True, "reduce_bucket_size": 5e8}
     assert not {"fp16", "train_batch_size"} & settings.keys()
 
@@ -126,14 +125,14 @@ def test_a_users_deepspeed_file_is_laid_over_ours(tmp_path):
 def test_flags_are_read_as_the_file_is():
     from jsonargparse import ArgumentParser
 
-    from trapezia.cli.settings import add_config_flags, config_of
+    from trapezia.cli.train import add_config_flags, parse_config
 
     parser = ArgumentParser()
     add_config_flags(parser)
     words = (
         "--config tiny --compile --probe.lengths 256 1000 --optimizer.betas=[0.8,0.9] --arm 007 --steps 1_000"
     )
-    config = config_of(parser.parse_args([*words.split(), "--data.mix", "{a: 3, b: 1}"]))
+    config = parse_config(parser.parse_args([*words.split(), "--data.mix", "{a: 3, b: 1}"]))
     assert (config.compile, config.probe.lengths, config.optimizer.betas) == (True, (256, 1000), (0.8, 0.9))
     assert (config.arm, config.steps, config.data.mix) == ("007", 1000, {"a": 3, "b": 1})
 
@@ -147,8 +146,3 @@ def test_help_needs_no_torch():
     )
     shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert shown.count("--checkpoint.every_minutes") >= 2
-
-
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    assert [key for key in list_settings(TrainConfig) if f"| `{key}` |" not in manual] == []

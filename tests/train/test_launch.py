@@ -1,4 +1,4 @@
-"""What is settled before the first step: the data, the model, the device and the back end."""
+"""What is settled before the first step: the data, the model, the device and the backend."""
 
 import json
 import shutil
@@ -11,22 +11,21 @@ import torch
 import trapezia
 from support.scripted_ranks import signalled
 from support.training import column, final_weights, train_words
-from trapezia.caches import local_caches
 from trapezia.data.batch import NO_LOSS, Batch
 from trapezia.data.dataset import open_dataset
 from trapezia.data.sampler import Sampler
 from trapezia.errors import UserError
 from trapezia.eval.results import read_result
 from trapezia.models.trial import Verdict
-from trapezia.ranks import Ranks
+from trapezia.ranks import Ranks, local_caches
 from trapezia.runs import RunFolder
 from trapezia.stopping import StopRequest
-from trapezia.train import hardware
+from trapezia.train import backend
 from trapezia.train.config import load_config
+from trapezia.train.distributed import DistContext
 from trapezia.train.feed import Feed
-from trapezia.train.gpus import find_gpu
+from trapezia.train.hardware import find_gpu
 from trapezia.train.launch import train
-from trapezia.train.team import Team
 
 
 @pytest.fixture
@@ -53,7 +52,7 @@ def prepare(cli, books, tmp_path):
         ({"config": "178m"}, "neither a YAML file nor a preset"),
         ({"model.rope_fractoin": 0}, "model.rope_fractoin"),
         ({"model.vocab_size": 100}, "model.vocab_size is 100, and the data's tokenizer has"),
-        ({"backend": "triton"}, "The triton back end cannot run"),
+        ({"backend": "triton"}, "The triton backend cannot run"),
         ({"deepspeed.settings": "{zero_optimization: {reduce_bucket_size: big}}"}, "reduce_bucket_size"),
         ({"init_from": "./nowhere"}, "nowhere does not exist"),
         ({"probe.data": "./nowhere"}, "probe: "),
@@ -182,11 +181,11 @@ def test_a_job_on_gpus_stops_without_cuda(cli, data, tmp_path, monkeypatch, devi
 
 
 def test_a_job_on_gpus_stops_without_a_fused_scan_unless_told(monkeypatch):
-    monkeypatch.setattr(hardware, "try_candidates", lambda _: {"triton": Verdict("its trial crashed")})
-    config, team = load_config("187m", {"precision": "bf16"}), Team(Ranks(), torch.device("cuda", 0))
+    monkeypatch.setattr(backend, "try_candidates", lambda _: {"triton": Verdict("its trial crashed")})
+    config, dist = load_config("187m", {"precision": "bf16"}), DistContext(Ranks(), torch.device("cuda", 0))
     with pytest.raises(UserError, match="No fused scan works"):
-        hardware.agree_on_backend(config, team)
-    assert hardware.agree_on_backend(replace(config, backend="chunked"), team) == "chunked"
+        backend.agree_on_backend(config, dist)
+    assert backend.agree_on_backend(replace(config, backend="chunked"), dist) == "chunked"
 
 
 def test_compile_caches_are_local_to_the_node_and_the_rank(tmp_path, monkeypatch):

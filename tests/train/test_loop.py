@@ -6,7 +6,6 @@ import time
 import traceback
 from collections import Counter
 from contextlib import nullcontext
-from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -181,9 +180,11 @@ def test_a_non_finite_step_is_logged_and_never_applied(cli, data, finished, tmp_
     assert second == third != fourth
     if stage < 3:  # nor does it reach the optimiser
         before, after = (read_state(RunFolder(tmp_path).checkpoint(n) / "deepspeed") for n in (2, 3))
-        assert before.updates == after.updates == 2
-        for name, kind in product(before.pieces, ("exp_avg", "exp_avg_sq")):
-            assert torch.equal(before.moment(name, kind), after.moment(name, kind))
+        assert before.pieces
+        for name in before.pieces:
+            old, new = before.read_optimizer_state(name), after.read_optimizer_state(name)
+            assert old["step"] == new["step"] == 2
+            assert all(torch.equal(old[key], new[key]) for key in ("exp_avg", "exp_avg_sq"))
 
 
 def test_logged_time_is_the_whole_wall_clock(cli, data, tmp_path, monkeypatch):
@@ -192,14 +193,14 @@ def test_logged_time_is_the_whole_wall_clock(cli, data, tmp_path, monkeypatch):
     clock = [0.0]  # Only the work between steps moves it.
 
     def taking(seconds, work):
-        return lambda *given: (clock.__setitem__(0, clock[0] + seconds), work(*given))[1]
+        return lambda *given, **named: (clock.__setitem__(0, clock[0] + seconds), work(*given, **named))[1]
 
     monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock[0], time=time.time))
     for owner, name, seconds in [
         (checkpoints.Checkpoints, "prune", 1),
         (checkpoints.Checkpoints, "begin_save", 10),
         (Sampler, "validation_batch", 100),
-        (loop.Loop, "_take_step", 1000),
+        (loop.Loop, "train_step", 1000),
     ]:
         monkeypatch.setattr(owner, name, taking(seconds, getattr(owner, name)))
     summary = cli(*train_words(data, tmp_path), "--json").json

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.training import column, train_words
-from trapezia.ports import free_port
+from trapezia.ranks import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -19,7 +19,7 @@ from trapezia.data.media.recipe import read_recipe
 from trapezia.models.loading import locate
 from trapezia.models.media import Media
 from trapezia.runs import RunFolder
-from trapezia.train import hardware
+from trapezia.train import backend
 
 FROZEN = {"steps": 1, "optimizer.lr": 1e-30, "optimizer.min_lr": 0}
 
@@ -132,8 +132,8 @@ def test_sizes_that_the_data_cannot_meet_are_refused(cli, data, media, tmp_path)
 
 
 def test_the_back_end_is_chosen_for_resets(cli, media, tmp_path, monkeypatch):
-    asked, choose = [], hardware.try_candidates
-    monkeypatch.setattr(hardware, "try_candidates", lambda work: asked.append(work) or choose(work))
+    asked, choose = [], backend.try_candidates
+    monkeypatch.setattr(backend, "try_candidates", lambda work: asked.append(work) or choose(work))
     assert cli(*media_words({media: 1}, tmp_path, {"steps": 1})).status == 0
     assert asked and all(work.resets for work in asked)
 

@@ -7,7 +7,7 @@ from trapezia.cli.main import main
 from trapezia.data.batch import rank_indices
 from trapezia.runs import RunFolder
 from trapezia.train.config import load_config
-from trapezia.train.corpus import open_sampler
+from trapezia.train.feed import open_sampler
 
 pytestmark = pytest.mark.slow
 

@@ -16,7 +16,7 @@ from trapezia.cli.main import COMMANDS, main, parse
 from trapezia.models.costs import parameter_count
 from trapezia.models.initialise import build_model
 from trapezia.train.config import load_config, to_yaml
-from trapezia.train.corpus import open_sampler
+from trapezia.train.feed import open_sampler
 
 # A user's mixer in one layer, and attention in the other.
 HYBRID = {

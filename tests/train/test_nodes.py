@@ -7,7 +7,7 @@ import pytest
 from support.training import column, final_weights, launcher, run_script, train_words
 from trapezia.cli.main import main
 from trapezia.eval.results import read_result
-from trapezia.ports import free_port
+from trapezia.ranks import free_port
 from trapezia.runs import RunFolder
 
 pytestmark = pytest.mark.slow

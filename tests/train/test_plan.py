@@ -21,6 +21,11 @@ def test_the_papers_run(cli):
     assert plan["checkpoints"] == 9 + 3 + 1  # milestones, the latest, and one being written
 
 
+def test_a_plan_needs_no_docstrings():
+    command = [sys.executable, "-OO", "-m", "trapezia", "plan", "--config", "187m"]
+    assert "187,291,968" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def test_a_plan_states_its_assumptions_and_what_will_not_fit(cli):
     shown = cli("plan", "--config=1.5b-mimo", "--gpu=rtx_4090", "--mfu=0.25").out
     assert "assumes 25% of the RTX 4090's published 165 TFLOP/s" in shown

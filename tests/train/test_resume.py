@@ -17,7 +17,7 @@ from trapezia.errors import MachineFault
 from trapezia.lock import lock_folder
 from trapezia.runs import RunFolder
 from trapezia.train import checkpoints
-from trapezia.train.config import compiles, load_config
+from trapezia.train.config import load_config, should_compile
 
 
 @pytest.fixture
@@ -113,7 +113,7 @@ def test_a_damaged_checkpoint_is_skipped_with_a_warning(cli, data, finished, cop
     assert len(list(copied.glob("checkpoints/damaged-step-00000008-*"))) == 1
 
 
-def test_a_run_with_no_sound_checkpoint_is_not_started_over(cli, data, copied):
+def test_a_run_with_no_valid_checkpoint_is_not_started_over(cli, data, copied):
     for path in copied.glob("checkpoints/*/model.safetensors"):
         flip_a_bit(path)
     assert "Every checkpoint" in cli(*train_words(data, copied)).error
@@ -186,7 +186,7 @@ def test_a_folder_that_holds_another_run_is_refused(cli, data, finished, key, va
     assert (finished / "config.yaml").read_text() == before
 
 
-def test_a_resumed_run_keeps_its_back_end_and_may_move_and_change_its_layout(cli, data, finished, tmp_path):
+def test_a_resumed_run_keeps_its_backend_and_may_move_and_change_its_layout(cli, data, finished, tmp_path):
     first, moved = tmp_path / "first", tmp_path / "moved"
     assert cli(*train_words(data, first, {"backend": "chunked", "stop_at": 3, "arm": "rotary"})).status == 75
     first.rename(moved)
@@ -268,20 +268,22 @@ def test_a_checkpoint_is_kept_until_the_probe_has_scored_it(cli, data, books, tm
     assert run.evaluated_steps() == [2, 4, 6, 8]
 
 
-def test_unsound_kernels_are_a_fault_of_the_node_on_resuming_too(cli, data, tmp_path, monkeypatch):
-    def unsound(*_, **__):
-        raise MachineFault("The cpu back end is unsound on this node.")
+def test_wrong_kernels_are_a_fault_of_the_node_on_resuming_too(cli, data, tmp_path, monkeypatch):
+    def failing(*_, **__):
+        raise MachineFault("The cpu backend failed its trial on this node.")
 
     words = train_words(data, tmp_path, {"stop_at": 1})
     assert cli(*words).status == 75
-    monkeypatch.setattr("trapezia.train.hardware.agree_on_backend", unsound)
+    monkeypatch.setattr("trapezia.train.backend.agree_on_backend", failing)
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     assert cli(*words, "--device=cpu").status == 69
 
 
 def test_a_run_keeps_the_speed_settings_that_it_began_with(cli, data, tmp_path, monkeypatch):
     assert cli(*train_words(data, tmp_path, {"stop_at": 1, "deepspeed.zero_stage": 1})).status == 75
-    monkeypatch.setattr("trapezia.train.launch.compiles", lambda config, _: compiles(config, "cuda"))
+    monkeypatch.setattr(
+        "trapezia.train.resolve.should_compile", lambda config, _: should_compile(config, "cuda")
+    )
     assert cli(*train_words(data, tmp_path, {"stop_at": 2})).status == 75
     stored = load_config(tmp_path / "config.yaml")
     assert (stored.compile, stored.deepspeed.zero_stage) == (False, 1)
@@ -298,4 +300,4 @@ def test_a_run_keeps_the_speed_settings_that_it_began_with(cli, data, tmp_path, 
     ],
 )
 def test_what_compile_auto_means(preset, settings, device, expected):
-    assert compiles(load_config(preset, settings), device) is expected
+    assert should_compile(load_config(preset, settings), device) is expected

@@ -20,9 +20,9 @@ from trapezia.kernels import reference
 from trapezia.models.backend import try_backend
 from trapezia.models.language_model import LanguageModel
 from trapezia.ranks import Ranks
+from trapezia.train.backend import agree_on_backend
 from trapezia.train.config import load_config
-from trapezia.train.hardware import agree_on_backend
-from trapezia.train.team import Team
+from trapezia.train.distributed import DistContext
 
 pytestmark = pytest.mark.slow
 
@@ -83,7 +83,7 @@ def take_step(config, rows):
 def test_the_start_up_trial_launches_every_binary_that_a_step_does(h100, preset, settings):
     config = load_config(preset, {"backend": "triton", "precision": "bf16", **settings})
     with h100() as tried, pytest.raises(MachineFault, match="differs from the reference"):  # as nothing ran
-        agree_on_backend(config, Team(Ranks(), torch.device("cpu")))
+        agree_on_backend(config, DistContext(Ranks(), torch.device("cpu")))
     with h100() as trained:
         take_step(config, config.batch.micro)
     assert {name for name, _ in trained} > MULTIPLYING | {"_replace_by_gradient"}

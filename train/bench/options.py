@@ -1,4 +1,4 @@
-"""What to benchmark. Imports no torch."""
+"""What to benchmark. This module imports no torch."""
 
 import math
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ MOST_TOKENS = 2**24
 @dataclass(frozen=True)
 class Options:
     lengths: tuple[int, ...] = (2048, 16384, 65536)
-    backends: tuple[str, ...] = ()  # none named: those that run here
-    batch: int | None = None  # rows at the training context; unset, 1 on a CPU and the micro-batch on a GPU
-    rounds: int = 2  # at least so many timings of each case
-    seconds: float = 10.0  # and more until a part has taken this long
+    backends: tuple[str, ...] = ()  # If none is named, those that run here are timed.
+    batch: int | None = None  # Rows in a step. By default 1 on a CPU, and the micro-batch on a GPU.
+    rounds: int = 2  # Each case is timed at least this often,
+    seconds: float = 10.0  # and then again until its part has taken this long.
 
     def __post_init__(self) -> None:
         if not self.lengths or not all(1 <= length <= MOST_TOKENS for length in self.lengths):

@@ -1,4 +1,4 @@
-"""Time one layer's scan on every back end that runs here.
+"""Time one layer's scan on every backend that runs here.
 
 As a program it takes the 187M layer shape, and needs only torch, Triton and numpy:
 
@@ -19,22 +19,30 @@ from trapezia.errors import UserError
 from trapezia.kernels.backends import FUSED
 from trapezia.kernels.conformance import Problem, random_scan
 from trapezia.kernels.contract import ScanInputs, ScanShape
-from trapezia.models.backend import DTYPES, scan_shape
-from trapezia.models.backend import make_scan as scan_for
+from trapezia.models.backend import DTYPES, make_scan, scan_shape
 from trapezia.models.config import ModelConfig
 from trapezia.models.mixer_base import scan_flops_per_token
-from trapezia.train.bench.machine import Machine, measure_machine
+from trapezia.train.bench.measure import Machine, measure_machine
 from trapezia.train.bench.options import Options
-from trapezia.train.bench.report import FORMAT, Report
-from trapezia.train.bench.trials import Case, Measurement, Trial, run_trials, usable_backends
-from trapezia.train.bench.variants import arms, model_name, scan_bytes_per_token
+from trapezia.train.bench.trials import (
+    FORMAT,
+    Case,
+    Measurement,
+    Report,
+    Trial,
+    find_usable_backends,
+    list_arms,
+    name_model,
+    run_trials,
+    scan_bytes_per_token,
+)
 
 PAPER_CONTEXT, PAPER_MICRO_BATCH = 2048, 8
 FORWARD, BOTH = "forward", "forward+backward"
 
 
 def measure_scan(config: ModelConfig, tokens: int, machine: Machine, options: Options) -> list[Measurement]:
-    """Each length takes as many rows as make `tokens`, and at least one."""
+    """Time one layer's scan. Each length takes as many rows as make up `tokens`, and at least one."""
 
     @cache
     def tensors(shape: ScanShape) -> tuple[ScanInputs, Tensor]:
@@ -43,25 +51,27 @@ def measure_scan(config: ModelConfig, tokens: int, machine: Machine, options: Op
         return leaves, torch.randn_like(inputs.x)
 
     trials, skipped = [], []
-    for variant, length, backend in _cases(config, machine, options):
-        case = Case(BOTH, backend, max(tokens // length, 1), length, model_name(variant))
+    for variant, length, backend in _list_cases(config, machine, options):
+        case = Case(BOTH, backend, max(tokens // length, 1), length, name_model(variant))
         case = replace(case, rotary=variant.rotary_pairs > 0)
         # Every trial's inputs are held at once, which about doubles the need of the longest.
-        if reason := machine.shortage(2 * case.tokens * scan_bytes_per_token(variant, backend)):
+        if reason := machine.explain_shortage(2 * case.tokens * scan_bytes_per_token(variant, backend)):
             skipped.append(Measurement(case, note=reason))
         else:
             shape = scan_shape(variant, case.batch, length)._replace(pairs=variant.pairs)  # damped ones too
-            trials += _trials(case, variant, *tensors(shape))
+            trials += _make_scan_trials(case, variant, *tensors(shape))
     trials.sort(key=lambda trial: trial.case.task)
     return run_trials("scan", trials, machine, options) + skipped
 
 
-def _cases(config: ModelConfig, machine: Machine, options: Options) -> Iterator[tuple[ModelConfig, int, str]]:
-    """MIMO and SISO at every length. The baselines, non-rotary and unfused, run at the shortest alone."""
+def _list_cases(
+    config: ModelConfig, machine: Machine, options: Options
+) -> Iterator[tuple[ModelConfig, int, str]]:
+    """Yield MIMO and SISO at every length, and the non-rotary and unfused baselines at the shortest."""
     shortest, *longer = sorted(set(options.lengths))
     for rank in dict.fromkeys((config.rank, 1)):
-        main, *baseline = arms(replace(config, mimo_rank=rank))
-        backends = usable_backends(options, main, machine, training=True)
+        main, *baseline = list_arms(replace(config, mimo_rank=rank))
+        backends = find_usable_backends(options, main, machine, training=True)
         fused = [backend for backend in backends if backend in FUSED]
         if fused and not options.backends:
             backends.append("chunked")
@@ -70,8 +80,8 @@ def _cases(config: ModelConfig, machine: Machine, options: Options) -> Iterator[
         yield from ((main, length, backend) for length in longer for backend in fused or backends)
 
 
-def _trials(case: Case, config: ModelConfig, inputs: ScanInputs, grad_y: Tensor) -> list[Trial]:
-    scan, leaves = scan_for(config, case.backend), [tensor for tensor in inputs if tensor is not None]
+def _make_scan_trials(case: Case, config: ModelConfig, inputs: ScanInputs, grad_y: Tensor) -> list[Trial]:
+    scan, leaves = make_scan(config, case.backend), [tensor for tensor in inputs if tensor is not None]
 
     def forward() -> Tensor:
         return scan(inputs, None)[0]

@@ -12,7 +12,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result
 from trapezia.cli.main import _command_name, parse
-from trapezia.cli.settings import config_of
+from trapezia.cli.train import parse_config
 from trapezia.errors import UserError
 from trapezia.files import read_json
 from trapezia.lock import lock_folder
@@ -23,7 +23,7 @@ from trapezia.study.folder import StudyFolder
 from trapezia.study.local import run_here
 from trapezia.study.steps import Step, due_steps, read_record
 from trapezia.tables import Table
-from trapezia.train.config import absolute
+from trapezia.train.config import absolute_path as absolute
 
 
 def add_study_flags(parser: ArgumentParser) -> None:
@@ -81,7 +81,7 @@ def opened(
     runs = {
         RunFolder(Path(flags.run_dir)): flags for command, flags in commands.values() if command == "train"
     }
-    configs = {run: opening.check_run(config_of(flags), run, folder) for run, flags in runs.items()}
+    configs = {run: opening.check_run(parse_config(flags), run, folder) for run, flags in runs.items()}
     with lock_folder(folder.path):
         opening.open_study(study, steps, folder)
         if any(command == "train" for command, _ in due):

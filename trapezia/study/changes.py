@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from trapezia.config import flatten_config as to_flat
 from trapezia.data.digests import compute_digests, describe_change
 from trapezia.data.identity import identify_source
 from trapezia.data.manifest import MANIFEST
@@ -31,7 +32,8 @@ from trapezia.study.steps import (
     run_of_command,
     update_record,
 )
-from trapezia.train.config import absolute, load_config, to_flat
+from trapezia.train.config import absolute_path as absolute
+from trapezia.train.config import load_config
 
 EDITED = f"{CONTENT}edited"  # a stamp that no content has
 MIXER_ADVICE = "If the edit leaves what the mixer computes as it was, set train.allow_edited_mixer=true. "

@@ -14,7 +14,7 @@ from trapezia.study.config import COMMAND_LINE, OWNED_BY_STUDY, Overrides, Place
 from trapezia.study.folder import StudyFolder
 from trapezia.study.runs import Run
 from trapezia.study.steps import Step
-from trapezia.train.config import TrainConfig, to_flat
+from trapezia.train.config import TrainConfig, flatten_config
 from trapezia.train.schedule import split_batch, warmup_steps
 
 # A model that ignores these keys is as these values describe it, so they mislead nobody.
@@ -43,7 +43,7 @@ class Recipe:
     def effective(self) -> dict[str, Any]:
         """Equal for two recipes that train alike."""
         config = self.run.config()
-        values = to_flat(config) | _as_applied(config, self.run.ranks)
+        values = flatten_config(config) | _as_applied(config, self.run.ranks)
         unread = {*OWNED_BY_STUDY, *self.ignored}
         if config.init_from:
             unread |= {key for key in values if key.startswith("model.") and key not in MEDIA_KEYS}
@@ -78,7 +78,7 @@ def ignored_keys(config: TrainConfig, *, media: bool) -> dict[str, str]:
     found: dict[str, str] = {}
 
     def ignore(keys: Sequence[str], reason: str) -> None:
-        found.update({key: reason for key in to_flat(config) if key.startswith(tuple(keys))})
+        found.update({key: reason for key in flatten_config(config) if key.startswith(tuple(keys))})
 
     task = config.task
     if not config.init_from:  # which brings a model that is not known yet
@@ -191,7 +191,7 @@ def _check_distinct(recipes: Sequence[Recipe]) -> None:
 
 
 def _why_alike(one: Recipe, other: Recipe) -> str:
-    first, second = (to_flat(each.run.config()) for each in (one, other))
+    first, second = (flatten_config(each.run.config()) for each in (one, other))
     for key in first:
         if key in OWNED_BY_STUDY or first[key] == second[key]:
             continue

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from trapezia.ports import free_port
+from trapezia.ranks import free_port
 from trapezia.study.logs import begin_attempt
 from trapezia.study.steps import Step
 

@@ -11,8 +11,6 @@ from trapezia.errors import UserError, is_transient
 from trapezia.eval.results import fingerprint
 from trapezia.files import Format, write_text
 from trapezia.models.backend import CANDIDATES
-from trapezia.models.loading import locate
-from trapezia.models.mixer_base import build_mixer as own_mixer
 from trapezia.runs import RunFolder
 from trapezia.study import held_out
 from trapezia.study.changes import check_inputs, mark_edited_evaluations
@@ -21,11 +19,9 @@ from trapezia.study.folder import StudyFolder
 from trapezia.study.sample import is_sampled, sample_text
 from trapezia.study.stamps import Digests
 from trapezia.study.steps import Step, due_steps, flag_value, operands, run_of_command
-from trapezia.train import provenance, shared_backend
+from trapezia.train import backend, provenance, resolve
 from trapezia.train.config import TrainConfig
-from trapezia.train.corpus import feed_of, open_sampler, with_room_for_media
-from trapezia.train.initial import with_source_model
-from trapezia.train.media import recipe_for, with_media
+from trapezia.train.feed import open_sampler
 
 DESCRIPTION = Format("trapezia.study", 1)
 NOT_DEFINING = ("parts", "books")  # These leave the tokens as they are.
@@ -78,7 +74,7 @@ def check_prepared(folder: StudyFolder) -> None:
     for step in steps:
         path, run = flag_value(step.command, "--data.path"), run_of_command(step.command)
         is_own = step.trains and Path(path or "").is_relative_to(folder.data)
-        if is_own and run and (earlier := provenance.read_earlier(run)):
+        if is_own and run and (earlier := provenance.read_previous_run(run)):
             config = replace(earlier.config, data=replace(earlier.config.data, path=path))
             if open_sampler(config).fingerprint != earlier.provenance["data_fingerprint"]:
                 raise UserError(
@@ -103,12 +99,12 @@ def read_steps(folder: StudyFolder) -> list[Step]:
 
 def share_backend(configs: Mapping[RunFolder, TrainConfig], folder: StudyFolder) -> None:
     """List what the runs ask of the scan. Those that have begun have already chosen for the rest."""
-    shared_backend.list_workloads(folder.path, configs.values())
+    backend.list_workloads(folder.path, configs.values())
     for run, config in configs.items():
-        if config.backend == "auto" and (earlier := provenance.read_earlier(run)):
+        if config.backend == "auto" and (earlier := provenance.read_previous_run(run)):
             for device, names in CANDIDATES.items():
                 if earlier.config.backend in names:
-                    shared_backend.store_choice(folder.path, device, earlier.config.backend)
+                    backend.store_choice(folder.path, device, earlier.config.backend)
                     return
 
 
@@ -116,37 +112,12 @@ def check_run(config: TrainConfig, run: RunFolder, folder: StudyFolder) -> Train
     """Refuse now what training would refuse after its wait in the queue, and settle the run's model."""
     path = Path(config.data.path or "")
     is_own = path.is_relative_to(folder.data) or path.is_relative_to(folder.smoke.data)
-    is_unmade = config.task.name or (is_own and not is_prepared(str(config.data.path)))
-    config = config if is_unmade else with_room_for_media(config)
-    sampler = None if is_unmade else open_sampler(config)
-    earlier, settled = provenance.read_earlier(run), config
-    if earlier or not config.init_from or _has_model(config.init_from):
-        settled = with_source_model(config, earlier.config.model if earlier else None)
-        if sampler is not None and earlier is None:
-            settled = with_media(settled, feed_of(sampler))
-            recipe_for(settled, feed_of(sampler), None)
-        if settled.model.has_own_mixer:
-            own_mixer(settled.model)
-    if earlier is None:
-        return settled
-    before = earlier.config.model
-    model = provenance.with_sizes_of(config.model, before)
-    config = replace(provenance.inherit(config, earlier), model=before if config.init_from else model)
-    data = earlier.provenance["data_fingerprint"] if sampler is None else sampler.fingerprint
     try:
-        provenance.check_same_run(run, config, data, earlier)
-    except UserError as error:
-        cause = str(error).rpartition(". ")[0]  # The advice is for one run, not for a study.
-        raise UserError(f"{cause}. Undo the change, delete that folder, or choose another --out.") from error
-    return settled
-
-
-def _has_model(source: str) -> bool:
-    """Not if it is on the hub, or is a run that has yet to save."""
-    try:
-        return Path(source).expanduser().exists() and locate(source).is_dir()
-    except UserError:
-        return False
+        return resolve.check_run(config, data_ready=not is_own or is_prepared(str(config.data.path)))
+    except resolve.RunMismatch as error:
+        raise UserError(
+            error.problem, "Undo the change, delete that folder, or choose another --out."
+        ) from error
 
 
 def _described(steps: Sequence[Step]) -> list[dict[str, Any]]:

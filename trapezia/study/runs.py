@@ -9,10 +9,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from trapezia.config import flatten_config as to_flat
 from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint
 from trapezia.study.config import OWNED_BY_STUDY, Overrides, Study
-from trapezia.train.config import TrainConfig, load_config, preset_names, to_flat
+from trapezia.train.config import TrainConfig, load_config, preset_names
 from trapezia.train.schedule import split_batch
 
 MOST_RUNS = 2000

@@ -14,7 +14,7 @@ from trapezia.kernels.conformance import TOLERANCE, decoding_errors, random_scan
 from trapezia.kernels.contract import ScanInputs
 from trapezia.kernels.cpu import build, library
 from trapezia.kernels.scan import scan
-from trapezia.train.bench.memory import saved_bytes
+from trapezia.train.bench.measure import saved_bytes
 
 # Several segments, and heads that share B, C and the frequency.
 SHARED = problem(600, rank=2, batch=2, heads=6, groups=2, resets=True, initial_state=True)

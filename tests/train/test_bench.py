@@ -9,24 +9,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support.tiny_models import tiny_config
 from trapezia.models import backend as selection
 from trapezia.models.config import ModelConfig
-from trapezia.train.bench import inference, machine, scan, timing
-from trapezia.train.bench.memory import peak_bytes, saved_bytes
+from trapezia.train.bench import measure, scan, suite
+from trapezia.train.bench.measure import peak_bytes, saved_bytes
 from trapezia.train.bench.options import Options
-from trapezia.train.bench.report import FORMAT, Report, relative_times
-from trapezia.train.bench.trials import Case, Measurement, Trial, run_trials
+from trapezia.train.bench.trials import FORMAT, Case, Measurement, Report, Trial, relative_times, run_trials
 
 CPU = torch.device("cpu")
 QUICK = ("bench", "--config", "tiny", "--lengths", 32, 128, "--rounds", 1, "--seconds", 0)
 BRIEF = Options(lengths=(32,), backends=("cpu",), rounds=1, seconds=0)
-MACHINE = machine.Machine("any", CPU, 1, "fp32", "2", 10**9, {"torch": 1e9}, 1e9)
+MACHINE = measure.Machine("any", CPU, 1, "fp32", "2", 10**9, {"torch": 1e9}, 1e9)
 
 
 @pytest.fixture(autouse=True)
 def small_yardsticks(monkeypatch):
-    monkeypatch.setitem(machine.MATRIX_SIZE, "cpu", 64)
-    monkeypatch.setattr(machine, "COPIED_BYTES", 4096)
-    monkeypatch.setattr(machine, "RATE_SECONDS", 0)
-    monkeypatch.setattr(timing, "SHORTEST_TIMING_SECONDS", 0)
+    monkeypatch.setitem(measure.MATRIX_SIZE, "cpu", 64)
+    monkeypatch.setattr(measure, "COPIED_BYTES", 4096)
+    monkeypatch.setattr(measure, "RATE_SECONDS", 0)
+    monkeypatch.setattr(measure, "SHORTEST_TIMING_SECONDS", 0)
 
 
 def find(records, **fields):
@@ -68,7 +67,7 @@ def test_a_mixer_of_ones_own_is_not_credited_with_our_scan(cli, tmp_path):
     assert "no scan to time" in cli(*QUICK, "--config", tmp_path / "own.yaml", "--parts", "scan").error
 
 
-def test_a_back_end_that_training_would_refuse_is_left_out_of_the_step(cli, tmp_path, monkeypatch):
+def test_a_backend_that_training_would_refuse_is_left_out_of_the_step(cli, tmp_path, monkeypatch):
     for lack in ("unsupported", "unavailable"):  # as on a GPU that has mamba-ssm
         monkeypatch.setattr(selection, lack, lambda *_: None)
     (tmp_path / "own.yaml").write_text("extends: tiny\nactivation_checkpointing: true")
@@ -86,7 +85,7 @@ def test_decoding_casts_the_weights_once_as_generation_does():
             return func(*args, **(kwargs or {}))
 
     with Casts():
-        found = inference.measure_inference(config, replace(MACHINE, precision="bf16"), BRIEF)
+        found = suite.measure_inference(config, replace(MACHINE, precision="bf16"), BRIEF)
     assert all(each.seconds for each in found)
     assert casts.count((config.padded_vocab_size, config.d_model)) == 1
 
@@ -133,10 +132,10 @@ def test_bad_flags_are_refused(cli, flags, named):
     assert named in cli(*QUICK, *flags).error
 
 
-def test_a_back_end_that_cannot_run_is_named(cli):
+def test_a_backend_that_cannot_run_is_named(cli):
     outcome = cli(*QUICK, "--backends", "mamba_ssm", "--parts", "scan", "inference")
     assert outcome.status == 1
-    assert "The mamba_ssm back end cannot run" in outcome.err
+    assert "The mamba_ssm backend cannot run" in outcome.err
 
 
 def test_what_would_not_fit_is_not_tried():
@@ -157,9 +156,9 @@ def test_a_crash_is_reported_and_spares_the_other_trials():
 def test_work_is_timed_in_turn_by_its_best_round():
     order, costs = [], {"a": iter([3, 1, 2]), "b": iter([10, 10, 10])}
     works = [lambda name=name: order.append((name, next(costs[name]))) for name in costs]
-    a, b = timing.time_in_turn(works, CPU, 2, 30, clock=lambda: sum(cost for _, cost in order))
+    a, b = measure.time_in_turn(works, CPU, 2, 30, clock=lambda: sum(cost for _, cost in order))
     assert [name for name, _ in order] == list("ababab")
-    assert (a, b) == (timing.Timing(1, 1), timing.Timing(10, 0))
+    assert (a, b) == (measure.Timing(1, 1), measure.Timing(10, 0))
 
 
 def test_ratios_are_of_time_per_token():
@@ -189,9 +188,10 @@ def test_saved_bytes_count_a_storage_once_and_whole():
 def test_the_scan_part_runs_as_a_program_with_only_torch_and_numpy(tmp_path):
     program = """
 import sys
-sys.modules.update(dict.fromkeys("deepspeed jsonargparse psutil rich safetensors scipy yaml".split()))
-from trapezia.train.bench import machine, scan
-machine.MATRIX_SIZE["cpu"], machine.COPIED_BYTES, machine.RATE_SECONDS = 64, 4096, 0
+BLOCKED = "deepspeed jsonargparse psutil pydantic rich safetensors scipy yaml".split()
+sys.modules.update(dict.fromkeys(BLOCKED))
+from trapezia.train.bench import measure, scan
+measure.MATRIX_SIZE["cpu"], measure.COPIED_BYTES, measure.RATE_SECONDS = 64, 4096, 0
 scan.PAPER_CONTEXT = 8
 sys.exit(scan.main())
 """
