@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trapezia import console
+from trapezia.data.digests import compute_digests
 from trapezia.errors import UserError
+from trapezia.eval.evaluator import list_files
 from trapezia.eval.job import Job
 from trapezia.eval.options import ResultOptions, expand_path
 from trapezia.eval.registry import find_builtin, find_evaluator
-from trapezia.eval.results import OUTSIDE_RUNS, RESULT_FILE, Evaluation, slug
+from trapezia.eval.results import OUTSIDE_RUNS, RESULT_FILE, Evaluation, fingerprint, slug
 from trapezia.eval.user_code import code_fingerprint
 from trapezia.files import read_json
 from trapezia.ranks import current_ranks
@@ -131,12 +133,18 @@ class _Request:
         if self.is_builtin:
             return job
         # Whatever a user's job says of itself, a result of other code or options must not pass for this one.
-        # The inputs count by their contents, in the job's fingerprint of its data, and not by their paths.
-        ignored = "batch_size", "limit", *self.evaluator.data_options
-        options = {name: value for name, value in asdict(self.options).items() if name not in ignored}
-        added = {"evaluator_code": self.code, "options": json.loads(json.dumps(options, default=str))}
+        added = {"evaluator_code": self.code, "options": self._describe_options()}
         limit = getattr(self.options, "limit", job.limit)
         return replace(job, evaluator=self.evaluator.name, protocol={**job.protocol, **added}, limit=limit)
+
+    def _describe_options(self) -> dict[str, Any]:
+        """Return the options that bear on the records. Files count by content, and not by path."""
+        ignored = "batch_size", "limit", *self.evaluator.data_options  # The job fingerprints its own data.
+        options = {name: value for name, value in asdict(self.options).items() if name not in ignored}
+        for name, places in self.evaluator.inputs(self.options).items():
+            if name in options and (files := [file for place in places for file in list_files(place)]):
+                options[name] = fingerprint(compute_digests(files).values())
+        return json.loads(json.dumps(options, default=str))
 
 
 def _results_folder(checkpoint: Path, model_name: str) -> Path:

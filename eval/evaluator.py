@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 from trapezia.config import Setting, build_config, check_known, list_settings, parse_value
 from trapezia.errors import UserError
 from trapezia.eval.options import Precision, ResultOptions, SubjectOptions
+from trapezia.files import glob_paths
 
 if TYPE_CHECKING:
     from trapezia.eval.corpora import Corpus
@@ -48,7 +49,9 @@ class Evaluator(Generic[Options]):
         options: A frozen dataclass of `setting` fields, each of which becomes a flag. With a `limit` among
             them, a study's smoke test evaluates only a few items.
         description: The text of `--help`, which should end with an example.
-        intervention: The help of `--intervention`, or None if the evaluator takes none.
+        intervention: The help of `--intervention`, such as `options.INTERVENTION_HELP`. Without it there is
+            no such flag. Give it only if the job applies the subject's intervention, as the scoring methods
+            of `Subject` do: otherwise plain figures would be labelled as perturbed ones.
         precision: The default of `--precision`.
 
     For the report:
@@ -73,7 +76,7 @@ class Evaluator(Generic[Options]):
     job: Callable[[Options, Subject], Job[Any]]
     options: type[Options] = NoOptions  # type: ignore[assignment]
     description: str = ""
-    intervention: str | None = SHARED_FLAGS["intervention"].help
+    intervention: str | None = None
     precision: Precision = "auto"
 
     title: str | Callable[[Evaluation], str] | None = None
@@ -151,6 +154,15 @@ class Evaluator(Generic[Options]):
 
     def get_title(self, evaluation: Evaluation) -> str:
         return self.title(evaluation) if callable(self.title) else self.title or self.name.capitalize()
+
+
+def list_files(place: str, pattern: str = "*") -> list[Path]:
+    """List a file, the files that a glob matches, or those under a folder whose names match `pattern`."""
+    path = Path(place).expanduser()
+    if path.is_file():
+        return [path]
+    found = glob_paths(f"**/{pattern}", path) if path.is_dir() else glob_paths(str(path))
+    return [each for each in found if each.is_file() and "__pycache__" not in each.parts]
 
 
 def flags_from_argv(words: Sequence[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _NEVER = 2**62
 
 @dataclass(frozen=True)
 class Limited:
-    """`intervention` in `layers` (None for all) at positions [start, stop), and the native scan elsewhere.
+    """Apply `intervention` in `layers` (None for all) at positions [start, stop), and nowhere else.
 
     Positions count the tokens that a row has read, from 0. Negative ones count back from the row's
     end, which no single call can know: `ending_at` supplies it.
@@ -34,7 +34,7 @@ class Limited:
         return self.start < 0 or (self.stop is not None and self.stop < 0)
 
     def span(self, length: int) -> range:
-        """The affected positions in a row of `length` tokens."""
+        """Return the affected positions in a row of `length` tokens."""
         return range(length)[self.start : self.stop]
 
     def __call__(
@@ -72,6 +72,7 @@ class Limited:
     def _on_rows(
         self, affected: list[bool], scan: Scan, inputs: ScanInputs, state: ScanState | None, site: Site
     ) -> tuple[Tensor, ScanState]:
+        """Run the intervention on the affected rows, and the native scan on the others."""
         if not any(affected):
             return scan(inputs, state)
         y, after = self.intervention(scan, inputs, state, site)

@@ -1,7 +1,7 @@
-"""The study's interventions on a frozen model, and the text that names one.
+"""The paper's interventions on a frozen model, and the parser of the text that names one.
 
 Each wraps a layer's scan call, `(scan, inputs, state, site) -> (y, state)`, and runs on the
-model's own back end. `intervention_limits.Limited` confines any of them to layers and tokens.
+model's own backend. `intervention_limits.Limited` confines any of them to layers and tokens.
 """
 
 import re
@@ -24,13 +24,13 @@ TAIL_TOKENS = 100
 
 
 def removal(scan: Scan, inputs: ScanInputs, state: ScanState | None, site: Site) -> tuple[Tensor, ScanState]:
-    """θ = 0, so the phase stands still."""
-    return scan(inputs._replace(frequency=torch.zeros_like(_frequency(inputs))), state)
+    """Set the frequency θ to 0, so that the phase stands still."""
+    return scan(inputs._replace(frequency=torch.zeros_like(_require_frequency(inputs))), state)
 
 
 def reversal(scan: Scan, inputs: ScanInputs, state: ScanState | None, site: Site) -> tuple[Tensor, ScanState]:
-    """θ → −θ."""
-    return scan(inputs._replace(frequency=-_frequency(inputs)), state)
+    """Negate the frequency θ, so that every pair turns the other way."""
+    return scan(inputs._replace(frequency=-_require_frequency(inputs)), state)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class Shuffle:
         token_keys = _hash(_layer_key(self.seed, site.layer) + positions)
         channels = torch.arange(heads * pairs, device=device).view(heads, pairs)
         order = _hash(token_keys[..., None, None] + channels).argsort(-1).expand(batch, -1, -1, -1)
-        return scan(inputs._replace(frequency=_frequency(inputs).expand_as(order).gather(-1, order)), state)
+        return scan(
+            inputs._replace(frequency=_require_frequency(inputs).expand_as(order).gather(-1, order)), state
+        )
 
 
 @dataclass(frozen=True)
@@ -74,14 +76,15 @@ class DecayPermutation:
         # The output is a sum over the state's coordinates, so each kind is an ungated scan of its own.
         state = state or zero_state(inputs)
         rotary, still = slice(None, pairs), slice(pairs, None)
-        rotary_y, rotary_state = scan(*_coordinates(permuted, state, rotary))
+        rotary_y, rotary_state = scan(*_select_coordinates(permuted, state, rotary))
         unturned = inputs._replace(frequency=None, D=None), state._replace(phase=state.phase[..., :0])
-        still_y, still_state = scan(*_coordinates(*unturned, still))
+        still_y, still_state = scan(*_select_coordinates(*unturned, still))
         y = rotary_y.to(state.ssm.dtype) + still_y
         if inputs.z is not None:
             y = pieces.gate(y, inputs.z, inputs.mimo_z, inputs.mimo_o)
         return y.to(rotary_y.dtype), rotary_state._replace(
-            ssm=_join(rotary_state.ssm, still_state.ssm), key=_join(rotary_state.key, still_state.key)
+            ssm=_join_coordinates(rotary_state.ssm, still_state.ssm),
+            key=_join_coordinates(rotary_state.key, still_state.key),
         )
 
 
@@ -100,7 +103,7 @@ class Unrotated:
         k = pieces.per_head(inputs.B, inputs.B_bias, inputs.x.shape[2])
         q = pieces.per_head(inputs.C, inputs.C_bias, inputs.x.shape[2])
         k, q = k if self.keys else pieces.rotate(k, phase), q if self.queries else pieces.rotate(q, phase)
-        # Each head is now a group of its own, with nothing left for the back end to add or turn.
+        # Each head is now a group of its own, with nothing left for the backend to add or turn.
         given = inputs._replace(
             B=k.transpose(2, 3), C=q.transpose(2, 3), B_bias=None, C_bias=None, frequency=None
         )
@@ -114,25 +117,25 @@ def parse_intervention(text: str, config: ModelConfig, seed: int = 0) -> Limited
     options = {key.strip(): value.strip() for key, _, value in (item.partition("=") for item in settings)}
     allowed = ("layers", "tokens", "seed") if name in ("shuffle", "decay") else ("layers", "tokens")
     try:
-        intervention = _named(name, _seed(options.get("seed", str(seed))))
+        intervention = _find_intervention(name, _parse_seed(options.get("seed", str(seed))))
         if len(options) < len(settings) or not options.keys() <= set(allowed):
             raise UserError(
                 f"{name} takes each of {', '.join(allowed)} at most once, as in {name},layers=0:2"
             )
         if reason := inapplicable(name, config):
             raise UserError(reason)
-        layers = _layers(options["layers"], config.n_layers) if "layers" in options else None
-        if set(layers or range(config.n_layers)) <= set(config.attention_layers):
+        layers = _parse_layers(options["layers"], config.n_layers) if "layers" in options else None
+        if set(config.scan_layers).isdisjoint(layers or range(config.n_layers)):
             raise UserError("it changes a scan, and these layers have attention instead")
         default_tokens = f"-{TAIL_TOKENS}:" if isinstance(intervention, Unrotated) else ":"
-        return Limited(intervention, layers, *_tokens(options.get("tokens", default_tokens)))
+        return Limited(intervention, layers, *_parse_tokens(options.get("tokens", default_tokens)))
     except UserError as error:
         raise UserError(f"The intervention '{text}' cannot be used: {error}.") from error
 
 
 def inapplicable(name: str, config: ModelConfig) -> str | None:
-    """Why one of `NAMES` means nothing on this model."""
-    if config.mixer == "attention":
+    """Say why an intervention means nothing on this model, or return None if it applies."""
+    if not config.mixer_spec.scans:
         return "it changes a scan, and the model has attention instead"
     if name in NAMES and config.rotary_pairs == 0:
         return "the model is not rotary, so it has no phase"
@@ -143,7 +146,7 @@ def inapplicable(name: str, config: ModelConfig) -> str | None:
     return None
 
 
-def _named(name: str, seed: int) -> Intervention:
+def _find_intervention(name: str, seed: int) -> Intervention:
     known: dict[str, Intervention] = {
         "removal": removal,
         "reversal": reversal,
@@ -158,17 +161,18 @@ def _named(name: str, seed: int) -> Intervention:
     if not is_user_code(name):
         raise UserError(f"choose from {', '.join(NAMES)} or FILE.py:function, with options after commas")
     if not callable(function := load_attribute(name)):
-        raise UserError(f"{name} is not a function")
+        place, _, attribute = name.rpartition(":")
+        raise UserError(f"{place} has no function called {attribute}")
     return function
 
 
-def _seed(text: str) -> int:
+def _parse_seed(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text):
         raise UserError("the seed should be a whole number of up to 18 digits")
     return int(text)
 
 
-def _layers(text: str, count: int) -> frozenset[int]:
+def _parse_layers(text: str, count: int) -> frozenset[int]:
     layers: set[int] = set()
     for part in text.split("+"):
         chosen = range(0)
@@ -184,7 +188,7 @@ def _layers(text: str, count: int) -> frozenset[int]:
     return frozenset(layers)
 
 
-def _tokens(text: str) -> tuple[int, int | None]:
+def _parse_tokens(text: str) -> tuple[int, int | None]:
     match = re.fullmatch(r"(-?[0-9]{1,18})?:(-?[0-9]{1,18})?", text)
     if match is None:
         raise UserError("tokens should be a range such as 1000:2000, 1000: or -100:")
@@ -194,14 +198,14 @@ def _tokens(text: str) -> tuple[int, int | None]:
     return start, stop
 
 
-def _frequency(inputs: ScanInputs) -> Tensor:
+def _require_frequency(inputs: ScanInputs) -> Tensor:
     if inputs.frequency is None:
         raise UserError("The model is not rotary, so it has no phase to change.")
     return inputs.frequency
 
 
-def _coordinates(inputs: ScanInputs, state: ScanState, part: slice) -> tuple[ScanInputs, ScanState]:
-    """The ungated scan over `part` of each half of the state's coordinates."""
+def _select_coordinates(inputs: ScanInputs, state: ScanState, part: slice) -> tuple[ScanInputs, ScanState]:
+    """Make the inputs and state of an ungated scan over `part` of each half of the state's coordinates."""
 
     def take(tensor: Tensor) -> Tensor:
         return tensor.unflatten(-1, (2, -1))[..., part].flatten(-2)
@@ -212,7 +216,7 @@ def _coordinates(inputs: ScanInputs, state: ScanState, part: slice) -> tuple[Sca
     return ungated, state._replace(ssm=take(state.ssm), key=take(state.key))
 
 
-def _join(rotary: Tensor, still: Tensor) -> Tensor:
+def _join_coordinates(rotary: Tensor, still: Tensor) -> Tensor:
     return torch.cat([rotary.unflatten(-1, (2, -1)), still.unflatten(-1, (2, -1))], -1).flatten(-2)
 
 
@@ -221,7 +225,7 @@ def _layer_key(seed: int, layer: int) -> int:
 
 
 def _hash(counters: Tensor) -> Tensor:
-    """SplitMix64's output for each int64 counter: one-to-one, and the same on every device."""
+    """Hash each int64 counter with SplitMix64, which is one-to-one and the same on every device."""
     bits = (counters + 1) * (0x9E3779B97F4A7C15 - 2**64)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1)):
         # torch's shift copies the sign bit, and the mask clears those copies.

@@ -15,6 +15,7 @@ from trapezia.settings import setting
 Precision = Literal["auto", "fp32", "bf16"]
 
 DEFAULT_BATCH_SIZE = 8
+INTERVENTION_HELP = "Perturb the model, as in removal or reversal,layers=0:4."
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class SubjectOptions:
     backend: str = setting("auto", "The backend of the scan.")
     device: str | None = setting(None, "cpu, cuda or cuda:N. By default this rank's GPU, if there is one.")
     precision: Precision = setting("auto", "auto is bf16 on CUDA, and fp32 elsewhere.")
-    intervention: str | None = setting(None, "Perturb the model, as in removal or reversal,layers=0:4.")
+    intervention: str | None = setting(None, INTERVENTION_HELP)
     trust_code: bool = setting(False, "Import the mixer that a checkpoint names as module:Class.")
     allow_edited_mixer: bool = setting(
         False, "Accept that mixer although its code was edited since training, because it computes the same."

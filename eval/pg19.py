@@ -44,6 +44,7 @@ from trapezia.eval.measures import (
 )
 from trapezia.eval.options import (
     DEFAULT_BATCH_SIZE,
+    INTERVENTION_HELP,
     batch_size_setting,
     limit_setting,
 )
@@ -184,6 +185,7 @@ Example:
   trapezia eval pg19 runs/rotary --lengths 2000 16000 64000""",
     options=PG19Options,
     job=_make_job,
+    intervention=INTERVENTION_HELP,
     title=_title,
     measures=_measures,
     downloads=PG19Options.list_downloads,

@@ -26,6 +26,7 @@ from trapezia.eval.measures import (
     hash_items,
 )
 from trapezia.eval.options import (
+    INTERVENTION_HELP,
     batch_size_setting,
     limit_setting,
     shuffle_media_setting,
@@ -107,6 +108,7 @@ Example:
   trapezia eval choice runs/media --data MVBench/json --clips MVBench/video""",
     options=ChoiceOptions,
     job=_make_job,
+    intervention=INTERVENTION_HELP,
     title="Multiple choice",
     measures=_measures,
     linked_files=_list_clips,

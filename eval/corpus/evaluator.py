@@ -48,6 +48,7 @@ from trapezia.eval.measures import (
     hash_items,
 )
 from trapezia.eval.options import (
+    INTERVENTION_HELP,
     SourceOptions,
     batch_size_setting,
     data_setting,
@@ -265,6 +266,7 @@ Examples:
   trapezia eval corpus runs/media --data captions.jsonl --shuffle_media""",
     options=CorpusOptions,
     job=_make_job,
+    intervention=INTERVENTION_HELP,
     title=_title,
     measures=_measures,
     downloads=_list_downloads,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trapezia.eval.downloads import Download
-from trapezia.eval.evaluator import Evaluator
+from trapezia.eval.evaluator import Evaluator, list_files
 from trapezia.eval.harness.suite import (
     SEVEN_TASKS,
     TASK_BATCH_SIZE,
@@ -32,6 +32,7 @@ from trapezia.eval.measures import (
     hash_items,
 )
 from trapezia.eval.options import (
+    INTERVENTION_HELP,
     batch_size_setting,
     expand_path,
     limit_setting,
@@ -112,8 +113,7 @@ def _list_downloads(options: TaskOptions) -> list[Download]:
 
 def _list_data_files(options: TaskOptions) -> Iterator[str]:
     """Yield the words under `data_files` in the user's task definitions, some of which are files or globs."""
-    folder = expand_path(options.include_path)
-    for path in sorted(folder.rglob("*.yaml")) if folder else ():
+    for path in list_files(options.include_path, "*.yaml") if options.include_path else ():
         for entry in DATA_FILES_ENTRY.finditer(os.fsdecode(path.read_bytes())):
             yield from re.findall(r"[^\s,'\"\[\]{}]+", entry[2])
 
@@ -126,6 +126,7 @@ Example:
   trapezia eval tasks runs/rotary --tasks piqa hellaswag --data task-files/""",
     options=TaskOptions,
     job=_make_job,
+    intervention=INTERVENTION_HELP,
     title="Standard tasks",
     measures=_measures,
     downloads=_list_downloads,

@@ -61,7 +61,7 @@ from trapezia.eval.measures import (
     group_records,
     hash_items,
 )
-from trapezia.eval.options import batch_size_setting, expand_path, limit_setting
+from trapezia.eval.options import INTERVENTION_HELP, batch_size_setting, expand_path, limit_setting
 from trapezia.eval.results import Evaluation, Record, fingerprint
 from trapezia.files import write_text
 from trapezia.settings import setting
@@ -312,6 +312,7 @@ Example:
   trapezia eval longbench runs/rotary --tasks qasper lcc --limit 20""",
     options=LongBenchOptions,
     job=_make_job,
+    intervention=INTERVENTION_HELP,
     title=lambda evaluation: "LongBench-E" if is_e_split(evaluation) else "LongBench",
     measures=_measures,
     downloads=_list_downloads,
