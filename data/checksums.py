@@ -1,4 +1,4 @@
-"""Checking the part of a shard that is read, so that no start has to read a whole data set.
+"""Check the part of a shard that is read, so that no run has to start by reading a whole data set.
 
 A shard has a table with the CRC-32 of each of its blocks. The table is named after the shard's SHA-256, so it
 cannot vouch for other tokens, and it can always be made again from a shard that has that SHA-256.
@@ -19,15 +19,14 @@ from trapezia.data.digests import READ_BYTES, OnRead, cache_folder
 from trapezia.errors import UserError
 from trapezia.files import atomic_file
 
-# A few samples long, and the tables of 400 GB take 49 MB.
-BLOCK_BYTES = 1 << 15
-TABLES = "checksums"  # in a data set's folder, or else in the cache
+BLOCK_BYTES = 1 << 15  # A block is a few samples long, and the tables of 400 GB take 49 MB.
+TABLES = "checksums"  # the folder of tables, within a data set's folder or else within the cache
 CRC = np.dtype("<u4")
 REPAIR = "Restore it, or prepare the data again in a new folder."
 
 
 class Checksums:
-    """The SHA-256 and the table of the bytes that it is given, in pieces of any size."""
+    """Accumulates the SHA-256 and the CRC table of a file, from pieces of any size."""
 
     def __init__(self) -> None:
         self._digest, self.size = hashlib.sha256(), 0
@@ -51,6 +50,7 @@ class Checksums:
         return np.array(self._crcs, CRC)
 
     def save(self, folder: Path) -> None:
+        """Write the table into a data set's folder, or into the cache."""
         with atomic_file(table_path(folder, self.sha256)) as draft:
             draft.write_bytes(self.table.tobytes())
 
@@ -68,6 +68,7 @@ def table_path(folder: Path, sha256: str) -> Path:
 
 
 def read_blocks(path: Path, end: int = sys.maxsize, start: int = 0) -> Iterator[bytes]:
+    """Read the bytes of a file from `start` to `end`, a few megabytes at a time."""
     with path.open("rb") as file:
         file.seek(start)
         while block := file.read(min(READ_BYTES, end - file.tell())):
@@ -75,7 +76,7 @@ def read_blocks(path: Path, end: int = sys.maxsize, start: int = 0) -> Iterator[
 
 
 class CheckedFile:
-    """A shard of the data set in `folder`. Holds no file open, and serves any number of threads."""
+    """A shard whose every read is checked. It holds no file open, and serves any number of threads."""
 
     def __init__(self, folder: Path, name: str, size: int, sha256: str) -> None:
         self.path, self.size = folder.absolute() / name, size
@@ -83,7 +84,8 @@ class CheckedFile:
         self._table: np.ndarray | None = None
         self._lock = threading.Lock()
 
-    def size_fault(self) -> str | None:
+    def find_size_mismatch(self) -> str | None:
+        """Return a sentence if the file is missing or has the wrong size, without reading it."""
         if not self.path.is_file():
             return f"{self.path} is missing."
         if (size := self.path.stat().st_size) != self.size:
@@ -91,21 +93,24 @@ class CheckedFile:
             return f"{self.path} has been {cause}: it has {size:,} bytes, and should have {self.size:,}."
         return None
 
-    def content_fault(self, on_read: OnRead = lambda _: None, cache: bool = False) -> str | None:
-        """Reads the whole file. With `cache`, a table that is missing or wrong is saved for later reads."""
-        if fault := self.size_fault():
-            return fault
+    def find_damage(self, on_read: OnRead = lambda _: None, cache: bool = False) -> str | None:
+        """Read the whole file, and return a sentence if it is not what the manifest describes.
+
+        With `cache`, a table that is missing or wrong is made again in the cache, for later runs.
+        """
+        if damage := self.find_size_mismatch():
+            return damage
         found = compute_checksums(self.path, on_read)
         if found.sha256 != self._sha256:
             return f"{self.path} has been altered: its checksum is not the manifest's."
         self._table = found.table
-        if cache and ((stored := self.stored_table()) is None or (stored != self._table).any()):
+        if cache and ((stored := self.read_table()) is None or (stored != self._table).any()):
             with suppress(OSError):
                 found.save(cache_folder())
         return None
 
     def read(self, spans: Iterable[tuple[int, int]]) -> list[bytes]:
-        """The bytes at each (start, size), checked. A memory map would read far around each."""
+        """Read and check the bytes at each (start, size). A memory map would read far around each."""
         descriptor, found = os.open(self.path, os.O_RDONLY), []
         first, blocks = 0, b""
         try:
@@ -123,7 +128,7 @@ class CheckedFile:
         blocks = b""
         while len(blocks) < end - start:
             if not (more := os.pread(descriptor, end - start - len(blocks), start + len(blocks))):
-                raise UserError(f"{self.path} has been truncated. {REPAIR}")
+                raise UserError(f"{self.path} has been truncated.", REPAIR)
             blocks += more
         view = memoryview(blocks)
         crcs = [zlib.crc32(view[at : at + BLOCK_BYTES]) for at in range(0, len(view), BLOCK_BYTES)]
@@ -135,18 +140,18 @@ class CheckedFile:
     def _load_table(self) -> np.ndarray:
         with self._lock:
             if self._table is None:
-                self._table = self.stored_table()
+                self._table = self.read_table()
             return self._rebuild_table() if self._table is None else self._table
 
     def _rebuild_table(self) -> np.ndarray:
-        """The manifest's SHA-256 settles whether it is the shard or its table that is damaged."""
-        if fault := self.content_fault(cache=True):
-            raise UserError(f"{fault} {REPAIR}")
+        """Make the table again. The manifest's SHA-256 settles whether it or the shard was damaged."""
+        if damage := self.find_damage(cache=True):
+            raise UserError(damage, REPAIR)
         assert self._table is not None
         return self._table
 
-    def stored_table(self) -> np.ndarray | None:
-        """The cache comes first, since it holds a table only where the set's own is missing or wrong."""
+    def read_table(self) -> np.ndarray | None:
+        """Read the stored table. The cache comes first: it has one only if the set's own is unusable."""
         for folder in (cache_folder(), self._folder):
             with suppress(OSError):  # The shard itself is then read, and any fault of the disk reported.
                 content = table_path(folder, self._sha256).read_bytes()

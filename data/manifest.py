@@ -1,4 +1,4 @@
-"""The file that describes a prepared data set, and whose presence says that it is finished."""
+"""The manifest, which describes a prepared data set. It is written last, so it also marks one as finished."""
 
 import hashlib
 from dataclasses import asdict, dataclass, field, fields
@@ -19,11 +19,14 @@ TOKEN_TYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtyp
 
 
 def token_type(vocab_size: int) -> str:
+    """Name the narrowest of `TOKEN_TYPES` that holds every id of a vocabulary."""
     return "uint16" if vocab_size <= 1 << 16 else "uint32"
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One file of tokens."""
+
     path: str  # relative to the data set's folder; absolute if adopted
     tokens: int
     sha256: str
@@ -31,7 +34,7 @@ class Shard:
     omitted: tuple[tuple[int, int], ...] = field(default=(), kw_only=True)
 
     def runs(self) -> list[range]:
-        """The tokens that count."""
+        """Return the ranges of tokens that are not omitted."""
         edges = [0, *(edge for span in self.omitted for edge in span), self.tokens]
         if edges != sorted(edges):
             raise ValueError("its omitted spans are impossible")
@@ -40,13 +43,15 @@ class Shard:
 
 @dataclass(frozen=True)
 class MediaShard(Shard):
+    """One file of whole media documents."""
+
     documents: int
     size: int  # in bytes
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """The shards, end to end, are one stream of `tokens`: first validation, then training."""
+    """Describes a set of text. Its shards, end to end, are one stream: first validation, then training."""
 
     settings: dict[str, Any]  # the source, and every flag that affects the tokens
     revisions: dict[str, str]  # the commit of each hub data set
@@ -65,13 +70,12 @@ class Manifest:
     shards: tuple[Shard, ...]
     # Copies of validation documents that were left out of training. None if they were not looked for.
     validation_duplicates: int | None = field(default=None, kw_only=True)
-    guessed_encodings: dict[str, str] = field(
-        default_factory=dict, kw_only=True
-    )  # by trapezia 0.2 or earlier
+    # Only trapezia 0.2 and earlier guessed a file's encoding.
+    guessed_encodings: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def fingerprint(self) -> str:
-        """Depends on the tokens and their split, not on where they came from or lie."""
+        """A digest of the tokens and their split. It does not depend on their source or their folder."""
         parts = [self.tokenizer_fingerprint, self.dtype, self.eos_id, self.tokens, self.validation_tokens]
         parts += [shard.sha256 for shard in self.shards]
         parts += [edge for shard in self.shards for span in shard.omitted for edge in span]
@@ -80,7 +84,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class MediaManifest(Manifest):
-    """The shards hold whole documents. Every count of tokens includes those of media."""
+    """Describes a set of media documents. Every count of tokens includes the media tokens."""
 
     shards: tuple[MediaShard, ...]
     media_tokens: int
@@ -100,12 +104,19 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     stored_as.write(folder / MANIFEST, stored)
 
 
+def is_prepared(path: str | Path) -> bool:
+    """Say whether a folder holds a finished data set."""
+    return (Path(path).expanduser() / MANIFEST).is_file()
+
+
 def is_media_dataset(path: str | Path) -> bool:
+    """Say whether a folder holds a finished set of media documents."""
     manifest = Path(path).expanduser() / MANIFEST
     return manifest.is_file() and read_json(manifest).get("format") == MEDIA_MANIFEST_FORMAT.name
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and check the manifest of a set of text or media, or say why the folder has none."""
     path = folder / MANIFEST
     if not path.is_file():
         if (folder / WORK / COMPRESSION_PLAN).is_file():

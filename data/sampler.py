@@ -1,32 +1,49 @@
-"""Batches of text and media as a pure function of the data sets, the seed and the global sample indices."""
+"""Mix prepared data sets into batches, as a pure function of the sets, the seed and the sample indices."""
 
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
-from trapezia.data.batch import NO_LOSS, Batch, MediaRows
-from trapezia.data.dataset import Dataset, open_dataset
-from trapezia.data.media.dataset import MediaDataset, check_alike, is_media_dataset, open_media_dataset
-from trapezia.data.media.packing import PackedSet
-from trapezia.data.order import Mixture, shuffle
+from trapezia.data.batch import Batch, MediaRows
+from trapezia.data.dataset import Dataset, SampleOptions, StoredSet
+from trapezia.data.manifest import is_media_dataset, read_manifest
+from trapezia.data.media.dataset import MediaDataset
+from trapezia.data.order import Mixture
 from trapezia.errors import UserError
 
 CONCURRENT_READS = 32  # hides the latency of a network file system
-LEAST_FILL = 0.7
+MIN_FILL = 0.7  # Emptier rows get a warning.
 
 
 def open_set(path: str | Path) -> Dataset | MediaDataset:
-    """A prepared set of either kind."""
-    return open_media_dataset(path) if is_media_dataset(path) else open_dataset(path)
+    """Open a prepared set of text or media. A small set is checked whole, and a large one when read."""
+    dataset = _read_set(path)
+    dataset.check()
+    return dataset
+
+
+def verify_set(path: str | Path) -> Dataset | MediaDataset:
+    """Open a prepared set of text or media, and check every byte of it against its manifest."""
+    dataset = _read_set(path)
+    dataset.verify()
+    return dataset
+
+
+def _read_set(path: str | Path) -> Dataset | MediaDataset:
+    folder = Path(path).expanduser()
+    return MediaDataset(folder) if is_media_dataset(folder) else Dataset(folder, read_manifest(folder))
 
 
 class Sampler:
-    """A sample of text is `context + 1` consecutive tokens, and samples begin `context` apart.
+    """Gives the batch for any global sample indices, with no state.
 
-    A sample of a media set is a row of whole documents.
+    `weights` are the sets' shares of the rows, equal by default. Each set decides what its own samples are:
+    windows of a token stream for text, and rows of whole documents for media. `reset_documents` resets the
+    model's state after each EOS in text, and `readout` says how media tokens' positions reach the model.
     """
 
     def __init__(
@@ -39,142 +56,101 @@ class Sampler:
         reset_documents: bool = False,
         readout: str = "exact",
     ) -> None:
-        _check(datasets, context)
+        for first, second in combinations(datasets, 2):
+            _check_mixable(first, second)
         self.datasets = tuple(datasets)
         self.context, self.seed, self.reset_documents = context, seed, reset_documents
         self.vocab_size = datasets[0].vocab_size
+        self.recipe = next((dataset.recipe for dataset in datasets if dataset.recipe), None)
+        self.picture_features = max(dataset.picture_features for dataset in datasets)
+        self.sound_features = max(dataset.sound_features for dataset in datasets)
+
         self._mixture = Mixture([1.0] * len(datasets) if weights is None else weights)
-        self._readers = ThreadPoolExecutor(CONCURRENT_READS, thread_name_prefix="sampler")
-        self._text = {number: each for number, each in enumerate(datasets) if isinstance(each, Dataset)}
-        self._packed = {
-            number: PackedSet(each, context, f"{seed}/{number}", readout, self._readers)
-            for number, each in enumerate(datasets)
-            if isinstance(each, MediaDataset)
-        }
-        media = [packed.dataset for packed in self._packed.values()]
-        self.recipe = media[0].recipe if media else None
-        self.picture_features = max((each.picture_features for each in media), default=0)
-        self.sound_features = max((each.sound_features for each in media), default=0)
-        self._sizes = [
-            self._packed[number].samples if number in self._packed else (each.tokens("train") - 1) // context
-            for number, each in enumerate(datasets)
+        readers = ThreadPoolExecutor(CONCURRENT_READS, thread_name_prefix="sampler")
+        self._samples = [
+            dataset.samples(SampleOptions(context, f"{seed}/{number}", reset_documents, readout, readers))
+            for number, dataset in enumerate(datasets)
         ]
+        # The sets of a mix are read side by side. They wait for `readers`, so they cannot share its threads.
+        self._set_threads = ThreadPoolExecutor(CONCURRENT_READS, thread_name_prefix="sampler-set")
+
         shares = zip(datasets, self._mixture.quotas, strict=True)
         identity = " ".join(f"{dataset.fingerprint}*{quota}" for dataset, quota in shares)
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
 
     def batch(self, indices: Sequence[int]) -> Batch:
+        """Read one training row for each global sample index."""
         sets, draws = self._mixture.locate(np.asarray(indices, dtype=np.int64))
-        if not self._packed:
-            return self._text_batch(sets, draws)
-        is_text = np.isin(sets, list(self._text))
-        parts = [(is_text, self._text_batch(sets[is_text], draws[is_text]))] if is_text.any() else []
-        for number, packed in self._packed.items():
-            if (own := sets == number).any():
-                parts.append((own, packed.batch(draws[own])))
-        return _woven(parts, (len(sets), self.context))
+        if len(self._samples) == 1:
+            return self._samples[0].batch(draws)
+
+        def read(number: int) -> tuple[np.ndarray, Batch]:
+            rows = np.flatnonzero(sets == number)
+            return rows, self._samples[number].batch(draws[rows])
+
+        shape = len(sets), self.context
+        inputs, targets = np.empty(shape, np.int64), np.empty(shape, np.int64)
+        resets = np.zeros(shape, bool) if any(samples.has_resets for samples in self._samples) else None
+        media = []
+        for rows, part in self._set_threads.map(read, sorted(set(sets.tolist()))):
+            inputs[rows], targets[rows] = part.inputs, part.targets
+            if resets is not None and part.resets is not None:
+                resets[rows] = part.resets
+            if part.media is not None:
+                media.append(part.media._replace(row=rows[part.media.row]))
+        return Batch(inputs, targets, resets, media=MediaRows.concatenate(media) if media else None)
 
     def target_count(self, indices: Sequence[int]) -> int:
-        if not self._packed:
-            return len(indices) * self.context
+        """Count the targets that `batch(indices)` scores, without reading it."""
         sets, draws = self._mixture.locate(np.asarray(indices, dtype=np.int64))
-        in_media = sum(packed.target_count(draws[sets == number]) for number, packed in self._packed.items())
-        return in_media + int(np.isin(sets, list(self._text)).sum()) * self.context
+        return sum(each.target_count(draws[sets == number]) for number, each in enumerate(self._samples))
 
     def validation_samples(self, max_tokens: int) -> int:
-        if first := self._packed.get(0):
-            return first.validation_samples(max_tokens)
-        return -(-self._validation_targets(max_tokens) // self.context)
+        """Count the rows that the first `max_tokens` of the first set's validation split take."""
+        return self._samples[0].validation_samples(max_tokens)
 
     def validation_batch(self, indices: Sequence[int], max_tokens: int) -> Batch:
-        """Samples of the first set's validation split, in order. Nothing past its end is scored."""
-        if first := self._packed.get(0):
-            return first.validation_batch(indices, max_tokens)
-        targets = self._validation_targets(max_tokens)
-        rows = np.full((len(indices), self.context + 1), NO_LOSS, dtype=np.int64)
-
-        def read(row: int) -> None:
-            start = indices[row] * self.context
-            if (count := min(self.context, targets - start)) > 0:
-                rows[row, : count + 1] = self._text[0].read("validation", start, count + 1)
-
-        list(self._readers.map(read, range(len(rows))))
-        return self._shifted(rows)
+        """Read some of those rows, which are not shuffled. Nothing past their end is scored."""
+        return self._samples[0].validation_batch(indices, max_tokens)
 
     def epochs(self, total_samples: int) -> float:
-        """The most passes that a run of so many samples makes over any one set."""
-        return float((self._mixture.counts(total_samples) / self._sizes).max())
+        """Return the most epochs that a run of `total_samples` makes over any one set."""
+        return float((self._mixture.counts(total_samples) / [each.count for each in self._samples]).max())
 
     def repeat_warnings(self, total_samples: int) -> list[str]:
-        """A line for each set that a run of so many samples would go through more than once."""
-        counts = self._mixture.counts(total_samples).tolist()
+        """Return a warning for each set that a run of `total_samples` would go through more than once."""
+        draws = self._mixture.counts(total_samples).tolist()
         return [
-            f"The run will repeat data: it draws {count:,} samples from {dataset.path}, which has {size:,} "
-            f"({count / size:.2f} epochs)."
-            for dataset, size, count in zip(self.datasets, self._sizes, counts, strict=True)
-            if count > size
+            f"The run will repeat data: it draws {drawn:,} samples from {dataset.path}, which has "
+            f"{samples.count:,} ({drawn / samples.count:.2f} epochs)."
+            for dataset, samples, drawn in zip(self.datasets, self._samples, draws, strict=True)
+            if drawn > samples.count
         ]
 
     def padding_warnings(self) -> list[str]:
-        """A line for each media set whose documents leave much of a row empty."""
+        """Return a warning for each set whose documents leave much of a row empty."""
         return [
-            f"Whole documents of {packed.dataset.path} fill only {packed.fill:.0%} of a row, and the rest is "
+            f"Whole documents of {dataset.path} fill only {samples.fill:.0%} of a row, and the rest is "
             "padding. A longer data.context, or one that is a multiple of their length, wastes less."
-            for packed in self._packed.values()
-            if packed.fill < LEAST_FILL
+            for dataset, samples in zip(self.datasets, self._samples, strict=True)
+            if samples.fill < MIN_FILL
         ]
 
-    def _text_batch(self, sets: np.ndarray, samples: np.ndarray) -> Batch:
-        for number in self._text:
-            own = sets == number
-            samples[own] = shuffle(samples[own], self._sizes[number], f"{self.seed}/{number}")
-        rows = np.empty((len(samples), self.context + 1), dtype=np.int64)
 
-        def read(row: int) -> None:
-            start = int(samples[row]) * self.context
-            rows[row] = self._text[sets[row]].read("train", start, self.context + 1)
-
-        list(self._readers.map(read, range(len(rows))))
-        return self._shifted(rows)
-
-    def _validation_targets(self, max_tokens: int) -> int:
-        return max(0, min(max_tokens, self.datasets[0].tokens("validation") - 1))
-
-    def _shifted(self, rows: np.ndarray) -> Batch:
-        inputs, resets = np.maximum(rows[:, :-1], 0), None
-        if self.reset_documents:
-            resets = np.zeros(inputs.shape, dtype=bool)
-            resets[:, 1:] = rows[:, :-2] == self.datasets[0].eos_id
-        return Batch(inputs, np.ascontiguousarray(rows[:, 1:]), resets)
-
-
-def _woven(parts: Sequence[tuple[np.ndarray, Batch]], shape: tuple[int, int]) -> Batch:
-    """One batch of several, each with a mask of the rows that it takes."""
-    inputs, targets, resets = np.empty(shape, np.int64), np.empty(shape, np.int64), np.zeros(shape, bool)
-    media = []
-    for own, part in parts:
-        inputs[own], targets[own] = part.inputs, part.targets
-        if part.resets is not None:
-            resets[own] = part.resets
-        if part.media is not None:
-            media.append(part.media._replace(row=np.flatnonzero(own)[part.media.row]))
-    return Batch(inputs, targets, resets, media=MediaRows.concatenate(media) if media else None)
-
-
-def _check(datasets: Sequence[Dataset | MediaDataset], context: int) -> None:
-    check_alike([dataset for dataset in datasets if isinstance(dataset, MediaDataset)])
-    first = datasets[0]
-    for dataset in datasets:
-        if (dataset.manifest.tokenizer_fingerprint, dataset.eos_id) != (
-            first.manifest.tokenizer_fingerprint,
-            first.eos_id,
-        ):
-            raise UserError(
-                f"{first.path} and {dataset.path} have different tokenizers or EOS tokens, so they cannot be "
-                "mixed. Prepare both with the same one."
-            )
-        if isinstance(dataset, Dataset) and dataset.tokens("train") <= context:
-            raise UserError(
-                f"{dataset.path} has {dataset.tokens('train'):,} training tokens, and one sample needs "
-                f"{context + 1:,}. Prepare more text, or lower data.context."
-            )
+def _check_mixable(first: StoredSet, second: StoredSet) -> None:
+    """Refuse two sets that one model could not read."""
+    if len({(each.manifest.tokenizer_fingerprint, each.eos_id) for each in (first, second)}) > 1:
+        raise UserError(
+            f"{first.path} and {second.path} have different tokenizers or EOS tokens, so they cannot be "
+            "mixed. Prepare both with the same one."
+        )
+    conflict = first.recipe.conflict(second.recipe) if first.recipe and second.recipe else None
+    for name in ("picture_features", "sound_features"):
+        ours, theirs = getattr(first, name), getattr(second, name)
+        if ours and theirs and ours != theirs:
+            conflict = conflict or f"{name} is {ours} in one and {theirs} in the other"
+    if conflict:
+        raise UserError(
+            f"{first.path} and {second.path} differ in their frequency banks or features, so they cannot "
+            f"be mixed: {conflict}. Prepare both with the same --media flags."
+        )

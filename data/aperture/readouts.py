@@ -1,4 +1,4 @@
-"""From a token's support to the complex number that multiplies each of its reserved pairs."""
+"""Readouts turn a token's support into a complex multiplier for each pair that is reserved for media."""
 
 import math
 
@@ -14,36 +14,36 @@ SMALLEST_NORM = 1e-6  # a wide support may leave nothing but rounding error in t
 
 
 def read(support: Support, readout: str) -> Tensor:
-    """(..., M) complex multipliers."""
+    """Return the (..., M) complex multipliers of (...) supports, under one of `READOUTS`."""
     bank = support.bank
     match readout:
         case "exact":
             return support.z
         case "rms":
-            return _with_unit_rms(support.z)
+            return _normalise_rms(support.z)
         case "centre" | "width_feature":
             return rotation(bank, support.centre)
         case "mn_sinc":
-            return _with_unit_rms(rotation(bank, support.centre) * box_gain(bank, 2 * support.width))
+            return _normalise_rms(rotation(bank, support.centre) * box_gain(bank, 2 * support.width))
         case "cutoff":
             return rotation(bank, support.centre) * (support.width @ bank.abs().T <= math.pi)
         case "ppe":
-            return _by_members(support)
+            return _read_members(support)
         case "index":
             return torch.ones_like(support.moments)
     raise UserError(f"'{readout}' is not a readout. Choose from: {', '.join(READOUTS)}.")
 
 
 def log_width(support: Support) -> Tensor:
-    """(..., A), which a `width_feature` model projects into the token's content."""
+    """Return the (..., A) log widths, which a `width_feature` model projects into the token's content."""
     return support.width.clamp(min=SMALLEST_WIDTH).log()
 
 
-def _with_unit_rms(multipliers: Tensor) -> Tensor:
+def _normalise_rms(multipliers: Tensor) -> Tensor:
     return multipliers / multipliers.abs().square().mean(-1, keepdim=True).sqrt().clamp(min=SMALLEST_NORM)
 
 
-def _by_members(support: Support) -> Tensor:
+def _read_members(support: Support) -> Tensor:
     """The pairs take the retained members in turn, earliest first, so that each axis sees them all."""
     retained = support.keys > -math.inf
     by_time = support.members[..., 0].masked_fill(~retained, math.inf).argsort(stable=True)

@@ -3,18 +3,16 @@
 import torch
 from torch import Tensor
 
-from trapezia.data.aperture.eviction import EVICTED, candidate_groups, surviving_groups
-from trapezia.data.aperture.grid import slice_groups
-from trapezia.data.aperture.policies import check_policy, groups_of, regroup
-from trapezia.data.aperture.similarity import WINDOW, similar_groups
-from trapezia.data.aperture.tokens import Tokens, join, order_of
+from trapezia.data.aperture.policies import EVICTED, choose_candidates, choose_survivors, group_by_time_slice, check_policy, choose_groups, regroup
+from trapezia.data.aperture.similarity import WINDOW, group_by_similarity
+from trapezia.data.aperture.tokens import Tokens, join, argsort_by_centre
 from trapezia.errors import UserError
 
 FAN = 4  # a summary stands for so many times its size in source tokens, or for so many lesser summaries
 
 
 class Compressor:
-    """Takes tokens in time order. The result does not depend on how they are divided among the calls.
+    """Compresses tokens that arrive in time order. How they are divided among calls makes no difference.
 
     Similarity merging joins summaries only with others of the same length of recording, as a counter
     carries its digits. Merging each block into one running summary would starve the end: a little new
@@ -34,10 +32,11 @@ class Compressor:
 
     @property
     def held(self) -> int:
-        """How many tokens are in memory."""
+        """The number of tokens in memory."""
         return sum(map(len, self._summaries + self._waiting))
 
     def add(self, tokens: Tokens) -> None:
+        """Take the next tokens of the stream."""
         # A grid pools all that it holds again with each block, so it takes larger ones.
         block = FAN * self._summary_size * (FAN if self.policy == "grid" else 1)
         while len(tokens):
@@ -49,18 +48,18 @@ class Compressor:
             self.seen += len(taken)
 
     def finish(self) -> Tokens:
-        """At most `budget` tokens for all that was added, in order. More may be added afterwards."""
-        return self._finished()[0]
+        """Return at most `budget` tokens for all that was added, in order. More may be added afterwards."""
+        return self._compress_held()[0]
 
     def membership(self) -> Tensor:
-        """For each source token, the place in `finish()` of the token that holds it, or EVICTED."""
+        """Return, for each source token, the index of the token in `finish()` that holds it, or EVICTED."""
         if self._steps is None:
             raise UserError("Membership is not kept unless the Compressor is made with trace=True.")
-        owners, later = self._finished()[1], []
+        owners, later = self._compress_held()[1], []
         for start, groups in reversed(self._steps):
             end = start + int(groups.max()) + 1
             later.append(owners[end:])
-            owners = torch.cat([owners[:start], _through(groups, owners[start:end])])
+            owners = torch.cat([owners[:start], _compose(groups, owners[start:end])])
         return torch.cat([owners, *reversed(later)])
 
     def _summarise(self, blocks: int) -> None:
@@ -78,35 +77,35 @@ class Compressor:
         """Replace the last `count` summaries with one."""
         earlier, tokens = self._summaries[:-count], join(*self._summaries[-count:])
         if self.policy == "similarity":
-            groups = similar_groups(tokens, self._summary_size)
+            groups = group_by_similarity(tokens, self._summary_size)
         elif self.policy == "grid":
-            groups = slice_groups(tokens.support, self.budget)
+            groups = group_by_time_slice(tokens.support, self.budget)
         else:
-            numbers = self._numbers(len(tokens))
-            groups = candidate_groups(tokens.support, numbers, self.seen, self.budget)
+            numbers = self._number_held(len(tokens))
+            groups = choose_candidates(tokens.support, numbers, self.seen, self.budget)
             self._survivors = numbers[groups != EVICTED]
         self._summaries = [*earlier, regroup(tokens, groups)]
         if self._steps is not None:
             self._steps.append((sum(map(len, earlier)), groups))
 
-    def _numbers(self, held: int) -> Tensor:
+    def _number_held(self, held: int) -> Tensor:
         return torch.cat([self._survivors, torch.arange(self.seen - held + len(self._survivors), self.seen)])
 
-    def _finished(self) -> tuple[Tokens, Tensor]:
-        """The result, and the place in it of each held token."""
+    def _compress_held(self) -> tuple[Tokens, Tensor]:
+        """Return the result, and the index in it of each held token."""
         if not self.seen:
             raise UserError("There are no tokens to compress.")
         tokens = join(*self._summaries, *self._waiting)
         if len(tokens) <= self.budget:
             groups = torch.arange(len(tokens), device=tokens.features.device)
         elif self.policy == "eviction":
-            groups = surviving_groups(tokens.support, self._numbers(len(tokens)), self.seen, self.budget)
+            groups = choose_survivors(tokens.support, self._number_held(len(tokens)), self.seen, self.budget)
         else:
-            groups = groups_of(tokens, self.policy, self.budget)
+            groups = choose_groups(tokens, self.policy, self.budget)
         tokens = regroup(tokens, groups)
-        order = order_of(tokens.support)
-        return tokens[order], _through(groups, order.argsort())
+        order = argsort_by_centre(tokens.support)
+        return tokens[order], _compose(groups, order.argsort())
 
 
-def _through(groups: Tensor, places: Tensor) -> Tensor:
+def _compose(groups: Tensor, places: Tensor) -> Tensor:
     return places[groups].where(groups != EVICTED, EVICTED)

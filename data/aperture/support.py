@@ -16,7 +16,7 @@ from torch import Tensor
 from trapezia.errors import UserError
 
 MEMBERS = 4  # positions that a token retains, for the `ppe` readout
-FIELDS = ("mass", "moments", "first", "lower", "upper", "members", "keys")  # those with a value a token
+FIELDS = ("mass", "moments", "first", "lower", "upper", "members", "keys")  # all but the bank
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Support:
     def __getitem__(self, index: Any) -> "Support":
         """Index the tokens' axes, as one would index `mass`."""
         index, axes = index if isinstance(index, tuple) else (index,), self.mass.ndim
-        return _combined([self], lambda found: found[0][(*index, *[slice(None)] * (found[0].ndim - axes))])
+        return _combine([self], lambda found: found[0][(*index, *[slice(None)] * (found[0].ndim - axes))])
 
     def __add__(self, other: "Support") -> "Support":
         """Merge token by token."""
@@ -59,28 +59,28 @@ class Support:
             raise UserError(
                 f"{tuple(self.mass.shape)} supports cannot be added to {tuple(other.mass.shape)}."
             )
-        return total(_combined([self, other], lambda found: torch.stack(found, self.mass.ndim)))
+        return total(_combine([self, other], lambda found: torch.stack(found, self.mass.ndim)))
 
 
 def points(bank: Any, centres: Any, mass: Any = 1.0) -> Support:
-    """`centres` is (..., A)."""
+    """Make supports that are single points, at (..., A) centres."""
     return boxes(bank, centres, centres, mass)
 
 
 def intervals(bank: Any, start: Any, end: Any, mass: Any = 1.0) -> Support:
-    """Uniform over (...) spans of the first axis, and at 0 on any other."""
-    bank = _bank(bank)
+    """Make supports that are uniform over (...) spans of the first axis, and at 0 on any other."""
+    bank = _as_bank(bank)
     lower, upper = (
-        torch.nn.functional.pad(_reals(edge).unsqueeze(-1), (0, bank.shape[1] - 1)) for edge in (start, end)
+        torch.nn.functional.pad(_as_float64(edge).unsqueeze(-1), (0, bank.shape[1] - 1)) for edge in (start, end)
     )
     return boxes(bank, lower, upper, mass)
 
 
 def boxes(bank: Any, lower: Any, upper: Any, mass: Any = 1.0) -> Support:
-    """Uniform between the corners, which are (..., A)."""
+    """Make supports that are uniform over boxes, between (..., A) lower and upper corners."""
     # Copied, so that a caller may fill the same arrays again.
-    lower, upper = (corner.clone() for corner in torch.broadcast_tensors(_reals(lower), _reals(upper)))
-    bank, mass = _bank(bank).to(lower.device), _spread(mass, lower.shape[:-1], lower, "masses").clone()
+    lower, upper = (corner.clone() for corner in torch.broadcast_tensors(_as_float64(lower), _as_float64(upper)))
+    bank, mass = _as_bank(bank).to(lower.device), _broadcast(mass, lower.shape[:-1], lower, "masses").clone()
     if lower.shape[-1:] != bank.shape[1:]:
         raise UserError(f"The bank has {bank.shape[1]} axes, and the coordinates are {tuple(lower.shape)}.")
     if not ((upper - lower).isfinite() & (lower <= upper)).all():
@@ -89,7 +89,7 @@ def boxes(bank: Any, lower: Any, upper: Any, mass: Any = 1.0) -> Support:
     centre = (lower + upper) / 2
     keys = lower.new_full((*mass.shape, MEMBERS), -math.inf)
     # Weighted reservoir sampling by Gumbel's keys, with a hash in place of the random numbers.
-    keys[..., 0] = mass.log() - (-_uniform_hash(centre).log()).log()
+    keys[..., 0] = mass.log() - (-_hash_to_unit(centre).log()).log()
     return Support(
         bank,
         mass,
@@ -103,25 +103,25 @@ def boxes(bank: Any, lower: Any, upper: Any, mass: Any = 1.0) -> Support:
 
 
 def check_mass(mass: Tensor) -> None:
-    if (faulty := ~((mass > 0) & mass.isfinite())).any():
+    if (invalid := ~((mass > 0) & mass.isfinite())).any():
         raise UserError(
-            f"A token's mass is {mass[faulty].flatten()[0].item()}, and must be finite and above 0."
+            f"A token's mass is {mass[invalid].flatten()[0].item()}, and must be finite and above 0."
         )
 
 
 def rotation(bank: Tensor, positions: Tensor) -> Tensor:
-    """exp(iθ·p) for (..., A) positions: RoPE."""
+    """Return the (..., M) values of exp(iθ·p) at (..., A) positions, as RoPE does."""
     phase = positions @ bank.T
     return torch.complex(phase.cos(), phase.sin())
 
 
 def box_gain(bank: Tensor, widths: Tensor) -> Tensor:
-    """The product over the axes of the signed sinc(θw/2), for (..., A) widths."""
+    """Return the (..., M) product over the axes of the signed sinc(θw/2), for (..., A) widths."""
     return torch.sinc(bank * widths.unsqueeze(-2) / math.tau).prod(-1)
 
 
 def total(support: Support) -> Support:
-    """Merge along the tokens' last axis."""
+    """Merge (..., n) supports along their last axis, into (...)."""
     check_mass(mass := support.mass.sum(-1))  # an axis of no tokens
     keys, kept = support.keys.flatten(-2).topk(MEMBERS)
     return Support(
@@ -137,18 +137,18 @@ def total(support: Support) -> Support:
 
 
 def merge(support: Support, groups: Tensor, count: int) -> Support:
-    """Merge a row of tokens into `count`: each joins the one that `groups` names."""
+    """Merge (n,) supports into `count`. The (n,) `groups` say which one each joins."""
     groups = torch.as_tensor(groups, device=support.mass.device).long()
     if groups.shape != (len(support),) or support.mass.ndim != 1 or ((groups < 0) | (groups >= count)).any():
         raise UserError(f"Merging takes a row of tokens, and for each a group from 0 to {count - 1}.")
 
-    def reduced(values: Tensor, how: str) -> Tensor:
+    def reduce(values: Tensor, how: str) -> Tensor:
         result = values.new_zeros(count, *values.shape[1:])
         if how == "sum":
             return result.index_add_(0, groups, values)
         return result.scatter_reduce_(0, groups[:, None].expand_as(values), values, how, include_self=False)
 
-    mass = reduced(support.mass, "sum")
+    mass = reduce(support.mass, "sum")
     check_mass(mass)  # a group that nothing joined
     # Sort the members by group, and by falling key within it. Each group has at least MEMBERS of them.
     keys, owners = support.keys.flatten(), groups.repeat_interleave(MEMBERS)
@@ -159,10 +159,10 @@ def merge(support: Support, groups: Tensor, count: int) -> Support:
     return Support(
         support.bank,
         mass,
-        reduced(support.moments, "sum"),
-        reduced(support.first, "sum"),
-        reduced(support.lower, "amin"),
-        reduced(support.upper, "amax"),
+        reduce(support.moments, "sum"),
+        reduce(support.first, "sum"),
+        reduce(support.lower, "amin"),
+        reduce(support.upper, "amax"),
         support.members.flatten(0, 1)[kept],
         keys[kept],
     )
@@ -170,12 +170,12 @@ def merge(support: Support, groups: Tensor, count: int) -> Support:
 
 def concatenate(supports: Sequence[Support]) -> Support:
     """Lay the tokens end to end, without merging them."""
-    return _combined(supports, torch.cat)
+    return _combine(supports, torch.cat)
 
 
 def translate(support: Support, shift: Any) -> Support:
-    """Move by (A,) or (..., A)."""
-    shift = _spread(shift, support.first.shape, support.first, "shifts")
+    """Move supports by a shift of shape (A,) or (..., A)."""
+    shift = _broadcast(shift, support.first.shape, support.first, "shifts")
     if not shift.isfinite().all():
         raise UserError("A support can be moved only by a finite shift.")
     return Support(
@@ -192,7 +192,7 @@ def translate(support: Support, shift: Any) -> Support:
 
 def dilate(support: Support, widths: Any) -> Support:
     """Spread every point over a box of (A,) or (..., A) widths around it."""
-    widths = _spread(widths, support.first.shape, support.first, "widths")
+    widths = _broadcast(widths, support.first.shape, support.first, "widths")
     if not ((widths >= 0) & widths.isfinite()).all():
         raise UserError("A support can be dilated only by widths that are finite and not negative.")
     return Support(
@@ -207,36 +207,36 @@ def dilate(support: Support, widths: Any) -> Support:
     )
 
 
-def _combined(supports: Sequence[Support], join: Callable[[list[Tensor]], Tensor]) -> Support:
+def _combine(supports: Sequence[Support], join: Callable[[list[Tensor]], Tensor]) -> Support:
     bank = supports[0].bank
     if not all(other.bank is bank or torch.equal(other.bank, bank) for other in supports):
         raise UserError("These supports have different frequency banks, so their moments cannot be combined.")
     return Support(bank, *(join([getattr(support, name) for support in supports]) for name in FIELDS))
 
 
-def _reals(values: Any) -> Tensor:
+def _as_float64(values: Any) -> Tensor:
     return torch.as_tensor(values, dtype=torch.float64)
 
 
-def _spread(values: Any, shape: torch.Size, beside: Tensor, name: str) -> Tensor:
-    values = _reals(values).to(beside.device)
+def _broadcast(values: Any, shape: torch.Size, beside: Tensor, name: str) -> Tensor:
+    values = _as_float64(values).to(beside.device)
     try:
         return values.expand(shape)
     except RuntimeError as error:
         raise UserError(f"The {name} are {tuple(values.shape)}, and must fit {tuple(shape)}.") from error
 
 
-def _bank(frequencies: Any) -> Tensor:
-    """A list of plain frequencies is a bank of one axis."""
-    bank = _reals(frequencies)
+def _as_bank(frequencies: Any) -> Tensor:
+    """Return an (M, A) bank. A list of plain frequencies is a bank of one axis."""
+    bank = _as_float64(frequencies)
     bank = bank.unsqueeze(-1) if bank.ndim == 1 else bank
     if bank.ndim != 2 or bank.numel() == 0 or not bank.isfinite().all():
         raise UserError(f"A bank is (pairs, axes) finite frequencies, and this one is {tuple(bank.shape)}.")
     return bank
 
 
-def _uniform_hash(positions: Tensor) -> Tensor:
-    """A number in (0, 1) that depends on the bits of (..., A) alone."""
+def _hash_to_unit(positions: Tensor) -> Tensor:
+    """Hash the bits of (..., A) positions to (...) numbers between 0 and 1."""
     mixed = torch.zeros_like(positions[..., 0], dtype=torch.int64)
     for bits in positions.detach().contiguous().view(torch.int64).unbind(-1):
         mixed = mixed + bits + 1

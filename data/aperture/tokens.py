@@ -1,4 +1,4 @@
-"""Tokens: content beside a support. Both are pooled with the same weights."""
+"""Tokens, which are features with a support. Merging pools both with the same weights."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,8 @@ from trapezia.errors import UserError
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
+    """A row of n tokens. Indexing it selects tokens."""
+
     features: Tensor  # (n, F) float32, the mean over the support
     support: Support  # (n,)
 
@@ -31,7 +33,7 @@ class Tokens:
 
 
 def pool(tokens: Tokens, groups: Tensor, count: int) -> Tokens:
-    """Merge into `count` tokens: each joins the one that `groups` names."""
+    """Merge n tokens into `count`. The (n,) `groups` say which one each token joins."""
     support = merge(tokens.support, groups, count)
     groups = torch.as_tensor(groups, device=tokens.features.device).long()
     wide = torch.promote_types(tokens.features.dtype, torch.float32)  # a sum in half precision stalls
@@ -42,17 +44,26 @@ def pool(tokens: Tokens, groups: Tensor, count: int) -> Tokens:
 
 
 def join(*parts: Tokens) -> Tokens:
+    """Put rows of tokens end to end, without merging them."""
     return Tokens(torch.cat([part.features for part in parts]), concatenate([part.support for part in parts]))
 
 
 def in_order(tokens: Tokens) -> Tokens:
-    return tokens[order_of(tokens.support)]
+    """Sort tokens by their centres: by time, then by each later axis."""
+    return tokens[argsort_by_centre(tokens.support)]
 
 
-def order_of(support: Support) -> Tensor:
-    """By the centres' first axis, then by the next."""
+def argsort_by_centre(support: Support) -> Tensor:
+    """Return the (n,) order that sorts supports by their centres, first axis first."""
     order = torch.arange(len(support), device=support.mass.device)
     # Rounding keeps the patches of one frame together, whatever order their sums were taken in.
     for coordinate in reversed(support.centre.round(decimals=6).unbind(-1)):
         order = order[coordinate[order].argsort(stable=True)]
     return order
+
+
+def normalise_centres(support: Support) -> Tensor:
+    """Return the (n, A) centres, scaled so that all the supports together span 0 to 1 on each axis."""
+    start = support.lower.amin(0)
+    span = support.upper.amax(0) - start
+    return ((support.centre - start) / span).where(span > 0, 0)

@@ -1,4 +1,4 @@
-"""What the centres of adjacent intervals say of their widths.
+"""Recover the widths of adjacent intervals from their centres.
 
 Neighbours' centres are half the sum of their widths apart, so adding +ε, −ε, … to the widths moves none.
 One more number settles them all.
@@ -13,7 +13,7 @@ from trapezia.errors import UserError
 
 
 def widths_from_centres(centres: Any, *, start: Any = None, span: Any = None) -> Tensor:
-    """(..., N) widths of chains, from (..., N) centres and a chain's `start`, or its `span` if N is odd."""
+    """Return (..., N) widths from (..., N) centres and each chain's `start`, or its `span` if N is odd."""
     centres = torch.as_tensor(centres, dtype=torch.float64)
     if (start is None) == (span is None) or centres.ndim == 0 or centres.shape[-1] == 0:
         raise UserError("Widths need one or more centres, and either the chain's start or its span.")

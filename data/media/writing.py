@@ -1,4 +1,4 @@
-"""Writing a set of media documents."""
+"""Write a set of media documents. `prepare` writes its own shards, and shares `finish_dataset`."""
 
 import hashlib
 import shutil
@@ -10,16 +10,15 @@ import numpy as np
 
 from trapezia.data.checksums import Checksums
 from trapezia.data.manifest import MediaManifest, MediaShard, write_manifest
-from trapezia.data.media.clips import Document
+from trapezia.data.media.clips import Codec, Document
 from trapezia.data.media.recipe import RECIPE, MediaRecipe
 from trapezia.data.media.records import INDEX, INDEX_ROW, Layout, Records, shard_name
-from trapezia.data.media.storing import Codec
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import atomic_file, draft_path, publish
 
 SHARD_BYTES = 1 << 30
-# The manifest's account of the source, for a set that has none.
+# The fields of the manifest that describe the source, with their values for a set that has none.
 ORIGIN: dict[str, Any] = {
     "revisions": {},
     "files_fingerprint": "",
@@ -49,16 +48,17 @@ def write_media_dataset(
     validation_documents: int = 0,
     settings: Mapping[str, Any] | None = None,
 ) -> MediaManifest:
-    """Make a new folder, which appears whole or not at all. The first documents are for validation.
+    """Write documents that were made in Python as a new set, whose folder appears whole or not at all.
 
-    Documents are stored as they are, so each should end with EOS. `settings` says how they were made.
+    Documents are stored as they are, so each should end with EOS. The first `validation_documents` are the
+    validation split. `settings` are stored in the manifest, to say how the documents were made.
     """
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Delete it, or name another folder.")
     codec = Codec(recipe, Layout(recipe.pairs, picture_features, sound_features), tokenizer.vocab_size)
     annotated = (each if isinstance(each, Annotated) else Annotated(each, {}) for each in documents)
     records = (
-        codec.record(document, f"document {number}", fields)
+        codec.encode(document, f"document {number}", fields)
         for number, (document, fields) in enumerate(annotated, 1)
     )
     draft = draft_path(out)
@@ -83,7 +83,10 @@ def finish_dataset(
     validation_documents: int,
     origin: Mapping[str, Any],
 ) -> MediaManifest:
-    """Write all but the shards, and the manifest last. `origin` holds fields of the manifest."""
+    """Write the index, the tokenizer and the recipe beside finished shards, and then the manifest.
+
+    `origin` holds the manifest's `settings`, and any of its fields that differ from `ORIGIN`.
+    """
     if not 0 <= validation_documents < len(index):
         raise UserError(
             f"Of {len(index):,} documents, {validation_documents:,} for validation leave none for training."

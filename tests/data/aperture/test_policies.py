@@ -9,7 +9,7 @@ from support.token_streams import BANK, assert_same, noise, sound, video
 from trapezia.data.aperture.policies import POLICIES, compress, evict, mask, merge_similar, pool_grid, widen
 from trapezia.data.aperture.support import points, total
 from trapezia.data.aperture.tokens import Tokens
-from trapezia.data.aperture.ward import ward_merges
+from trapezia.data.aperture.similarity import find_ward_merges
 from trapezia.errors import UserError
 
 
@@ -32,7 +32,7 @@ def greedy_errors(points, weights):
 @pytest.mark.parametrize("seed", range(4))
 def test_rounds_of_merges_are_the_greedy_merges(seed):
     places, weights = noise(16, 1 + seed, seed=seed), noise(16, seed=seed + 9).exp()
-    errors = np.sort(ward_merges(places, weights)[2])
+    errors = np.sort(find_ward_merges(places, weights)[2])
     np.testing.assert_allclose(
         errors, greedy_errors(places.double().numpy(), weights.double().numpy()), atol=1e-5
     )
