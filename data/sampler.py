@@ -144,7 +144,7 @@ def _check_mixable(first: StoredSet, second: StoredSet) -> None:
             f"{first.path} and {second.path} have different tokenizers or EOS tokens, so they cannot be "
             "mixed. Prepare both with the same one."
         )
-    conflict = first.recipe.conflict(second.recipe) if first.recipe and second.recipe else None
+    conflict = first.recipe.find_conflict(second.recipe) if first.recipe and second.recipe else None
     for name in ("picture_features", "sound_features"):
         ours, theirs = getattr(first, name), getattr(second, name)
         if ours and theirs and ours != theirs:

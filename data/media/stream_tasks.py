@@ -1,24 +1,22 @@
-"""The two tasks, and the layout of a folder of their streams. Imports no torch."""
+"""The two synthetic media tasks, and the layout of a folder of their streams.
 
-from __future__ import annotations
+A stream has a planted event, and is followed by text that says when it happened. `trapezia.data.media.streams`
+makes them. This module needs no torch, so that commands and studies can name the tasks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_lowercase
-from typing import TYPE_CHECKING
 
 from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.tokenizer import Tokenizer, symbol_tokenizer
 from trapezia.errors import UserError
 from trapezia.files import Format
 
-if TYPE_CHECKING:
-    from trapezia.data.aperture.support import Support
-    from trapezia.data.tokenizer import Tokenizer
-
 INDEX = Format("trapezia.streams", 1)
 QUESTION, END = "?", "."
-TRAIN_STREAMS, TEST_STREAMS, MOST_STREAMS = 16_384, 1024, 10_000_000
+TRAIN_STREAMS, TEST_STREAMS, MAX_STREAMS = 16_384, 1024, 10_000_000
 
 
 @dataclass(frozen=True)
@@ -34,24 +32,14 @@ class StreamTask:
     def frames(self) -> int:
         return round(self.seconds * self.recipe.fps)
 
-    def support(self, fps: float, mass: float = 1.0) -> Support:
-        """That of each whole frame of a stream."""
-        from trapezia.data.aperture.support import boxes
-
-        frames = range(round(self.seconds * fps))
-        lower, upper = [(i / fps, 0, 0) for i in frames], [((i + 1) / fps, 1, 1) for i in frames]
-        return boxes(self.recipe.bank(), lower, upper, mass)
-
     def tokenizer(self) -> Tokenizer:
-        """Bin i is the i-th letter and has the id i. A document's text is such as `?c.`"""
-        from trapezia.data.tokenizer import symbol_tokenizer
-
+        """Make the task's tokenizer. Bin i is the i-th letter, with the id i, so a text is such as `?c.`"""
         symbols = ascii_lowercase[: self.bins] + QUESTION + END
         return replace(symbol_tokenizer(self.name, symbols), eos_id=symbols.index(END))
 
 
-def _recipe(seconds: float, fps: float, picture_size: int, tokens: int) -> MediaRecipe:
-    """A frame is one patch, and the slowest pair makes half a turn over the stream."""
+def _make_recipe(seconds: float, fps: float, picture_size: int, tokens: int) -> MediaRecipe:
+    """Make a recipe in which a frame is one patch, and the slowest pair makes half a turn over the stream."""
     return MediaRecipe(
         time_pairs=8,
         time_periods=(seconds / 8, 2 * seconds),
@@ -65,14 +53,14 @@ def _recipe(seconds: float, fps: float, picture_size: int, tokens: int) -> Media
 
 
 ONSET = StreamTask(
-    "onset", "Onset localisation", 3.2, 12, _recipe(3.2, 30.0, 4, 12), ("similarity", "grid", "eviction")
+    "onset", "Onset localisation", 3.2, 12, _make_recipe(3.2, 30.0, 4, 12), ("similarity", "grid", "eviction")
 )
 RATE = StreamTask(
     "rate",
     "Sampling-rate transfer",
     2.0,
     8,
-    _recipe(2.0, 8.0, 1, 64),
+    _make_recipe(2.0, 8.0, 1, 64),
     ("8fps", "16fps", "32fps", "16fps-weighted", "32fps-weighted"),
 )
 TASKS = {task.name: task for task in (ONSET, RATE)}
@@ -80,6 +68,8 @@ TASKS = {task.name: task for task in (ONSET, RATE)}
 
 @dataclass(frozen=True)
 class StreamRequest:
+    """Which streams to make. The fields are the flags of `trapezia aperture streams`."""
+
     task: StreamTask
     clips: Sequence[str] = ()
     held_out_clips: Sequence[str] = ()
@@ -87,10 +77,10 @@ class StreamRequest:
     test_streams: int = TEST_STREAMS  # of each test, and for validation
 
     def check(self, prefix: str) -> None:
-        """`prefix` makes a field's name the user's flag or key."""
+        """Refuse an impossible request. In messages, `prefix` turns a field's name into a flag or key."""
         for name in ("train_streams", "test_streams"):
-            if not 2 <= (count := getattr(self, name)) <= MOST_STREAMS:
-                raise UserError(f"{prefix}{name} is {count}, and must be from 2 to {MOST_STREAMS:,}.")
+            if not 2 <= (count := getattr(self, name)) <= MAX_STREAMS:
+                raise UserError(f"{prefix}{name} is {count}, and must be from 2 to {MAX_STREAMS:,}.")
         if self.task is not ONSET and (self.clips or self.held_out_clips):
             raise UserError(f"The {self.task.name} task reads no video. Leave out {prefix}clips.")
         if self.task is ONSET and not (self.clips and self.held_out_clips):
@@ -102,11 +92,13 @@ class StreamRequest:
 
 @dataclass(frozen=True)
 class StreamFolder:
+    """A folder with one prepared set to train and validate on, and one for each of the task's tests."""
+
     path: Path
 
     @property
     def index(self) -> Path:
-        """Written last."""
+        """The file that names the task. It is written last, so it also marks the folder as finished."""
         return self.path / "streams.json"
 
     @property

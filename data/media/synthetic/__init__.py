@@ -1,1 +1,0 @@
-"""Streams with a planted event, followed by text that says when it happened."""

@@ -1,1 +1,0 @@
-"""Turning a source into token shards: in parallel, restartably, and to the same bytes every time."""
