@@ -16,10 +16,9 @@ from trapezia.data.aperture.support import intervals
 from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.batch import step_indices
 from trapezia.data.manifest import MediaShard
-from trapezia.data.media.clips import Clip
+from trapezia.data.media.clips import Clip, Codec
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.media.records import INDEX_ROW, Layout, shard_name
-from trapezia.data.media.storing import Codec
 from trapezia.data.media.writing import finish_dataset, write_media_dataset
 from trapezia.data.sampler import Sampler, open_set
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer

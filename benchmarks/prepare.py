@@ -20,7 +20,7 @@ from pathlib import Path
 
 import psutil
 
-from trapezia.data.preparation.workers import usable_cores
+from trapezia.data.prepare.pipeline import count_usable_cores
 from trapezia.data.sources import Source, read_documents
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
 
@@ -115,7 +115,7 @@ def main() -> None:
     )
     parser.add_argument("text", nargs="+")
     parser.add_argument("--tokenizer", required=True)
-    parser.add_argument("--workers", type=int, default=usable_cores())
+    parser.add_argument("--workers", type=int, default=count_usable_cores())
     parser.add_argument("--megabytes", type=float, default=10, help="The smaller input; 0 to leave both out.")
     parser.add_argument("--long_megabytes", type=float, default=0, help="Also try one document of this size.")
     args = parser.parse_args()

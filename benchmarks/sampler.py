@@ -17,11 +17,10 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from trapezia.data.batch import step_indices
+from trapezia.data.batch import read_ahead, step_indices
 from trapezia.data.checksums import BLOCK_BYTES, compute_checksums
 from trapezia.data.dataset import open_dataset
 from trapezia.data.manifest import Manifest, Shard, write_manifest
-from trapezia.data.read_ahead import read_ahead
 from trapezia.data.sampler import Sampler
 
 CONTEXT, VOCAB_SIZE = 2048, 128_256

@@ -19,7 +19,7 @@ from trapezia import console
 from trapezia.data.batch import NO_LOSS, Batch
 from trapezia.data.checksums import REPAIR, CheckedFile
 from trapezia.data.digests import read_in_threads
-from trapezia.data.manifest import MANIFEST, TOKEN_TYPES, Manifest, MediaManifest, MediaShard, read_manifest
+from trapezia.data.manifest import TOKEN_TYPES, Manifest, MediaManifest, MediaShard, read_manifest
 from trapezia.data.order import shuffle
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
 from trapezia.errors import UserError

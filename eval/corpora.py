@@ -9,8 +9,7 @@ import numpy as np
 
 from trapezia import console
 from trapezia.config import read_yaml
-from trapezia.data.dataset import is_prepared
-from trapezia.data.manifest import read_manifest
+from trapezia.data.manifest import is_prepared, read_manifest
 from trapezia.data.sources import PRESETS, Source, describe_source, is_local, read_documents, read_records
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from trapezia.data.curriculum import LONGEST, TaskConfig
-from trapezia.data.tasks import SHORTEST, Task, draw_held_out, find_task
+from trapezia.data.state_tracking import LONGEST, SHORTEST, Task, TaskConfig, draw_held_out, find_task
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Job, Summary
 from trapezia.eval.results import Record

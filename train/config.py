@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import yaml
 
 from trapezia.config import Presets, build_config, flatten_config, name_file_in_errors, parse_settings
-from trapezia.data.curriculum import TaskConfig
+from trapezia.data.state_tracking import TaskConfig
 from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig, check_trusted
 from trapezia.runs import RunFolder

@@ -16,12 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 from trapezia.console import warn
 from trapezia.data.batch import NO_LOSS, Batch, BatchSource
-from trapezia.data.curriculum import TaskBatches, TaskConfig
 from trapezia.data.dataset import Dataset
 from trapezia.data.media.dataset import MediaDataset
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.sampler import Sampler, open_set
-from trapezia.data.tasks import TASKS, draw_held_out
+from trapezia.data.state_tracking import TASKS, TaskBatches, TaskConfig, draw_held_out
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.tracking import BLOCK_SAMPLES, are_correct

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from trapezia.console import log, progress, warn
-from trapezia.data.batch import Batch, rank_indices, step_indices
-from trapezia.data.read_ahead import read_ahead
+from trapezia.data.batch import Batch, rank_indices, read_ahead, step_indices
 from trapezia.models.costs import training_flops_per_token
 from trapezia.stopping import Stopped, StopRequest
 from trapezia.train.gradients import GradOrderMismatch, hash_grad_order

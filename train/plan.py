@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from trapezia.data.dataset import is_prepared
+from trapezia.data.manifest import is_prepared
 from trapezia.errors import UserError
 from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.train.config import DEFAULT_GPU, DEFAULT_MFU, TrainConfig, with_absolute_paths

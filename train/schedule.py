@@ -2,7 +2,7 @@
 
 import math
 
-from trapezia.data.curriculum import TaskBatches
+from trapezia.data.state_tracking import TaskBatches
 from trapezia.errors import UserError
 from trapezia.train.config import BatchConfig, OptimizerConfig, TrainConfig
 

@@ -99,7 +99,9 @@ def group_by_time_slice(support: Support, budget: int) -> Tensor:
     """
     shares = normalise_centres(support)
     shape = _choose_grid(shares, budget)
-    if _count_distinct(shares[:, 0]) <= 2 * SLICES * shape[0]:  # the grid may yet need all the detail in space
+    if (
+        _count_distinct(shares[:, 0]) <= 2 * SLICES * shape[0]
+    ):  # the grid may yet need all the detail in space
         return torch.arange(len(support), device=shares.device)
     start, end = support.lower[:, 0].min(), support.upper[:, 0].max()
     length = 2.0 ** math.floor(math.log2((end - start) / (SLICES * shape[0])))

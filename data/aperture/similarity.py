@@ -92,7 +92,9 @@ def _split_into_windows(points: Tensor, numbers: Tensor) -> list[Tensor]:
     for _ in range(2):
         along = centred @ torch.nn.functional.normalize(along @ centred, dim=0, eps=1e-30)
     return [
-        window for half in numbers[along.argsort(stable=True)].chunk(2) for window in _split_into_windows(points, half)
+        window
+        for half in numbers[along.argsort(stable=True)].chunk(2)
+        for window in _split_into_windows(points, half)
     ]
 
 

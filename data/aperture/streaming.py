@@ -3,9 +3,17 @@
 import torch
 from torch import Tensor
 
-from trapezia.data.aperture.policies import EVICTED, choose_candidates, choose_survivors, group_by_time_slice, check_policy, choose_groups, regroup
+from trapezia.data.aperture.policies import (
+    EVICTED,
+    check_policy,
+    choose_candidates,
+    choose_groups,
+    choose_survivors,
+    group_by_time_slice,
+    regroup,
+)
 from trapezia.data.aperture.similarity import WINDOW, group_by_similarity
-from trapezia.data.aperture.tokens import Tokens, join, argsort_by_centre
+from trapezia.data.aperture.tokens import Tokens, argsort_by_centre, join
 from trapezia.errors import UserError
 
 FAN = 4  # a summary stands for so many times its size in source tokens, or for so many lesser summaries

@@ -71,7 +71,8 @@ def intervals(bank: Any, start: Any, end: Any, mass: Any = 1.0) -> Support:
     """Make supports that are uniform over (...) spans of the first axis, and at 0 on any other."""
     bank = _as_bank(bank)
     lower, upper = (
-        torch.nn.functional.pad(_as_float64(edge).unsqueeze(-1), (0, bank.shape[1] - 1)) for edge in (start, end)
+        torch.nn.functional.pad(_as_float64(edge).unsqueeze(-1), (0, bank.shape[1] - 1))
+        for edge in (start, end)
     )
     return boxes(bank, lower, upper, mass)
 
@@ -79,7 +80,9 @@ def intervals(bank: Any, start: Any, end: Any, mass: Any = 1.0) -> Support:
 def boxes(bank: Any, lower: Any, upper: Any, mass: Any = 1.0) -> Support:
     """Make supports that are uniform over boxes, between (..., A) lower and upper corners."""
     # Copied, so that a caller may fill the same arrays again.
-    lower, upper = (corner.clone() for corner in torch.broadcast_tensors(_as_float64(lower), _as_float64(upper)))
+    lower, upper = (
+        corner.clone() for corner in torch.broadcast_tensors(_as_float64(lower), _as_float64(upper))
+    )
     bank, mass = _as_bank(bank).to(lower.device), _broadcast(mass, lower.shape[:-1], lower, "masses").clone()
     if lower.shape[-1:] != bank.shape[1:]:
         raise UserError(f"The bank has {bank.shape[1]} axes, and the coordinates are {tuple(lower.shape)}.")

@@ -1,7 +1,7 @@
 """The two synthetic media tasks, and the layout of a folder of their streams.
 
-A stream has a planted event, and is followed by text that says when it happened. `trapezia.data.media.streams`
-makes them. This module needs no torch, so that commands and studies can name the tasks.
+A stream has a planted event, and is followed by text that says when it happened. The module `streams` makes
+them. This one needs no torch, so that commands and studies can name the tasks.
 """
 
 from collections.abc import Sequence

@@ -21,7 +21,16 @@ from trapezia.data.manifest import is_prepared, read_manifest
 from trapezia.data.media.clips import Clip, Document
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart, resolve_media_path
-from trapezia.data.media.stream_tasks import END, INDEX, ONSET, QUESTION, RATE, StreamFolder, StreamRequest, StreamTask
+from trapezia.data.media.stream_tasks import (
+    END,
+    INDEX,
+    ONSET,
+    QUESTION,
+    RATE,
+    StreamFolder,
+    StreamRequest,
+    StreamTask,
+)
 from trapezia.data.media.writing import write_media_dataset
 from trapezia.data.order import make_generator
 from trapezia.errors import UserError

@@ -29,7 +29,12 @@ from trapezia.data.prepare.pipeline import (
     run_part,
     run_pipeline,
 )
-from trapezia.data.prepare.request import Request, describe_difference, fingerprint_files, was_begun_with_media
+from trapezia.data.prepare.request import (
+    Request,
+    describe_difference,
+    fingerprint_files,
+    was_begun_with_media,
+)
 from trapezia.data.prepare.shards import read_join
 from trapezia.data.prepare.text import TextEncoder
 from trapezia.data.sampler import open_set
@@ -53,7 +58,9 @@ def prepare(request: Request, out: str | Path, workers: int | None = None) -> Ma
     return open_set(encoder.out).manifest
 
 
-def prepare_part(request: Request, out: str | Path, index: int, count: int, workers: int | None = None) -> int:
+def prepare_part(
+    request: Request, out: str | Path, index: int, count: int, workers: int | None = None
+) -> int:
     """Do part `index` of `count`, and return the number of tokens in its shards.
 
     The parts may run at the same time on machines that share `out`. `prepare` then finishes the set.
@@ -111,7 +118,7 @@ def _check_unchanged(encoder: SourceEncoder) -> None:
 
 
 def _find_change_of_sizes(encoder: SourceEncoder) -> str | None:
-    """Compare the sources with a set from trapezia 0.2 or earlier, which stored only their names and sizes."""
+    """Compare the sources with a set from trapezia 0.2 or earlier, which stored only names and sizes."""
     source, out = encoder.request.source, encoder.out
     manifest, written = open_set(out).manifest, (out / MANIFEST).stat().st_mtime_ns
     try:

@@ -83,7 +83,9 @@ class AdoptionEncoder(SourceEncoder):
         write_identity(out, identify_files(flatten_groups(groups), digests))
         counts = splits.counts()
         if counts["documents"] <= len(digests) and counts["tokens"] > 1_000_000:
-            console.warn(f"EOS ({tokenizer.eos_id}) separates no documents. Check --tokenizer and --eos_token.")
+            console.warn(
+                f"EOS ({tokenizer.eos_id}) separates no documents. Check --tokenizer and --eos_token."
+            )
         self.write_text_manifest(
             dtype=request.adopt, shards=tuple(shards), skipped_blank=0, skipped_bad=0, **counts
         )

@@ -27,7 +27,13 @@ from trapezia.data.prepare.pipeline import (
     remove_leftovers,
     run_pipeline,
 )
-from trapezia.data.prepare.request import BUDGET_FIELDS, PLAN, describe_difference, describe_recipe, has_saved_work
+from trapezia.data.prepare.request import (
+    BUDGET_FIELDS,
+    PLAN,
+    describe_difference,
+    describe_recipe,
+    has_saved_work,
+)
 from trapezia.data.prepare.shards import Chunk, ShardPlan
 from trapezia.errors import UserError
 from trapezia.files import Format
@@ -117,7 +123,9 @@ class CompressionEncoder(DatasetEncoder):
                 return None
             return tokens if len(tokens) <= budget else compress(tokens, self.recipe.policy, budget)
 
-        smaller = Clip(fit(clip.picture, self.recipe.picture_tokens), fit(clip.sound, self.recipe.sound_tokens))
+        smaller = Clip(
+            fit(clip.picture, self.recipe.picture_tokens), fit(clip.sound, self.recipe.sound_tokens)
+        )
         if not len(smaller):
             raise UserError(
                 f"{where} has a part of audio alone, which --media.sound_tokens 0 would empty.",

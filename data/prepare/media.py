@@ -62,7 +62,7 @@ from trapezia.lock import LOCK_NAME, lock_folder
 from trapezia.stopping import StopRequest
 
 LEDGER_ROW = np.dtype([*INDEX_ROW.descr, ("kind", "u1")])
-# The rough cost of each type of part. It ignores the files, so that fixing one leaves the shards as they were.
+# The rough cost of each type of part. It ignores the files, so that fixing one moves no shard boundary.
 PART_COSTS = {"image": 16, "audio": 64, "video": 256}
 MIN_SHARD_COST, MAX_SHARD_COST = 1 << 8, 1 << 20
 CLIPS_CACHED = 8  # Neighbouring documents often ask about the same clip.
@@ -126,7 +126,9 @@ class MediaEncoder(SourceEncoder):
     def load_inputs(self, tasks: Sequence[Task]) -> Iterator[Task]:
         """Read the lists again, one shard at a time."""
         source, position = self.request.source, 0
-        stream = read_media_documents(flatten_groups(self._groups), source.text_field, Reader(source.encoding))
+        stream = read_media_documents(
+            flatten_groups(self._groups), source.text_field, Reader(source.encoding)
+        )
         for task in tasks:
             numbers = task.shard.records
             records = list(islice(stream, numbers.start - position, numbers.stop - position))
@@ -138,7 +140,7 @@ class MediaEncoder(SourceEncoder):
             yield replace(task, inputs=records)
 
     def _check_sources_unchanged(self) -> None:
-        """Refuse to continue a shard whose records or clips have changed. After bad input it is made again."""
+        """Refuse to continue a shard whose records or clips changed. After bad input it is made again."""
         before, now = read_identity(self.out / WORK), self._survey.file_digests
         change = before and describe_change(before, now)
         if change and not self._may_change and any(map(is_stale, self._shards)):

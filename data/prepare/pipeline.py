@@ -374,7 +374,9 @@ def _receive(pipe: Connection, process: BaseProcess, decoding: Decoding) -> int 
         process.join()
         number = -(process.exitcode or 0)
         if decoding.path and number in CRASH_SIGNALS:
-            problem = f"{decoding.where}: {decoding.path} crashed the decoder ({signal.Signals(number).name})."
+            problem = (
+                f"{decoding.where}: {decoding.path} crashed the decoder ({signal.Signals(number).name})."
+            )
             raise DecoderCrash(problem, "Re-encode it, or add --skip_bad.", decoding.path) from None
         during = f" while it read {decoding.path} ({decoding.where})" if decoding.path else ""
         raise MachineFault(

@@ -156,7 +156,8 @@ class TextEncoder(SourceEncoder):
         needed = tokens * self.dtype.itemsize
         if needed and needed > (free := shutil.disk_usage(self.out).free):
             raise UserError(
-                f"The tokens need about {needed / 1e6:,.0f} MB, and {self.out} has {free / 1e6:,.0f} MB free.",
+                f"The tokens need about {needed / 1e6:,.0f} MB, and {self.out} has "
+                f"{free / 1e6:,.0f} MB free.",
                 "Make room, choose another --out, or set --max_tokens.",
             )
 
@@ -270,7 +271,9 @@ class TextEncoder(SourceEncoder):
         for file, spans in splits.list_training_spans():
             tokens = sum(end - start for start, end in spans) + (0 if edits else splits.validation_tokens)
             kept = [(start * width, end * width) for start, end in spans]
-            edits.append(ShardEdit(file.path.name, file.tokens * width, file.version, kept, {"tokens": tokens}))
+            edits.append(
+                ShardEdit(file.path.name, file.tokens * width, file.version, kept, {"tokens": tokens})
+            )
         return edits
 
     def _collect_digests(self, splits: Splits) -> dict[str, str]:

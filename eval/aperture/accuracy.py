@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from trapezia.data.media.synthetic.tasks import ONSET, StreamFolder, StreamTask
+from trapezia.data.media.stream_tasks import ONSET, StreamFolder, StreamTask
 from trapezia.errors import UserError
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Job, Summary

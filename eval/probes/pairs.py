@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trapezia.data.tasks import Task, find_task
+from trapezia.data.state_tracking import Task, find_task
 from trapezia.errors import UserError
 from trapezia.eval import plotting
 from trapezia.eval.evaluator import NoOptions

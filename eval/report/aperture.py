@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trapezia.data.media.synthetic.tasks import TASKS, StreamTask
+from trapezia.data.media.stream_tasks import TASKS, StreamTask
 from trapezia.errors import UserError
 from trapezia.eval.aperture.accuracy import APERTURE, CONTROLS, SHUFFLED
 from trapezia.eval.measures import Measure

@@ -9,7 +9,7 @@ from statistics import mean
 from typing import Any
 
 from trapezia import console
-from trapezia.data.tasks import TASKS
+from trapezia.data.state_tracking import TASKS
 from trapezia.errors import UserError
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.probes.evaluators import PAIRS

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 
-from trapezia.cli import verify
+from trapezia.cli.data import verify
 from trapezia.errors import UserError, is_transient
 
 PASSING = [errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.ENODEV, errno.ENOTCONN, 524]

@@ -15,7 +15,7 @@ from support.mock_hub import connected, running_hub
 from support.prepared import plain_ids, snapshot, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer
 from trapezia.data import hub as hub_module
-from trapezia.data.preparation import plan
+from trapezia.data.prepare import text as text_sets
 from trapezia.data.sources import Source, is_staged, read_documents, stage
 from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer
 from trapezia.errors import UserError
@@ -51,7 +51,7 @@ WEB = {
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(hub_module, "FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr(plan, "SMALLEST_GROUP_BYTES", 1)
+    monkeypatch.setattr(text_sets, "MIN_SHARD_BYTES", 1)
     monkeypatch.chdir(tmp_path)
     with running_hub() as server, connected(server, tmp_path / "home", monkeypatch):
         server.publish("mock/web", WEB)

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from support.prepared import dataset_of
-from trapezia.data.batch import NO_LOSS, rank_indices, step_indices
+from trapezia.data.batch import NO_LOSS, rank_indices, read_ahead, step_indices
 from trapezia.data.dataset import open_dataset
-from trapezia.data.read_ahead import read_ahead
 from trapezia.data.sampler import Sampler
 from trapezia.errors import UserError
 

@@ -19,8 +19,8 @@ from trapezia.cli.main import parse
 from trapezia.cli.studies import opened
 from trapezia.cli.train import parse_config
 from trapezia.data.dataset import open_dataset
-from trapezia.data.preparation.prepare import prepare
-from trapezia.data.preparation.request import Request
+from trapezia.data.prepare import prepare
+from trapezia.data.prepare.request import Request
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint

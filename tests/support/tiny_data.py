@@ -5,8 +5,8 @@ import random
 from functools import cache
 from pathlib import Path
 
-from trapezia.data.preparation.prepare import prepare
-from trapezia.data.preparation.request import Request
+from trapezia.data.prepare import prepare
+from trapezia.data.prepare.request import Request
 from trapezia.data.sources import Source
 from trapezia.data.tokenizer_training import train_sentencepiece
 

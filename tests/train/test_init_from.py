@@ -8,9 +8,9 @@ import pytest
 
 from support.own_mixers import forget_mixers, working_among_mixers
 from support.training import column, final_weights, train_words
-from trapezia.data.curriculum import TaskBatches
 from trapezia.data.dataset import open_dataset
 from trapezia.data.sampler import Sampler
+from trapezia.data.state_tracking import TaskBatches
 from trapezia.models.checkpoint import write_manifest
 from trapezia.runs import RunFolder
 

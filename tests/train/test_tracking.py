@@ -11,8 +11,7 @@ import torch
 import trapezia
 from support.training import column, final_weights, run_script
 from trapezia.cli.main import main
-from trapezia.data.curriculum import TaskBatches
-from trapezia.data.tasks import TASKS, draw_held_out
+from trapezia.data.state_tracking import TASKS, TaskBatches, draw_held_out
 from trapezia.eval.report.tracking import departures
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.runs import DIVERGED, RunFolder

@@ -1,4 +1,4 @@
-"""The commands that make and check data: tokenizer, prepare, verify, aperture compress and aperture streams."""
+"""The commands for data: tokenizer, prepare, verify, aperture compress and aperture streams."""
 
 import re
 from collections.abc import Collection
@@ -102,7 +102,9 @@ def prepare(args: Namespace) -> Result:
       trapezia prepare clips.jsonl --tokenizer books.model --out sets/clips --media.picture_tokens 64
     """
     sizes = {
-        flag: parse_count(args, flag) for flag in ("validation_tokens", "max_tokens") if args[flag] is not None
+        flag: parse_count(args, flag)
+        for flag in ("validation_tokens", "max_tokens")
+        if args[flag] is not None
     }
     out, workers = make_absolute(args.out), _parse_workers(args)
     request = Request(
@@ -161,7 +163,9 @@ def aperture_compress(args: Namespace) -> Result:
     from trapezia.data.prepare.compression import compress_dataset
 
     out = make_absolute(args.out)
-    return _summarise(out, compress_dataset(args.folder, out, parse_recipe_changes(args), _parse_workers(args)))
+    return _summarise(
+        out, compress_dataset(args.folder, out, parse_recipe_changes(args), _parse_workers(args))
+    )
 
 
 def _add_streams_flags(parser: ArgumentParser) -> None:
@@ -234,7 +238,9 @@ def _parse_source(args: Namespace) -> Source:
 
 
 def _add_workers_flag(parser: ArgumentParser) -> None:
-    parser.add_argument("--workers", type=int, help="The number of cores to use. By default, all that it may.")
+    parser.add_argument(
+        "--workers", type=int, help="The number of cores to use. By default, all that it may."
+    )
 
 
 def _parse_workers(args: Namespace) -> int | None:

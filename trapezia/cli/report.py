@@ -5,8 +5,8 @@ from collections.abc import Callable
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result, command
+from trapezia.cli.data import add_recipe_flags, parse_recipe
 from trapezia.cli.flags import add_compute_flags, add_trust_flag, subject_options
-from trapezia.cli.media_flags import add_recipe_arguments, recipe_of
 from trapezia.eval.report.render import Report, check_destination
 from trapezia.eval.tracking import TEST_SAMPLES, TRACKING
 
@@ -126,7 +126,7 @@ def add_show_flags(parser: ArgumentParser) -> None:
     add("--out", help="The figure: .png, .svg or .pdf. By default NAME-tokens.png, here.")
     add("--start", type=float, help="Seconds into the file at which the clip starts.")
     add("--end", type=float, help="Seconds into the file at which it ends.")
-    add_recipe_arguments(parser)
+    add_recipe_flags(parser)
 
 
 @command(add_show_flags)
@@ -138,7 +138,7 @@ def aperture_show(args: Namespace) -> Result:
     """
     from trapezia.eval.aperture.footprints import draw_footprints
 
-    recipe = recipe_of(args)
+    recipe = parse_recipe(args)
     drawn = draw_footprints(args.clip, recipe, args.out, args.start, args.end)
     streams = {kind: trace.to_json() for kind, trace in drawn.traces.items()}
     return Result({"figure": str(drawn.figure), "policy": recipe.policy, **streams}, [drawn.table()])

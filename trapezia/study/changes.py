@@ -10,7 +10,7 @@ from trapezia.data.digests import compute_digests, describe_change
 from trapezia.data.identity import identify_source
 from trapezia.data.manifest import MANIFEST
 from trapezia.data.media.parts import resolve_media_path
-from trapezia.data.media.synthetic.tasks import StreamFolder
+from trapezia.data.media.stream_tasks import StreamFolder
 from trapezia.data.sources import Source
 from trapezia.data.tokenizer import load_tokenizer
 from trapezia.errors import UserError

@@ -9,7 +9,7 @@ from typing import Any
 
 from trapezia.config import parse_value
 from trapezia.data.manifest import MANIFEST
-from trapezia.data.media.synthetic.tasks import StreamFolder
+from trapezia.data.media.stream_tasks import StreamFolder
 from trapezia.errors import UserError
 from trapezia.eval.probes.options import suits
 from trapezia.eval.results import RESULT_FILE, fingerprint

@@ -16,7 +16,7 @@ from trapezia.config import (
     parse_value,
     parse_yaml,
 )
-from trapezia.data.media.synthetic.tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamRequest
+from trapezia.data.media.stream_tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamRequest
 from trapezia.errors import UserError
 from trapezia.eval.results import slug
 from trapezia.train import config as training

@@ -6,8 +6,7 @@ from functools import cached_property
 from itertools import combinations, product
 from typing import Any
 
-from trapezia.data.dataset import is_prepared
-from trapezia.data.manifest import is_media_dataset
+from trapezia.data.manifest import is_media_dataset, is_prepared
 from trapezia.errors import UserError
 from trapezia.files import read_json
 from trapezia.study.config import COMMAND_LINE, OWNED_BY_STUDY, Overrides, Place, Study, StudyData

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from trapezia import console
-from trapezia.data.dataset import Dataset, is_prepared, open_dataset
-from trapezia.data.manifest import is_media_dataset
+from trapezia.data.dataset import Dataset, open_dataset
+from trapezia.data.manifest import is_media_dataset, is_prepared
 from trapezia.data.media.documents import lists_media
 from trapezia.data.sources import describe_source, is_local
 from trapezia.data.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.console import warn
-from trapezia.data.dataset import is_prepared
+from trapezia.data.manifest import is_prepared
 from trapezia.errors import UserError, is_transient
 from trapezia.eval.results import fingerprint
 from trapezia.files import Format, write_text

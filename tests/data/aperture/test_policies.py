@@ -7,9 +7,9 @@ import torch
 
 from support.token_streams import BANK, assert_same, noise, sound, video
 from trapezia.data.aperture.policies import POLICIES, compress, evict, mask, merge_similar, pool_grid, widen
+from trapezia.data.aperture.similarity import find_ward_merges
 from trapezia.data.aperture.support import points, total
 from trapezia.data.aperture.tokens import Tokens
-from trapezia.data.aperture.similarity import find_ward_merges
 from trapezia.errors import UserError
 
 

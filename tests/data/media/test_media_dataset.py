@@ -11,9 +11,10 @@ from support.tiny_media import RECIPE, tiny_clip, tiny_media_dataset, tiny_media
 from trapezia.data import dataset as text_sets
 from trapezia.data.aperture.support import FIELDS
 from trapezia.data.aperture.tokens import Tokens
+from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media import records, writing
 from trapezia.data.media.clips import Clip
-from trapezia.data.media.dataset import is_media_dataset, open_media_dataset
+from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.tokenizer import load_tokenizer
 from trapezia.errors import UserError
 

@@ -1,13 +1,13 @@
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 from jsonargparse import ArgumentParser
 
-from trapezia.cli.media_flags import BUDGET_FIELDS, RECIPE_FIELDS, add_recipe_arguments, recipe_of
+from trapezia.cli.data import add_recipe_flags, parse_recipe, parse_recipe_changes
 from trapezia.data.media.recipe import RECIPE, RECIPE_FORMAT, MediaRecipe, read_recipe
+from trapezia.data.prepare.request import BUDGET_FIELDS
 from trapezia.errors import UserError
 
 
@@ -64,14 +64,9 @@ def test_only_the_bank_and_the_features_can_conflict():
 
 
 def test_flags_change_only_what_they_name():
-    add_recipe_arguments(parser := ArgumentParser())
+    add_recipe_flags(parser := ArgumentParser())
     args = parser.parse_args(["--media.time_periods", "2", "64", "--media.sound_tokens", "0"])
-    assert recipe_of(args) == MediaRecipe(time_periods=(2, 64), sound_tokens=0)
-    add_recipe_arguments(parser := ArgumentParser(), BUDGET_FIELDS)
+    assert parse_recipe(args) == MediaRecipe(time_periods=(2, 64), sound_tokens=0)
+    add_recipe_flags(parser := ArgumentParser(), BUDGET_FIELDS)
     args = parser.parse_args(["--media.policy", "grid"])
-    assert recipe_of(args, MediaRecipe(picture_tokens=9)) == MediaRecipe(picture_tokens=9, policy="grid")
-
-
-def test_every_setting_is_documented():
-    page = (Path(__file__).parents[3] / "docs" / "media.md").read_text()
-    assert [name for name in RECIPE_FIELDS if f"`{name}`" not in page] == []
+    assert parse_recipe_changes(args) == {"policy": "grid"}

@@ -13,8 +13,8 @@ from trapezia.data.aperture.support import intervals
 from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.media.clips import lay_out
 from trapezia.data.media.dataset import open_media_dataset
-from trapezia.data.media.synthetic.making import make_streams
-from trapezia.data.media.synthetic.tasks import ONSET, StreamFolder, StreamRequest
+from trapezia.data.media.stream_tasks import ONSET, StreamFolder, StreamRequest
+from trapezia.data.media.streams import make_streams
 from trapezia.eval.aperture import accuracy
 from trapezia.eval.results import read_result
 from trapezia.models.checkpoint import save_model

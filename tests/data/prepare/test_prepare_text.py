@@ -14,11 +14,12 @@ import tokenizers
 
 from support.prepared import plain_ids, snapshot, stored_documents, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
-from trapezia.cli.source_flags import count_of
+from trapezia.cli.data import parse_count
 from trapezia.data import digests, pieces
 from trapezia.data.dataset import open_dataset
-from trapezia.data.preparation import filling, plan, shard_files, shard_writer
-from trapezia.data.preparation.shard_writer import ShardWriter
+from trapezia.data.prepare import shards
+from trapezia.data.prepare import text as text_sets
+from trapezia.data.prepare.text import TextEncoder
 from trapezia.lock import lock_folder
 
 EOS = 2
@@ -28,8 +29,8 @@ NO_VALIDATION = "--validation_tokens", 0
 @pytest.fixture
 def corpus(tmp_path, cli, monkeypatch):
     """Six uneven files with blank records, each a shard of several batches."""
-    monkeypatch.setattr(plan, "SMALLEST_GROUP_BYTES", 1)
-    monkeypatch.setattr(shard_writer, "BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(text_sets, "MIN_SHARD_BYTES", 1)
+    monkeypatch.setattr(text_sets, "BATCH_CHARACTERS", 2000)
     files = [tiny_documents(documents, seed) for seed, documents in enumerate((12, 2, 20, 7, 15, 9))]
     for number, texts in enumerate(files):
         write_jsonl(tmp_path / f"text/{number}.jsonl", [None, *texts[:1], " \n", *texts[1:], ""])
@@ -43,14 +44,14 @@ def corpus(tmp_path, cli, monkeypatch):
 
 def interrupt_at(monkeypatch, batch, interruption):
     """Call `interruption` when the writer has written so many batches."""
-    append, calls = shard_files._append, iter(range(10**9))
+    append, calls = shards._append, iter(range(10**9))
 
     def counted(file, values):
         append(file, values)
         if next(calls) == 2 * batch:
             interruption()
 
-    monkeypatch.setattr(shard_files, "_append", counted)
+    monkeypatch.setattr(shards, "_append", counted)
 
 
 def test_the_tokens_are_the_documents_each_with_eos_and_training_keeps_their_order(corpus, tmp_path):
@@ -110,7 +111,7 @@ def test_a_part_stops_near_its_share(corpus):
 
 def test_processes_give_the_same_bytes_and_pass_on_errors(corpus, tmp_path, monkeypatch):
     corpus.prepare("threads", "--workers", 2)
-    monkeypatch.setattr(filling, "TOKENS_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(text_sets, "TOKENS_WORTH_PROCESSES", 0)
     assert corpus.prepare("processes", "--workers", 2).status == 0
     assert snapshot(tmp_path / "processes") == snapshot(tmp_path / "threads")
     (tmp_path / "text/4.jsonl").write_text("{")
@@ -127,11 +128,11 @@ def test_a_signal_saves_and_no_text_is_tokenised_twice(corpus, tmp_path, monkeyp
     assert "is not finished" in cli("verify", tmp_path / "out").error
     saved, encode, made = (
         sum(path.stat().st_size for path in tmp_path.glob("out/*.bin")) // 2,
-        ShardWriter._encode,
+        TextEncoder.encode_batch,
         [],
     )
     monkeypatch.setattr(
-        ShardWriter, "_encode", lambda *arguments: made.append(encode(*arguments)) or made[-1]
+        TextEncoder, "encode_batch", lambda *arguments: made.append(encode(*arguments)) or made[-1]
     )
     assert corpus.prepare("out").status == 0 and snapshot(tmp_path / "out") == snapshot(tmp_path / "clean")
     assert saved > 0 and saved + sum(len(ids) for ids, _ in made) == len(corpus.ids)
@@ -299,7 +300,7 @@ def test_dots_in_names_do_not_make_the_estimate_read_every_file(corpus, tmp_path
     for author, text in zip(("austen", "bronte", "carroll"), corpus.texts, strict=False):
         (tmp_path / f"works.{author}.txt").write_text(text, encoding="utf-8")
     sampled = []
-    monkeypatch.setattr(filling, "tokens_per_byte", lambda file, *_: sampled.append(file) or 0.3)
+    monkeypatch.setattr(text_sets, "tokens_per_byte", lambda file, *_: sampled.append(file) or 0.3)
     assert corpus.prepare("out", source=tmp_path / "works.*").json["documents"] == 3 and len(sampled) == 1
 
 
@@ -380,7 +381,7 @@ def test_impossible_flags_are_refused_by_name(corpus, flags):
 
 def test_counts_are_read_as_people_write_them():
     spellings = "1500000", "1_500_000", "1,500,000", "1.5M", "1.5e6", "0.0015B"
-    assert {count_of({"tokens": text}, "tokens") for text in spellings} == {1_500_000}
+    assert {parse_count({"tokens": text}, "tokens") for text in spellings} == {1_500_000}
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32"])

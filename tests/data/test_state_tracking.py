@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from trapezia.data.batch import NO_LOSS, step_indices
-from trapezia.data.curriculum import TaskBatches, TaskConfig
-from trapezia.data.tasks import TASKS, draw_held_out
+from trapezia.data.state_tracking import TASKS, TaskBatches, TaskConfig, draw_held_out
 from trapezia.errors import UserError
 
 

@@ -19,7 +19,7 @@ from trapezia.data.media.clips import Clip
 from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.preparation import media, media_plan, shard_files, workers
+from trapezia.data.prepare import media, shards
 from trapezia.data.sampler import Sampler
 from trapezia.errors import MachineFault
 from trapezia.lock import lock_folder
@@ -37,8 +37,8 @@ def source(originals, tmp_path):
 
 @pytest.fixture
 def prepare(source, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(media, "run_in_processes", workers.run_here)
-    monkeypatch.setattr(media_plan, "LEAST_GROUP_WORK", 512)  # two clips
+    monkeypatch.setattr(media.MediaEncoder, "needs_processes", lambda *_: False)
+    monkeypatch.setattr(media, "MIN_SHARD_COST", 512)  # two clips
 
     def run(out, *flags, listing="list.jsonl"):
         words = "--tokenizer", source / "tiny.model", "--out", tmp_path / out, "--json"
@@ -56,7 +56,7 @@ def decoded(monkeypatch):
 
 def before_write(patch, number, event):
     """A document takes two writes: its record, and its row of the ledger."""
-    append, writes = shard_files._append, []
+    append, writes = shards._append, []
 
     def counted(*given):
         writes.append(None)
@@ -64,7 +64,7 @@ def before_write(patch, number, event):
             event()
         append(*given)
 
-    patch.setattr(shard_files, "_append", counted)
+    patch.setattr(shards, "_append", counted)
 
 
 def stop():
@@ -294,7 +294,7 @@ def test_compression_continues_after_a_stop(compress, tmp_path, monkeypatch, cli
     [
         ("small", (), "Give --media.picture_tokens below 6"),
         ("small", ("--media.picture_tokens", 7), "cannot be split"),
-        ("small", ("--media.sound_tokens", 0), "document 3 has a part of sound alone"),
+        ("small", ("--media.sound_tokens", 0), "document 3 has a part of audio alone"),
         ("media", ("--media.picture_tokens", 2), "holds another data set"),
         (".", ("--media.picture_tokens", 2), "holds other files"),
     ],

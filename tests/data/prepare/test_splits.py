@@ -12,7 +12,8 @@ from support.mock_hub import connected, running_hub
 from support.prepared import plain_ids, snapshot, stored_documents, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
 from trapezia.data import checksums, pieces
-from trapezia.data.preparation import plan, shard_writer, splits
+from trapezia.data.prepare import splits
+from trapezia.data.prepare import text as text_sets
 
 WORDS = 1000  # of each topic. A word is one token, and its id tells its topic.
 
@@ -30,8 +31,8 @@ def topics(found):
 @pytest.fixture
 def prepare(tmp_path, cli, monkeypatch):
     """Each source is a folder, with a file for each of its lists of documents."""
-    monkeypatch.setattr(plan, "SMALLEST_GROUP_BYTES", 1)
-    monkeypatch.setattr(shard_writer, "BATCH_CHARACTERS", 2000)
+    monkeypatch.setattr(text_sets, "MIN_SHARD_BYTES", 1)
+    monkeypatch.setattr(text_sets, "BATCH_CHARACTERS", 2000)
     monkeypatch.setattr(checksums, "READ_BYTES", 1000)
     monkeypatch.setattr(pieces, "WHOLE_CHARACTERS", 3000)
     monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 1000)
@@ -152,7 +153,7 @@ def test_a_source_of_nothing_but_copies_is_refused(prepare, monkeypatch, flags):
 
 
 def test_the_many_files_of_a_shells_pattern_are_one_source(prepare, monkeypatch):
-    monkeypatch.setattr(plan, "SMALLEST_GROUP_BYTES", 1 << 20)
+    monkeypatch.setattr(text_sets, "MIN_SHARD_BYTES", 1 << 20)
     own = documents(1, 70)
     made = prepare({f"{number:02}": [[each]] for number, each in enumerate(own)}, "--validation_tokens", 200)
     assert set(made.validation) < set(own) and len(made.validation) < 8 and made.json["documents"] == 70

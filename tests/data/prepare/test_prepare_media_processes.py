@@ -15,7 +15,7 @@ from support.prepared import snapshot
 from support.processes import assert_ended
 from trapezia.cli.main import main
 from trapezia.data.media.dataset import open_media_dataset
-from trapezia.data.preparation import compression, media, workers
+from trapezia.data.prepare import compression, media
 
 pytestmark = pytest.mark.slow
 
@@ -79,13 +79,13 @@ def test_ctrl_c_and_a_kill_in_a_long_clip_leave_no_worker_and_change_no_byte(wor
         (work / "waiting").unlink()
     assert "Traceback" not in capfd.readouterr().err
     assert main(words("out", "--workers", 2)) == 0
-    monkeypatch.setattr(media, "run_in_processes", workers.run_here)
+    monkeypatch.setattr(media.MediaEncoder, "needs_processes", lambda *_: False)
     assert main(words("clean")) == 0
     assert snapshot(work / "out") == snapshot(work / "clean")
 
 
 def test_compression_in_processes_gives_the_same_bytes(work, monkeypatch):
-    monkeypatch.setattr(media, "run_in_processes", workers.run_here)
+    monkeypatch.setattr(media.MediaEncoder, "needs_processes", lambda *_: False)
     assert main(words("out")) == 0
     compression.compress_dataset(work / "out", work / "here", {"picture_tokens": 3}, 1)
     monkeypatch.setattr(compression, "TOKENS_WORTH_PROCESSES", 0)

@@ -24,9 +24,9 @@ PROGRAM = """
 import sys
 from trapezia.cli.main import main
 from trapezia.data import hub
-from trapezia.data.preparation import shard_files, shard_writer
+from trapezia.data.prepare import shards, text
 
-shard_files.SAVE_SECONDS, shard_writer.BATCH_CHARACTERS, hub.FIRST_WAIT_SECONDS = 0.02, 20_000, 0.01
+shards.SAVE_SECONDS, text.BATCH_CHARACTERS, hub.FIRST_WAIT_SECONDS = 0.02, 20_000, 0.01
 if __name__ == "__main__":
     sys.exit(main())
 """
