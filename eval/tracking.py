@@ -13,6 +13,7 @@ import numpy as np
 from trapezia.data.state_tracking import LONGEST, SHORTEST, Task, TaskConfig, draw_held_out, find_task
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Job, Summary
+from trapezia.eval.options import INTERVENTION_HELP
 from trapezia.eval.results import Record
 from trapezia.settings import setting
 from trapezia.tables import Table
@@ -115,5 +116,6 @@ Example:
   trapezia eval tracking runs/mod3 --lengths 160 224 1000""",
     options=TrackingOptions,
     job=_make_job,
+    intervention=INTERVENTION_HELP,
     precision="fp32",  # A symbol's angle is rounded alike every time, so in bf16 the errors add up.
 )

@@ -170,7 +170,6 @@ Example:
     options=ApertureOptions,
     job=_make_job,
     measures=_measures,
-    intervention=None,
     report=("aperture", "report"),
     study_data="streams",
 )

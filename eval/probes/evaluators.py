@@ -57,7 +57,6 @@ Example:
   trapezia probe perplexity runs/rotary --lengths 2000 16000 --conditions removal reversal""",
     options=PerplexityOptions,
     job=_job_in("perplexity"),
-    intervention=None,
     downloads=BookOptions.list_downloads,
     documents=BookOptions.get_corpus,
     suits=partial(suits, "perplexity"),
@@ -107,7 +106,6 @@ Example:
   trapezia probe phase runs/rotary --length 16000""",
     options=PhaseOptions,
     job=_job_in("phase"),
-    intervention=None,
     downloads=BookOptions.list_downloads,
     documents=BookOptions.get_corpus,
     suits=partial(suits, "phase"),
@@ -116,12 +114,11 @@ Example:
 
 PAIRS: Evaluator[Any] = Evaluator(
     name="probe pairs",
-    description="""How far a state-tracking model's pairs turn on each symbol, and which is most like a counter.
+    description="""How far a state-tracking model's pairs turn on each symbol, and the best counter.
 
 Example:
   trapezia probe pairs runs/mod3""",
     job=_job_in("pairs"),
-    intervention=None,
     precision="fp32",  # as for `eval tracking`
     suits=partial(suits, "pairs"),
 )

@@ -295,7 +295,7 @@ def _delay(series: Tensor, carried: Tensor) -> Tensor:
 
 
 def _solve_recurrence(retained: Tensor, added: Tensor, carried: Tensor) -> Tensor:
-    """Solve n_t = retained_t·n_{t−1} + added_t along the tokens, by doubling the span that each entry covers."""
+    """Solve n_t = retained_t·n_{t−1} + added_t along the tokens, by doubling the span of each entry."""
     span = 1
     while span < added.shape[1]:
         added = added + retained * pad(added[:, :-span], (0, 0, span, 0))

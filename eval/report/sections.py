@@ -244,7 +244,8 @@ def _arm_caveats(comparison: Comparison) -> Iterator[str]:
             yield f"{one.name} and {other.name} share a label but are not pooled: they differ in {factors}."
     for name, row in {row.arm: row for _, row in comparison.rows if row.withheld == IDENTICAL}.items():
         keys = _list_names(defining_differences(*(side[0].run for side in row.sides)))
-        yield f"{name} and {group.baseline.name} are one model: {keys} had no effect on it, and was not tested."
+        baseline = group.baseline.name
+        yield f"{name} and {baseline} are one model: {keys} had no effect on it, and was not tested."
     repeated = {
         name: each.epochs for name, each in group.budgets.items() if (each.epochs or 0) > REPEATED_EPOCHS
     }

@@ -75,7 +75,7 @@ class Sweep:
 
     @property
     def budget(self) -> Budget:
-        """The budget of a whole run. Selection may take an early checkpoint, but it had all to choose from."""
+        """The budget of a whole run, since selection had all of its checkpoints to choose from."""
         return budget_so_far([each.run for each in self.chosen])
 
     @property

@@ -418,7 +418,8 @@ def _make_title(evaluations: Sequence[Evaluation]) -> str:
 def read_trend(group: Group, benchmark: Benchmark) -> Trend:
     """Read a benchmark's results at every step of training, and not only at the one that is compared."""
     by_step: dict[int, list[RunResult]] = {}
-    in_bits = any(measure.scale == "bits" for measure in benchmark.measures)
+    has_bits = any(measure.scale == "bits" for measure in benchmark.measures)
+    in_bits = has_bits and tokenizers_differ(benchmark.results)
     for result in _results_at_all_steps(group, benchmark):
         by_step.setdefault(result.step, []).append(result.in_bits_per_byte() if in_bits else result)
     return [group.split_by_arm(by_step[step]) for step in sorted(by_step)]

@@ -42,6 +42,7 @@ def runs(tmp_path):
 
 def test_contrasts_are_paired_t_tests_with_holm_s_correction_in_two_families(cli, runs):
     report = cli("aperture", "report", *runs, "--json").json
+    assert report["kind"] == "aperture"
     rows = {(row["condition"], row["against"]): row for row in report["contrasts"]}
     sides = {(CONDITIONS[i], arm): (RIGHT["exact"][i], RIGHT[arm][i]) for i in (0, 1) for arm in RIGHT}
     sides = {key: value for key, value in sides.items() if key[1] != "exact"}

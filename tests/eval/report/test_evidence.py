@@ -282,6 +282,14 @@ def test_arms_whose_settings_had_no_effect_are_not_called_equal(cli, tmp_path, m
     assert "model.rope_fraction had no effect" in caveats(report)
 
 
+def test_another_optimiser_is_another_arm_although_the_default_one_is_not_stored(cli, tmp_path):
+    runs = arm(tmp_path, "a", seeds=[1], optimizer={"lr": 1})
+    runs += arm(tmp_path, "a", seeds=[2], optimizer={"lr": 1, "name": "mine:Lion"})
+    (group,) = cli("compare", *runs, "--json").json["groups"]
+    assert len(group["arms"]) == 2
+    assert list(group["differing_settings"]["optimizer.name"].values()) == [["adamw"], ["mine:Lion"]]
+
+
 def test_no_secret_from_settings_reaches_a_report(cli, tmp_path):
     runs = []
     for name in "ab":

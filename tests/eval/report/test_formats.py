@@ -9,9 +9,12 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
+from scipy.stats import ttest_rel
 
 from support.simulated_runs import row_of, simulated_run
+from trapezia.eval.measures import mean_score, measures_to_json
 from trapezia.eval.report import figures
+from trapezia.eval.report.compare import compare_runs
 from trapezia.tables import Table
 
 MARKUP = '=<script>alert("a")</script> | $x^$ *b* _c_ [d](e) `f` &amp; <img src=g> 模型'
@@ -142,6 +145,30 @@ def test_an_unknown_evaluator_brings_its_tables_and_figures(cli, tmp_path, drawn
     assert report["groups"][0]["evaluations"] == [
         {"name": "needle", "run": "b", "step": 40, "summary": {"recall": 0.731}}
     ]
+
+
+def test_stored_measures_are_paired_without_their_evaluator(cli, tmp_path):
+    right = {"a": (50, 52, 49), "b": (70, 73, 68)}
+    runs = []
+    for arm, counts in right.items():
+        for seed, count in enumerate(counts):
+            records = [{"item": str(index), "found": index < count} for index in range(100)]
+            measures = measures_to_json([mean_score(records, "found", "Needles found")])
+            runs.append(simulated_run(tmp_path / f"{arm}{seed}", seed=seed, arm=arm))
+            runs[-1].result("needle", records, title="Haystack", measures=measures)
+    row = row_of(cli("compare", *runs, "--json").json, "needle", "found")
+    assert (row["title"], row["label"], row["verdict"]) == ("Haystack", "Needles found", "better")
+    assert [row["low"], row["high"]] == pytest.approx(ttest_rel(right["b"], right["a"]).confidence_interval())
+
+
+def test_the_library_gives_the_report_that_the_command_prints(cli, tmp_path):
+    runs = [str(simulated_run(tmp_path / name, gain, arm=name)) for name, gain in (("a", 0), ("b", 0.05))]
+    report = compare_runs(runs)
+    report.write(tmp_path / "report.json")
+    stored = json.loads((tmp_path / "report.json").read_text())
+    assert stored == report.to_json()
+    assert (stored["kind"], stored["differences"]) == ("compare", report.rows)
+    assert stored["summary"] == str(report) == cli("compare", *runs).out.rstrip("\n")
 
 
 def test_runs_with_little_or_nothing_to_draw(cli, tmp_path):
