@@ -9,8 +9,9 @@ import time
 import torch
 
 from trapezia.kernels.cpu.allocator import keep_freed_memory
-from trapezia.kernels.damped import pairs, transitions
-from trapezia.kernels.damped.fused import fused
+from trapezia.kernels.damped import pairs
+from trapezia.kernels.damped.scan import underdamped
+from trapezia.kernels.damped.pairs import fused
 
 HEADS, HEAD_DIM, PAIRS = 2, 64, 16  # the paper's state-tracking layer
 
@@ -19,7 +20,7 @@ def example(batch: int, length: int) -> pairs.PairInputs:
     tokens = batch, length, HEADS
     decay, dt, frequency = torch.rand(*tokens, 1), torch.rand(*tokens, 1), torch.randn(*tokens, PAIRS)
     sizes = [(*tokens, 1, 2, PAIRS)] * 2 + [(*tokens, 1, HEAD_DIM), (batch, HEADS, 2, PAIRS, HEAD_DIM)]
-    tensors = transitions.underdamped(decay, dt, frequency), *map(torch.randn, sizes)
+    tensors = underdamped(decay, dt, frequency), *map(torch.randn, sizes)
     return pairs.PairInputs(*(tensor.requires_grad_() for tensor in tensors))
 
 

@@ -24,7 +24,7 @@ def scan(inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState
     size = min(length, max(CHUNK_ROWS // rank, 1))
 
     def in_chunks(tensor: Tensor) -> Tensor:
-        """(b, l, H, ...) as (b, H, chunks, size, ...). The padding neither decays nor writes."""
+        """Reshape (b, l, H, ...) to (b, H, chunks, size, ...). The padding neither decays nor writes."""
         padded = pad(tensor, [0, 0] * (tensor.ndim - 2) + [0, -length % size])
         return padded.unflatten(1, (-1, size)).movedim(3, 1)
 
@@ -52,7 +52,7 @@ def scan(inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState
 
 
 def _decays(log_decay: Tensor, resets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Decay from a chunk's start through t, (..., t), and from after s through t, (..., t, s)."""
+    """Compute the decay from a chunk's start through t, (..., t), and from after s through t, (..., t, s)."""
     # Each segment is summed by itself: a difference of fp32 running sums fails under strong decay.
     segments = log_decay.unsqueeze(-1).expand(*log_decay.shape, log_decay.shape[-1]).tril(-1).cumsum(-2)
     from_start, between = log_decay.cumsum(-1).exp(), segments.exp().tril()

@@ -1,4 +1,4 @@
-"""Compare a back end with the float64 reference, for the tests, `auto` and `trapezia doctor`."""
+"""Compare a backend with the float64 reference, for the tests, `auto` and `trapezia doctor`."""
 
 import math
 from collections.abc import Callable
@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, state_shapes
+from trapezia.kernels.contract import Scan, ScanInputs, ScanShape, ScanState, state_shapes
 from trapezia.kernels.cross_entropy import linear_cross_entropy
 from trapezia.kernels.scan import scan
 
-Scan = Callable[[ScanInputs, ScanState | None], tuple[Tensor, ScanState]]
 
 # The largest error allowed, as a share of a tensor's largest magnitude or of a head's norm.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -29,7 +28,7 @@ SHARED_BY_HEADS = ("B", "C", "frequency")
 
 @dataclass(frozen=True)
 class Problem:
-    """A random scan."""
+    """The description of a random scan, which `random_scan` draws."""
 
     shape: ScanShape
     dtype: torch.dtype = torch.float32
@@ -93,7 +92,7 @@ def random_scan(problem: Problem, device: torch.device | str = "cpu") -> tuple[S
 
 
 def errors(backend: str, problem: Problem, device: torch.device | str = "cpu") -> dict[str, float]:
-    """The error of the output, the final state and every gradient, as a share of each one's scale."""
+    """Measure the error of the output, the final state and every gradient, relative to each one's scale."""
     with torch.inference_mode(False), torch.enable_grad():
         inputs, state = random_scan(problem, device)
         found = _results(backend, problem, inputs, state)
@@ -102,7 +101,7 @@ def errors(backend: str, problem: Problem, device: torch.device | str = "cpu") -
 
 
 def decoding_errors(backend: str, problem: Problem, device: torch.device | str = "cpu") -> dict[str, float]:
-    """The errors of one token from a state, which the fused back ends give a kernel of its own."""
+    """Measure the errors of one token from a state, for which a fused backend has its own kernel."""
     one_token = replace(problem, shape=problem.shape._replace(length=1), initial_state=True)
     scans = partial(scan, backend=backend), partial(scan, backend="reference")
     return state_errors(*scans, *random_scan(one_token, device))
@@ -110,7 +109,7 @@ def decoding_errors(backend: str, problem: Problem, device: torch.device | str =
 
 @torch.no_grad()
 def state_errors(tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState | None) -> dict[str, float]:
-    """The errors of the output and of the final state."""
+    """Measure the errors of the output and of the final state."""
     found = _outputs(*tried(inputs, state))
     wide = state and ScanState._make(part.double() for part in state)
     return _compare(found, _outputs(*exact(inputs._replace(x=inputs.x.double()), wide)))
@@ -119,7 +118,7 @@ def state_errors(tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState 
 def errors_by_head(
     tried: Scan, exact: Scan, inputs: ScanInputs, state: ScanState | None, *, apart: bool = True
 ) -> dict[str, float]:
-    """The worst head's relative L2 error, in the output and in every input's gradient.
+    """Measure the worst head's relative L2 error, in the output and in every input's gradient.
 
     `tried` sees the inputs as they lie in memory. With `apart`, a head's part of a shared input's gradient
     is judged too. It is found by a pass in which only that head's output has a gradient.
@@ -151,7 +150,7 @@ def errors_by_head(
 
 
 def loss_errors(vocabulary: int, dtype: torch.dtype, device: torch.device) -> dict[str, float]:
-    """The errors of the loss and its gradients. Its kernel is compiled for the vocabulary and the dtype."""
+    """Measure the errors of the loss and its gradients, whose kernel is compiled for this size and dtype."""
     generator = torch.Generator().manual_seed(0)
     hidden = torch.randn(48, 32, generator=generator).to(device).requires_grad_()
     weight = (0.2 * torch.randn(vocabulary, 32, generator=generator)).to(device).requires_grad_()
@@ -167,7 +166,7 @@ def loss_errors(vocabulary: int, dtype: torch.dtype, device: torch.device) -> di
 
 
 def head_error(found: Tensor, exact: Tensor, axis: int | None) -> float:
-    """The largest L2 error along `axis`, as a share of that head's own norm. Infinite if not finite."""
+    """Return the largest L2 error of a head along `axis`, relative to its norm. NaN counts as infinite."""
     if found.shape != exact.shape:
         return math.inf
 
@@ -179,7 +178,7 @@ def head_error(found: Tensor, exact: Tensor, axis: int | None) -> float:
 
 
 def relative_error(found: Tensor, exact: Tensor) -> float:
-    """Infinite where `found` is not finite or has another shape."""
+    """Return the largest error, relative to the largest exact value. NaN or a wrong shape gives infinity."""
     if found.shape != exact.shape:
         return math.inf
     error = (found.double() - exact).abs().max() / exact.abs().max().clamp(min=1e-6)
@@ -224,7 +223,7 @@ def _results(
 def _differentiate(
     scan: Scan, inputs: ScanInputs, state: ScanState | None, grad_y: Tensor
 ) -> dict[str, Tensor]:
-    """y, and each input's gradient under the input's name."""
+    """Return y, and each input's gradient under the input's name."""
     present = ((name, tensor) for name, tensor in inputs._asdict().items() if tensor is not None)
     leaves = {name: t.detach().requires_grad_() for name, t in present if t.is_floating_point()}
     y, _ = scan(inputs._replace(**leaves), state)
@@ -235,7 +234,7 @@ def _differentiate(
 def _exact_results(
     exact: Scan, inputs: ScanInputs, state: ScanState | None, grad_y: Tensor, copied: tuple[str, ...]
 ) -> dict[str, Tensor]:
-    """In float64, with a copy of the `copied` inputs for each head. A row at a time, to save memory."""
+    """Differentiate in float64, a row at a time, with a copy of the `copied` inputs for each head."""
     heads, rows = inputs.x.shape[2], []
     for row in (slice(index, index + 1) for index in range(len(grad_y))):
         own = {}

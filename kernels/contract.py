@@ -1,4 +1,4 @@
-"""What the scan takes and returns, for every back end.
+"""What the scan takes and returns, for every backend.
 
 Shapes use b batch, l length, H heads, P head size, N state size, G groups of B and C, R rank and
 M rotary pairs. For each token t and head h, in group h // (H / G):
@@ -14,6 +14,7 @@ Rot turns coordinates (i, i + N/2) by φ_i for each i < M. A reset at t zeroes S
 and φ_{t−1}.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -23,9 +24,11 @@ from trapezia.errors import UserError
 
 
 class ScanInputs(NamedTuple):
-    """With `z` the output is y, (b, l, H, P). Without it, the ungated y_r, (b, l, R, H, P).
+    """The inputs of one scan.
 
-    Back ends receive x, B, C and z in one dtype, which the output takes too, and the rest in fp32
+    With `z` the output is y, (b, l, H, P). Without it, the output is the ungated y_r, (b, l, R, H, P).
+
+    Backends receive x, B, C and z in one dtype, which the output takes too, and the rest in fp32
     (float64 beside float64). Tensors may be strided.
     """
 
@@ -66,6 +69,18 @@ class ScanShape(NamedTuple):
     pairs: int = 0
 
 
+class Gradients(NamedTuple):
+    """What the backward kernels of a fused backend return."""
+
+    inputs: ScanInputs  # each in its input's shape and dtype; None for an absent input and for resets
+    ssm: Tensor  # (b, H, P, N), of the initial S
+    phase: Tensor  # (b, H, M), of the initial φ
+
+
+# From the inputs, and a state or None for zero, to the output and the final state.
+Scan = Callable[[ScanInputs, ScanState | None], tuple[Tensor, ScanState]]
+
+
 def get_shape(inputs: ScanInputs) -> ScanShape:
     batch, length, heads, head_dim = inputs.x.shape
     rank, groups, d_state = inputs.B.shape[2:]
@@ -83,7 +98,7 @@ def zero_state(inputs: ScanInputs) -> ScanState:
 
 
 def check_shapes(inputs: ScanInputs, state: ScanState | None) -> None:
-    """Fused kernels index raw memory, so nothing of the wrong shape or device may reach them."""
+    """Refuse a tensor of the wrong shape or on the wrong device, because fused kernels index raw memory."""
     if inputs.x.ndim != 4 or inputs.B.ndim != 5:
         raise UserError("The scan takes x as (b, l, H, P) and B as (b, l, R, G, N).")
     b, length, H, P, N, G, R, M = shape = get_shape(inputs)
@@ -114,8 +129,20 @@ def check_shapes(inputs: ScanInputs, state: ScanState | None) -> None:
 
 
 def with_uniform_dtypes(inputs: ScanInputs) -> ScanInputs:
-    """Autocast leaves a mixture of dtypes; give back ends the two that `ScanInputs` promises."""
+    """Convert the mixture of dtypes that autocast leaves to the two that `ScanInputs` promises."""
     wide = torch.promote_types(inputs.x.dtype, torch.float32)
     dtypes = {**dict.fromkeys(("x", "B", "C", "z"), inputs.x.dtype), "resets": torch.bool}
     named = zip(ScanInputs._fields, inputs, strict=True)
     return ScanInputs._make(None if t is None else t.to(dtypes.get(name, wide)) for name, t in named)
+
+
+def with_defaults(inputs: ScanInputs) -> ScanInputs:
+    """Fill in the default of each bias, D and mimo weight that is None."""
+    _, _, H, P, N, _, R, _ = get_shape(inputs)
+    defaults = {
+        **dict.fromkeys(("B_bias", "C_bias"), ((H, R, N), 0.0)),
+        **dict.fromkeys(("mimo_x", "mimo_z", "mimo_o"), ((H, R, P), 1.0)),
+        "D": ((H,), 0.0),
+    }
+    absent = [name for name in defaults if getattr(inputs, name) is None]
+    return inputs._replace(**{name: inputs.dt.new_full(*defaults[name]) for name in absent})

@@ -23,8 +23,9 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 def linear_cross_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, *, fused: bool = True, grad_in_place: bool = False
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ weight.T` over the targets that are not `IGNORED`.
+    """Sum the cross-entropy of `hidden @ weight.T` over the targets that are not `IGNORED`.
 
+    `hidden` is (..., d_model), `weight` is (vocabulary, d_model), and `targets` is (...).
     Products are in autocast's dtype. Every sum outside a product is in fp32. On CUDA, `fused`
     takes the softmax in a Triton kernel.
 

@@ -1,22 +1,23 @@
 """The registered operator that joins the hand-written kernels to autograd and `torch.compile`.
 
-A fused back end is a module that satisfies `Kernels`. The two ends of a call, where the last
+A fused backend is a module that satisfies `Kernels`. The two ends of a call, where the last
 token's k and v enter and leave the state, are a few small torch operations here.
 """
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, get_shape, state_shapes
+from trapezia.kernels.backends import BACKENDS, load_module
+from trapezia.kernels.contract import Gradients, with_defaults, ScanInputs, ScanShape, ScanState, get_shape, state_shapes
 from trapezia.kernels.pieces import entering_state, leaving_state
 
 
 class Kernels(Protocol):
-    """Biases, D and the mimo weights are never None here. Results are new, contiguous tensors.
+    """The functions of a module of hand-written kernels. Their results are new, contiguous tensors.
 
-    The one exception is triton at rank 1, which compiles absent mimo weights away.
+    The biases, D and the mimo weights are never None here, unless the backend `skips_rank_1_weights`.
     """
 
     def forward(
@@ -30,59 +31,41 @@ class Kernels(Protocol):
 
     def backward(
         self, inputs: ScanInputs, snapshots: Tensor, grad_y: Tensor, grad_ssm: Tensor, grad_phase: Tensor
-    ) -> "Gradients": ...
+    ) -> Gradients:
+        """Return the gradients of the inputs, and of the S and φ that `forward` was given."""
 
     def snapshot_size(self, shape: ScanShape) -> int:
-        """Plain integer arithmetic, since sizes may be symbolic."""
+        """Count the snapshots' values, in plain integer arithmetic, since sizes may be symbolic."""
 
     def step(self, inputs: ScanInputs, state: ScanState) -> tuple[Tensor, ScanState]:
         """Decode one token, with no gradient, leaving `state` as it was."""
 
 
-class Gradients(NamedTuple):
-    inputs: ScanInputs  # each in its input's shape and dtype; None for an absent input and for resets
-    ssm: Tensor
-    phase: Tensor
-
-
 def scan(
     backend: str, inputs: ScanInputs, state: ScanState | None, final_state: bool = True
 ) -> tuple[Tensor, ScanState | None]:
+    """Run a backend's kernels through the operator, or its decoding kernel on one token without gradients."""
     shape = get_shape(inputs)
-    as_given = ("mimo_x", "mimo_z", "mimo_o") if backend == "triton" and shape.rank == 1 else ()
+    skipped = shape.rank == 1 and BACKENDS[backend].skips_rank_1_weights
+    as_given = ("mimo_x", "mimo_z", "mimo_o") if skipped else ()
     inputs = with_defaults(inputs)._replace(**{name: getattr(inputs, name) for name in as_given})
     tensors = (*inputs, *(state or ()))
     keep = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     if state is None:
         ssm, phase = (inputs.dt.new_zeros(size) for size in state_shapes(shape)[:2])
     elif shape.length == 1 and not keep and not torch.compiler.is_compiling() and not inputs.x.is_meta:
-        return _kernels(backend).step(inputs, state)
+        return load_kernels(backend).step(inputs, state)
     else:
         ssm, phase = entering_state(inputs, state), state.phase
     y, ssm, phase, _ = torch.ops.trapezia.scan(*inputs, ssm, phase, backend, keep)
     return y, leaving_state(inputs, ssm, phase) if final_state else None
 
 
-def with_defaults(inputs: ScanInputs) -> ScanInputs:
-    """Spell out the biases, D and mimo weights that are absent."""
-    _, _, H, P, N, _, R, _ = get_shape(inputs)
-    defaults = {
-        **dict.fromkeys(("B_bias", "C_bias"), ((H, R, N), 0.0)),
-        **dict.fromkeys(("mimo_x", "mimo_z", "mimo_o"), ((H, R, P), 1.0)),
-        "D": ((H,), 0.0),
-    }
-    absent = [name for name in defaults if getattr(inputs, name) is None]
-    return inputs._replace(**{name: inputs.dt.new_full(*defaults[name]) for name in absent})
-
-
-def _kernels(backend: str) -> Kernels:
-    if backend == "cpu":
-        from trapezia.kernels.cpu import backend as cpu
-
-        return cast(Kernels, cpu)
-    from trapezia.kernels.triton import backend as triton
-
-    return cast(Kernels, triton)
+def load_kernels(backend: str) -> Kernels:
+    """Import the kernels of a backend that has its own forward and backward passes."""
+    path = BACKENDS[backend].kernels
+    assert path is not None, f"the {backend} backend has no kernels of its own"
+    return load_module(path)
 
 
 # Both operators take the fields of ScanInputs first, in order.
@@ -94,21 +77,21 @@ _INPUTS = ", ".join(
 
 def _forward(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     ssm, phase, backend, keep = args[_COUNT:]
-    return _kernels(backend).forward(ScanInputs(*args[:_COUNT]), ssm, phase, keep)
+    return load_kernels(backend).forward(ScanInputs(*args[:_COUNT]), ssm, phase, keep)
 
 
 def _forward_shapes(*args: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     inputs, (ssm, phase, backend, keep) = ScanInputs(*args[:_COUNT]), args[_COUNT:]
     b, length, H, P, _, _, R, _ = shape = get_shape(inputs)
     y = inputs.x.new_empty((b, length, R, H, P) if inputs.z is None else (b, length, H, P))
-    snapshots = ssm.new_empty(_kernels(backend).snapshot_size(shape) if keep else 0)
+    snapshots = ssm.new_empty(load_kernels(backend).snapshot_size(shape) if keep else 0)
     return y, ssm.new_empty(ssm.shape), phase.new_empty(phase.shape), snapshots
 
 
 def _backward(*args: Any) -> list[Tensor]:
-    """The gradients of the inputs that are present, then of S and φ."""
+    """Return the gradients of the inputs that are present, then of S and φ."""
     *tensors, backend = args[_COUNT:]
-    gradients = _kernels(backend).backward(ScanInputs(*args[:_COUNT]), *tensors)
+    gradients = load_kernels(backend).backward(ScanInputs(*args[:_COUNT]), *tensors)
     return [*(grad for grad in gradients.inputs if grad is not None), gradients.ssm, gradients.phase]
 
 

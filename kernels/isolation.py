@@ -40,12 +40,12 @@ def run_isolated(work: Callable[[], Value], device: torch.device, seconds: float
             return pickle.loads((folder / "result").read_bytes())
         if not (folder / "shut-out").exists():
             said = (folder / "output").read_text(errors="replace").strip().splitlines()[-1:]
-            raise ChildFailure(": ".join([_ending(status, seconds), *said]))
+            raise ChildFailure(": ".join([_describe_exit(status, seconds), *said]))
     return work()  # a GPU in exclusive mode admits only this process
 
 
 def _run_child(folder: Path, seconds: float) -> int | None:
-    """Its exit status, or None if it ran out of time."""
+    """Run the child. Return its exit status, or None if it ran out of time."""
     command = [sys.executable, "-c", _CHILD, str(folder), *map(str, sys.path)]
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # which the child inherits
     try:
@@ -65,14 +65,14 @@ def _run_child(folder: Path, seconds: float) -> int | None:
         child.communicate()
 
 
-def _ending(status: int | None, seconds: float) -> str:
+def _describe_exit(status: int | None, seconds: float) -> str:
     if status is None:
         return f"did not finish in {seconds:g} s"
     return f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
 
 
 def serve(name: str) -> None:
-    """The child's side."""
+    """Do the work that lies in the folder `name`. The child process runs this."""
     folder = Path(name)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     work, device = pickle.loads((folder / "work").read_bytes())

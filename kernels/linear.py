@@ -1,4 +1,4 @@
-"""The model's matrix products: torch's own, except on a CPU where the cpu back end's are faster.
+"""The model's matrix products: torch's own, except on a CPU where the cpu backend's are faster.
 
 torch multiplies fp32 with MKL, which reaches only the speed of AVX2 on AMD's AVX-512 processors.
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trapezia.kernels.cpu import build, library
+from trapezia.kernels.cpu import library
 
 # Below these, the call and the copying of the factors cost more than they gain.
 SHORTEST_SIDE = 16
@@ -20,7 +20,7 @@ FEWEST_MULTIPLICATIONS = 2**22
 
 
 class Linear(nn.Linear):
-    """With no bias."""
+    """A linear layer with no bias, whose products go through `linear`."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__(in_features, out_features, bias=False)
@@ -30,11 +30,12 @@ class Linear(nn.Linear):
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiply (..., in) by an (out, in) weight."""
     return _Linear.apply(x, weight) if _suits_kernel(x, weight.T) else functional.linear(x, weight)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None, *, accumulate: bool = False) -> Tensor:
-    """a·b for two matrices, written or added to `out` if that is given."""
+    """Multiply two matrices. The product is written to `out` if that is given, or with `accumulate` added."""
     differentiated = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
     if differentiated or not _suits_kernel(a, b) or not (out is None or _can_receive(out, a, b)):
         return out.addmm_(a, b) if accumulate and out is not None else torch.mm(a, b, out=out)
@@ -83,9 +84,9 @@ def _is_plain(tensor: Tensor) -> bool:
 
 @cache
 def kernel_is_faster() -> bool:
-    """Decided by the processor and never by a timing, so that a resumed run rounds as it did before."""
+    """Whether the C++ product beats torch's. No timing decides, so that a resumed run rounds as before."""
     is_amd = False
     with suppress(OSError):
         is_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    slow_mkl = is_amd and torch.backends.mkl.is_available() and build.instruction_set() == "avx512"
-    return slow_mkl and library.unavailable() is None
+    slow_mkl = is_amd and torch.backends.mkl.is_available() and library.instruction_set() == "avx512"
+    return slow_mkl and library.find_build_error() is None

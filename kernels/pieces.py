@@ -20,20 +20,20 @@ def rotate(vectors: Tensor, phase: Tensor) -> Tensor:
 
 
 def per_head(vectors: Tensor, bias: Tensor | None, heads: int) -> Tensor:
-    """B or C, (..., R, G, N), as each head sees it before rotation: (..., H, R, N)."""
+    """Spread B or C, (..., R, G, N), over the heads and add their biases: (..., H, R, N)."""
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32)).transpose(-3, -2)
     vectors = vectors.repeat_interleave(heads // vectors.shape[-3], dim=-3)
     return vectors if bias is None else vectors + bias
 
 
 def values(inputs: ScanInputs) -> Tensor:
-    """v, (b, l, H, R, P)."""
+    """Compute v, (b, l, H, R, P)."""
     x = inputs.x.to(inputs.dt.dtype).unsqueeze(-2).expand(-1, -1, -1, inputs.B.shape[2], -1)
     return x if inputs.mimo_x is None else x * inputs.mimo_x
 
 
 def phases(inputs: ScanInputs, start: Tensor) -> Tensor:
-    """φ at every token, (b, l, H, M), summed in float64 and then wrapped."""
+    """Compute φ at every token, (b, l, H, M), summed in float64 and then wrapped."""
     if inputs.frequency is None:
         return inputs.dt.new_zeros(*inputs.dt.shape, 0)
     steps = inputs.frequency.double() * inputs.dt.double().unsqueeze(-1)
@@ -47,13 +47,13 @@ def phases(inputs: ScanInputs, start: Tensor) -> Tensor:
 
 
 def entering_state(inputs: ScanInputs, state: ScanState) -> Tensor:
-    """S with the last token's pending trapezoid term added, which this call's first token weighs."""
+    """Add to S the last token's pending trapezoid term, whose weight comes from this call's first token."""
     weight = (1 - inputs.trapezoid[:, 0]) * inputs.dt[:, 0]
     return state.ssm + (weight[..., None, None] * state.value).mT @ state.key
 
 
 def leaving_state(inputs: ScanInputs, ssm: Tensor, phase: Tensor) -> ScanState:
-    """The state after the last token, from the final S and φ."""
+    """Assemble the state after the last token from the final S and φ."""
     last = slice_tokens(inputs, slice(-1, None))
     key = rotate(per_head(last.B[:, 0], last.B_bias, ssm.shape[1]), phase)
     return ScanState(ssm, phase, key, values(last)[:, 0].clone())
@@ -67,13 +67,13 @@ def gate(y: Tensor, z: Tensor, mimo_z: Tensor | None, mimo_o: Tensor | None) -> 
 
 
 def finish(inputs: ScanInputs, read: Tensor, v: Tensor) -> Tensor:
-    """The scan's output from S·q and v, both (b, l, H, R, P): skip, gate and dtype."""
+    """Make the scan's output from S·q and v, both (b, l, H, R, P), by adding the skip and gating."""
     y = (read if inputs.D is None else read + inputs.D[:, None, None] * v).transpose(2, 3)
     return (y if inputs.z is None else gate(y, inputs.z, inputs.mimo_z, inputs.mimo_o)).to(inputs.x.dtype)
 
 
 def slice_tokens(inputs: ScanInputs, tokens: slice) -> ScanInputs:
-    """The inputs of a range of tokens."""
+    """Select the inputs of a range of tokens."""
     names = ("x", "B", "C", "dt", "log_decay", "trapezoid", "frequency", "z", "resets")
     present = ((name, getattr(inputs, name)) for name in names)
     return inputs._replace(**{name: tensor[:, tokens] for name, tensor in present if tensor is not None})

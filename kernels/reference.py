@@ -1,4 +1,4 @@
-"""The scan as its equations read, a token at a time. Every other back end is tested against it."""
+"""The scan as its equations read, a token at a time. Every other backend is tested against it."""
 
 import math
 

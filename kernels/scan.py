@@ -1,4 +1,4 @@
-"""The scan's one entry point. `contract` has the equations and shapes."""
+"""The scan's one entry point. `contract.py` has the equations and shapes, and `backends.py` the backends."""
 
 from typing import Any
 
@@ -6,9 +6,13 @@ import torch
 from torch import Tensor
 
 from trapezia.errors import UserError
-from trapezia.kernels import chunked, fused, reference, upstream
-from trapezia.kernels.backends import check_name, unsupported
+from trapezia.kernels import fused
+from trapezia.kernels.backends import BACKENDS, check_name, load_module, unsupported
 from trapezia.kernels.contract import ScanInputs, ScanState, check_shapes, get_shape, with_uniform_dtypes
+
+# `torch.compile` cannot trace an import, so these are done before any scan is compiled.
+for _backend in BACKENDS.values():
+    load_module(_backend.module)
 
 
 def scan(
@@ -16,22 +20,19 @@ def scan(
 ) -> tuple[Tensor, Any]:
     """Run the recurrence from `state`, or from zero, and return y and the final `ScanState`.
 
-    Without `final_state`, a fused back end does not make that state, and returns None for it.
-    `selection.choose_backend` resolves "auto".
+    Without `final_state`, a fused backend does not make that state, and returns None for it.
+    `backend` is a name in `BACKENDS`. `models.backend.choose_backend` resolves "auto" to one.
     """
     check_name(backend)
+    chosen = BACKENDS[backend]
     check_shapes(inputs, state)
     inputs = with_uniform_dtypes(inputs)
     if state is not None:
         state = ScanState(*(tensor.to(inputs.dt.dtype) for tensor in state))
-    if reason := unsupported(backend, get_shape(inputs), inputs.x.dtype, inputs.x.device):
-        raise UserError(f"The {backend} back end cannot run this scan: {reason}.")
-    # Each back end sets its own precision, so autocast must not reach into it.
+    if reason := unsupported(chosen, get_shape(inputs), inputs.x.dtype, inputs.x.device):
+        raise UserError(f"The {backend} backend cannot run this scan: {reason}.")
+    # Each backend sets its own precision, so autocast must not reach into it.
     with torch.autocast("cuda" if inputs.x.is_cuda else "cpu", enabled=False):
-        if backend == "reference":
-            return reference.scan(inputs, state)
-        if backend == "chunked":
-            return chunked.scan(inputs, state)
-        if backend == "mamba_ssm":
-            return upstream.scan(inputs, state)
-        return fused.scan(backend, inputs, state, final_state)
+        if chosen.kernels:
+            return fused.scan(backend, inputs, state, final_state)
+        return load_module(chosen.module).scan(inputs, state)

@@ -1,9 +1,9 @@
-"""The `mamba_ssm` back end: an adapter to upstream's fused kernels, for training.
+"""The `mamba_ssm` backend: an adapter to upstream's fused kernels, for training.
 
 They take λ before its sigmoid and the frequency before its π·tanh, so both are undone here. They
 have no non-rotary mode and only some numbers of pairs, so the angles are padded with zeros.
 
-Two faults of mamba-ssm 2.3.2.post1 are worked around as it is imported. Its repository has mended both
+Two faults of mamba-ssm 2.3.2.post1 are worked around as it is imported. Its repository has fixed both
 under the same version number, and there the workarounds change nothing.
 """
 
@@ -21,7 +21,7 @@ from torch.nn.functional import pad
 
 from trapezia.errors import UserError
 from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, get_shape, state_shapes
-from trapezia.kernels.fused import with_defaults
+from trapezia.kernels.contract import with_defaults
 
 SISO_KERNEL = "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined"
 MIMO_KERNEL = "mamba_ssm.ops.tilelang.mamba3.mamba3_mimo"
@@ -59,7 +59,7 @@ def unsupported(shape: ScanShape, dtype: torch.dtype, device: torch.device) -> s
 
 
 def inaccuracy(shape: ScanShape) -> str | None:
-    """Why `auto` must not train this shape on these kernels, although they can run it.
+    """Say why `auto` must not train this shape on these kernels, although they can run it.
 
     They sum rounded terms that should cancel over the whole sequence, so the error grows with the length,
     and a short trial understates it. Only the sum comes back, so the adapter cannot correct it.
@@ -70,13 +70,14 @@ def inaccuracy(shape: ScanShape) -> str | None:
 
 
 def scan(inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState]:
-    """The state that comes back is NaN: asking upstream for it adds work to every backward pass.
+    """Run the scan from a zero state.
 
+    The state that comes back is NaN, because asking upstream for it adds work to every backward pass.
     A frequency beyond ±π has no inverse, and gives NaN too.
     """
     if state is not None or inputs.resets is not None:
         need = RESETS if state is None else CARRIED_STATE
-        raise UserError(f"The mamba_ssm back end does not work with {need}. Use triton.")
+        raise UserError(f"The mamba_ssm backend does not work with {need}. Use triton.")
     run = _siso if inputs.B.shape[2] == 1 else _mimo
     if torch.compiler.is_compiling():
         run = torch.compiler.disable(run)
@@ -86,19 +87,19 @@ def scan(inputs: ScanInputs, state: ScanState | None) -> tuple[Tensor, ScanState
 
 def _siso(inputs: ScanInputs) -> Tensor:
     pairs = get_shape(inputs).pairs
-    x, z = _scaled(inputs.x, inputs.mimo_x), None if inputs.z is None else _scaled(inputs.z, inputs.mimo_z)
+    x, z = _scale(inputs.x, inputs.mimo_x), None if inputs.z is None else _scale(inputs.z, inputs.mimo_z)
     full: Any = with_defaults(inputs)
     y = _kernel(1)(
         **_shared_arguments(full, angles=max(pairs + pairs % 2, 2)),
-        Q=_interleaved(full.C[:, :, 0]),
-        K=_interleaved(full.B[:, :, 0]),
-        Q_bias=_interleaved(full.C_bias[:, 0]),
-        K_bias=_interleaved(full.B_bias[:, 0]),
+        Q=_interleave(full.C[:, :, 0]),
+        K=_interleave(full.B[:, :, 0]),
+        Q_bias=_interleave(full.C_bias[:, 0]),
+        K_bias=_interleave(full.B_bias[:, 0]),
         V=x,
         Z=z,
         chunk_size=CHUNK_ROWS,
     )
-    return y.unsqueeze(2) if z is None else _scaled(y, inputs.mimo_o)
+    return y.unsqueeze(2) if z is None else _scale(y, inputs.mimo_o)
 
 
 def _mimo(inputs: ScanInputs) -> Tensor:
@@ -147,7 +148,7 @@ def _kernel(rank: int) -> Callable[..., Any]:
 
 @cache
 def _avoid_pipelining_on_blackwell(module: ModuleType) -> None:
-    """There the SISO forward kernel is silently wrong with more than one stage (mamba PR 997)."""
+    """Keep the SISO forward kernel to one stage on Blackwell, where more are wrong (mamba PR 997)."""
     if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10:
         tuner = module.mamba3_siso_fwd_kernel
         tuner.configs = [config for config in tuner.configs if config.num_stages == 1]
@@ -155,13 +156,13 @@ def _avoid_pipelining_on_blackwell(module: ModuleType) -> None:
 
 @cache
 def _avoid_retracing(module: ModuleType) -> None:
-    """Each call names its sizes by new symbols, so TileLang's cache misses and it traces for seconds."""
+    """Cache the MIMO kernels. TileLang would trace for seconds at each call, whose size symbols are new."""
     for name in MIMO_BUILDERS[module.__name__]:
-        setattr(module, name, _cached_by_text(getattr(module, name)))
+        setattr(module, name, _cache_by_text(getattr(module, name)))
 
 
-def _cached_by_text(build: Callable[..., Any]) -> Callable[..., Any]:
-    """A builder takes numbers, flags, strings and symbols, and a symbol prints as its name."""
+def _cache_by_text(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Cache a builder by the text of its arguments, in which a symbol prints as its name."""
     kernels: dict[str, Any] = {}
 
     def cached(*args: Any, **options: Any) -> Any:
@@ -173,11 +174,11 @@ def _cached_by_text(build: Callable[..., Any]) -> Callable[..., Any]:
     return cached
 
 
-def _interleaved(vectors: Tensor) -> Tensor:
-    """Our pairs (i, i + N/2) as the SISO kernel's (2i, 2i + 1)."""
+def _interleave(vectors: Tensor) -> Tensor:
+    """Reorder our pairs (i, i + N/2) into the SISO kernel's (2i, 2i + 1)."""
     return vectors.unflatten(-1, (2, -1)).mT.flatten(-2)
 
 
-def _scaled(tensor: Tensor, weight: Tensor | None) -> Tensor:
-    """The SISO kernel has no mimo weights, and at rank 1 they are plain scales."""
+def _scale(tensor: Tensor, weight: Tensor | None) -> Tensor:
+    """Apply a mimo weight, which the SISO kernel lacks, and which at rank 1 is a plain scale."""
     return tensor if weight is None else (tensor * weight[:, 0]).to(tensor.dtype)

@@ -16,7 +16,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from trapezia.kernels.linear import Linear
 from trapezia.kernels.pieces import rotate
 from trapezia.models.config import ModelConfig
-from trapezia.models.intervention import Scan
+from trapezia.kernels.contract import Scan
 from trapezia.models.media import Placement, multiplied
 from trapezia.models.mixer_base import FP32_BYTES, Mixer, TrainingSetup
 
@@ -25,6 +25,8 @@ MASKED_QUERIES = 512
 
 
 class AttentionState(NamedTuple):
+    """The keys and values of the s tokens so far."""
+
     keys: Tensor  # (b, s, G, P), rotated
     values: Tensor  # (b, s, G, P)
     visible: Tensor | None  # (b,), how many of the last keys are of the row's document; None for all
@@ -36,16 +38,16 @@ class AttentionState(NamedTuple):
 
     @staticmethod
     def stack(states: Sequence["AttentionState"]) -> "AttentionState":
-        """Shorter rows are padded on the left, out of sight."""
+        """Join states into one batch. Shorter rows are padded on the left, where no query sees them."""
         longest = max(state.keys.shape[1] for state in states)
 
-        def joined(tensors: list[Tensor]) -> Tensor:
+        def pad_and_join(tensors: list[Tensor]) -> Tensor:
             return torch.cat([pad(tensor, (0, 0, 0, 0, longest - tensor.shape[1], 0)) for tensor in tensors])
 
         whole = all(state.visible is None and state.keys.shape[1] == longest for state in states)
         return AttentionState(
-            joined([state.keys for state in states]),
-            joined([state.values for state in states]),
+            pad_and_join([state.keys for state in states]),
+            pad_and_join([state.values for state in states]),
             None if whole else torch.cat([state.document_lengths for state in states]),
         )
 
@@ -104,15 +106,15 @@ class Attention(Mixer):
 
 
 def rope_angles(positions: Tensor, pairs: int, base: float) -> Tensor:
-    """(..., pairs), wrapped in float64: in fp32 an angle at position 65,536 is off by up to 4e-3."""
+    """Compute (..., pairs) angles, wrapped in float64: in fp32 one at position 65,536 is off by 4e-3."""
     frequencies = base ** -(torch.arange(pairs, dtype=torch.float64, device=positions.device) / pairs)
     return (positions.unsqueeze(-1) * frequencies).remainder(2 * math.pi)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, reach: Tensor | None) -> Tensor:
-    """(b, l, H, P) queries, of the last l tokens, over (b, s, G, P) keys and values.
+    """Attend with the (b, l, H, P) queries of the last l tokens over (b, s, G, P) keys and values.
 
-    Each sees its own token and the `reach`, (b, l), before it; with None, all before it.
+    Each query sees its own token and `reach`, (b, l), tokens before it. With None it sees all before it.
     """
     length, past = q.shape[1], k.shape[1] - q.shape[1]
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -136,7 +138,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, reach: Tensor | None) -> Tensor:
 
 
 def _mask(start: int, end: int, reach: Tensor | None, device: torch.device) -> Tensor:
-    """Which of the keys up to `end` each query from `start` to `end` sees: (b or 1, 1, queries, keys)."""
+    """Mark the keys that each query from `start` to `end` sees: (b or 1, 1, queries, keys)."""
     keys = torch.arange(end, device=device)
     queries = keys[start:].view(1, 1, -1, 1)
     causal = keys <= queries
@@ -144,7 +146,7 @@ def _mask(start: int, end: int, reach: Tensor | None, device: torch.device) -> T
 
 
 def _positions(hidden: Tensor, state: AttentionState | None, resets: Tensor | None) -> Tensor:
-    """How many tokens of its document come before each token: (b, l), or (1, l) if that is alike in all."""
+    """Number each token within its document: (b, l), or (1, l) if all rows agree."""
     places = torch.arange(hidden.shape[1], device=hidden.device).unsqueeze(0)
     if state is not None:
         places = places + state.document_lengths.unsqueeze(1)

@@ -35,6 +35,8 @@ MANIFEST = "checkpoint.json"
 
 @dataclass(frozen=True)
 class StoredModel:
+    """What a model's folder holds."""
+
     config: ModelConfig
     weights: dict[str, Tensor]  # a full state dict
     step: int | None = None
@@ -52,7 +54,7 @@ def save_model(
     data_order: Mapping[str, Any] | None = None,
     with_checksum: bool = False,
 ) -> None:
-    """`with_checksum` makes the weights check themselves, for a folder that gets no manifest."""
+    """Write a model's two files. A folder that gets no manifest needs `with_checksum` in its weights."""
     # Copies, because under ZeRO the weights are views of one flat buffer. A tied head is stored once.
     tensors = {
         name: tensor.detach().to("cpu", copy=True).contiguous()
@@ -69,9 +71,9 @@ def save_model(
 
 
 def read_config(folder: Path, trust_code: bool = False) -> ModelConfig:
-    """The model's settings, in either format, without reading its weights.
+    """Read a model's settings, in either format, without reading its weights.
 
-    Building a model imports the mixer that they name, so any but ours is refused without `trust_code`.
+    Building a model imports the mixer that they name, so a user's is refused without `trust_code`.
     """
     _refuse(folder, find_damage(folder, _listed_files(folder, only=CONFIG)))
     config = _read_config(folder)
@@ -93,7 +95,7 @@ def _read_config(folder: Path) -> ModelConfig:
 
 
 def read_model(folder: Path, trust_code: bool = False, allow_edited_mixer: bool = False) -> StoredModel:
-    """The model in a folder, once its files and the code of a user's mixer have proved unchanged."""
+    """Read the model in a folder, after checking that its files and a user's mixer code are unchanged."""
     config, fields = read_config(folder, trust_code), read_json(folder / CONFIG)
     check_checkpoint(folder)
     if not allow_edited_mixer:
@@ -133,7 +135,7 @@ def write_manifest(folder: Path, state: Mapping[str, Any] | None = None, **field
 
 
 def describe_files(paths: Iterable[Path], folder: Path) -> dict[str, dict[str, int]]:
-    """The manifest's entries for some files of a checkpoint."""
+    """Compute the manifest's entries, a size and a checksum, for some files of a checkpoint."""
     described = {}
     for path in paths:
         checksum = 0
@@ -145,7 +147,7 @@ def describe_files(paths: Iterable[Path], folder: Path) -> dict[str, dict[str, i
 
 
 def find_damage(folder: Path, entries: Mapping[str, Any]) -> str | None:
-    """What is wrong with the first file that differs from its entry. An error of the disk is raised."""
+    """Say what is wrong with the first file that differs from its entry. An error of the disk is raised."""
     for name, entry in sorted(entries.items()):
         if not (folder / name).is_file():
             return f"{name} is missing"
@@ -155,7 +157,7 @@ def find_damage(folder: Path, entries: Mapping[str, Any]) -> str | None:
 
 
 def _listed_files(folder: Path, only: str | None = None) -> dict[str, Any]:
-    """The manifest's entries, less the optimiser's state, which has a subfolder and may be deleted."""
+    """Read the manifest's entries, less the optimiser's state, which has a subfolder and may be deleted."""
     if not (folder / MANIFEST).exists():  # exports and official folders have none
         _refuse(folder, f"{MANIFEST} is missing" if run_of(folder) else None)
         return {}

@@ -1,4 +1,4 @@
-"""Try every back end on this machine against float64, through the paper's layers."""
+"""Try every backend on this machine against float64, through the paper's layers."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -7,10 +7,9 @@ from functools import partial
 
 import torch
 
-from trapezia.kernels import upstream
 from trapezia.kernels.backends import BACKENDS, FUSED
 from trapezia.kernels.conformance import loss_errors
-from trapezia.models.backend import explain_unusable, scan_shape, try_backend
+from trapezia.models.backend import explain_inaccurate, explain_unusable, try_backend
 from trapezia.models.config import ModelConfig
 from trapezia.models.trial import MOST_ROWS, Verdict, Workload, judge, with_few_heads
 
@@ -34,7 +33,7 @@ class Finding:
 
 
 def diagnose(device: torch.device, dtype: torch.dtype, length: int) -> Iterator[Finding]:
-    """Each back end's forward, backward and decoding, with and without resets, and then the loss."""
+    """Each backend's forward, backward and decoding, with and without resets, and then the loss."""
     length = max(length, SHORTEST)
     precision = str(dtype).removeprefix("torch.")
     trials = [
@@ -60,11 +59,9 @@ def _is_isolated(backend: str, device: torch.device) -> bool:
 
 
 def _try(backend: str, case: str, workload: Workload) -> Finding:
-    isolated, ours = _is_isolated(backend, workload.device), backend != "mamba_ssm"
-    workload = replace(workload, batch=MOST_ROWS, resets=ours, carried_state=ours)
-    if reason := explain_unusable(backend, workload) or (
-        not ours and upstream.inaccuracy(scan_shape(workload.config))
-    ):
+    isolated, does_all = _is_isolated(backend, workload.device), not BACKENDS[backend].package
+    workload = replace(workload, batch=MOST_ROWS, resets=does_all, carried_state=does_all)
+    if reason := explain_unusable(backend, workload) or explain_inaccurate(backend, workload):
         return Finding(backend, case, "unavailable", reason)
     verdict = try_backend(backend, workload if isolated else with_few_heads(workload), isolated=isolated)
     return _finding(backend, case, verdict)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,9 +12,26 @@ from trapezia.errors import UserError
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.media import Media
-from trapezia.models.sampling import Sampling
 from trapezia.models.state import select_rows, stack_states
 from trapezia.models.streaming import prefill
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Draw at `temperature` from the `top_k` likeliest tokens (0: all) that make up `top_p`."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.temperature > 0:
+            raise UserError(f"temperature is {self.temperature}, and must be above 0 to sample.")
+        if self.top_k < 0:
+            raise UserError(f"top_k is {self.top_k}, and must not be negative.")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p is {self.top_p}, and must be above 0 and at most 1.")
 
 
 @torch.no_grad()
@@ -29,7 +47,7 @@ def generate(
     intervention: Intervention | None = None,
     media: Sequence[Media | None] | None = None,
 ) -> list[list[int]]:
-    """The new tokens of each prompt, less the stop token; greedy without `sampling`.
+    """Continue each prompt, and return its new tokens without the stop token. No `sampling` is greedy.
 
     No stop token is chosen before `min_new_tokens`, and no id from `vocab_size` (the model's, unpadded) on.
     `media` holds each prompt's own, in row 0.
@@ -75,12 +93,13 @@ def generate(
 
 
 def prompt_seed(seed: int, prompt: Sequence[int]) -> int:
-    """The seed of a prompt's own stream of draws."""
+    """Derive the seed of a prompt's own stream of random numbers."""
     digest = hashlib.sha256(repr((seed, *map(int, prompt))).encode()).digest()
     return int.from_bytes(digest[:4], "little")
 
 
 def _draw(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> Tensor:
+    """Sample one id from each row of (b, vocabulary) logits, with that row's generator."""
     ranked, ids = logits.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1]))
     probabilities = (ranked.double() / sampling.temperature).softmax(-1)
     likelier = probabilities.cumsum(-1) - probabilities

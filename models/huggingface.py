@@ -4,6 +4,7 @@ Every argument is honoured, or refused by name. Exported folders import this mod
 keep its place.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -27,12 +28,13 @@ from trapezia.models.checkpoint import CONFIG, MODEL, check_checkpoint
 from trapezia.models.config import ModelConfig
 from trapezia.models.huggingface_cache import RecurrentGenerationMixin, advance_cache, read_cache
 from trapezia.models.initialise import reset_module
-from trapezia.models.intervention import Scan
+from trapezia.models.mixer_base import build_mixer
+from trapezia.kernels.contract import Scan
 from trapezia.models.language_model import Block, Embedding, Head
 from trapezia.models.layers import RMSNorm, upcast
 from trapezia.models.loading import MEDIA_RECIPE
 from trapezia.models.media import MediaEmbedding
-from trapezia.models.padding import Layout, read_layout
+from trapezia.models.huggingface_padding import Layout, read_layout
 from trapezia.models.state import ModelState
 from trapezia.models.streaming import PIECE_TOKENS
 from trapezia.models.weights import EMBEDDING, HEAD
@@ -53,8 +55,9 @@ FIXED_ARGUMENTS = {
 
 
 class TrapeziaConfig(ImportedByLoader, PreTrainedConfig):
-    """`model` holds the fields of `ModelConfig`, as in a checkpoint. `backend` names the scan's.
+    """The config as transformers sees it.
 
+    `model` holds the fields of `ModelConfig`, as in a checkpoint. `backend` names the scan's.
     The settings that transformers has its own names for are kept equal to those in `model`.
     """
 
@@ -88,7 +91,7 @@ class TrapeziaConfig(ImportedByLoader, PreTrainedConfig):
         super().__setattr__(name, value)
 
     def set_vocabulary(self, tokens: int, rows: int) -> None:
-        """The embedding has so many rows, of which the first `tokens` are not spare."""
+        """Record that the embedding has `rows` rows, of which the first `tokens` are tokens."""
         multiples = (ModelConfig(**self.model).vocab_multiple, 1, rows)
         multiple = next(each for each in multiples if tokens + -tokens % each == rows)
         self.model = {**self.model, "vocab_size": tokens, "vocab_multiple": multiple}
@@ -100,6 +103,8 @@ class TrapeziaConfig(ImportedByLoader, PreTrainedConfig):
 
 
 class TrapeziaBlock(GradientCheckpointingLayer, Block):
+    """A block that takes padded and packed rows."""
+
     def forward(self, hidden: Tensor, state: Any, layout: Layout, scan: Scan) -> tuple[Tensor, Any]:  # type: ignore[override]
         def read(hidden: Tensor, state: Any, resets: Tensor | None) -> tuple[Tensor, Any]:
             if self.training or torch.is_grad_enabled():
@@ -139,7 +144,7 @@ class TrapeziaPreTrainedModel(ImportedByLoader, PreTrainedModel):
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         """Give a module's own weights their initial values, but for those that were loaded."""
-        weights = list(module.parameters(recurse=False))
+        weights = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         loaded = [
             (weight, weight.clone()) for weight in weights if getattr(weight, "_is_hf_initialized", False)
         ]
@@ -147,13 +152,13 @@ class TrapeziaPreTrainedModel(ImportedByLoader, PreTrainedModel):
             Embedding.reset_parameters(cast(Embedding, module))
         elif weights:
             name = next((name for name, each in self.named_modules() if each is module), "")
-            reset_module(module, ModelConfig(**self.config.model), name)
+            _draw_weights(module, ModelConfig(**self.config.model), name)
         for weight, value in loaded:
             weight.copy_(value)
 
 
 class TrapeziaModel(TrapeziaPreTrainedModel):
-    """All but the head. Its weights have the names of `LanguageModel.backbone`."""
+    """The model without its head. Its weights have the names of `LanguageModel.backbone`."""
 
     def __init__(self, config: TrapeziaConfig) -> None:
         super().__init__(config)
@@ -179,7 +184,7 @@ class TrapeziaModel(TrapeziaPreTrainedModel):
         cu_seq_lens_q: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """The normalised residual stream, (b, l, d_model). See `TrapeziaForCausalLM.forward`."""
+        """Return the normalised residual stream, (b, l, d_model). See `TrapeziaForCausalLM.forward`."""
         cache = _one_cache(cache, kwargs)
         _check_other_arguments(self.config, cu_seq_lens_q, kwargs)
         inputs, past = _one_input(input_ids, inputs_embeds), read_cache(cache)
@@ -211,7 +216,7 @@ class TrapeziaModel(TrapeziaPreTrainedModel):
     def _scan(self, device: torch.device) -> Scan:
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if autocast else self.dtype
-        # Any batch may be padded or packed, so the back end must take resets.
+        # Any batch may be padded or packed, so the backend must take resets.
         backend = choose_backend(
             self.model_config, self.config.backend, device, dtype, training=self.training, resets=True
         )
@@ -219,6 +224,8 @@ class TrapeziaModel(TrapeziaPreTrainedModel):
 
 
 class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
+    """The model that `AutoModelForCausalLM` loads from an exported folder."""
+
     accepts_loss_kwargs = True
     _tied_weights_keys: ClassVar = {HEAD: EMBEDDING}
 
@@ -244,7 +251,7 @@ class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
         cu_seq_lens_q: Tensor | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """Logits for (b, l) `input_ids` or (b, l, d_model) `inputs_embeds`, after the text in `cache`.
+        """Compute logits for (b, l) `input_ids` or (b, l, d_model) `inputs_embeds` that follow `cache`.
 
         Padding, wherever `attention_mask` has it, changes nothing. A packed document starts where
         `position_ids` restarts, `seq_idx` changes or `cu_seq_lens_q` says, and sees nothing before it.
@@ -307,7 +314,7 @@ class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
         return embedding
 
     def _spare_rows(self) -> range:
-        """The embedding's last rows, which are no tokens, and which `generate` therefore suppresses."""
+        """Find the embedding's last rows, which are not tokens, and which `generate` suppresses."""
         suppressed, first = set(self.generation_config.suppress_tokens or ()), self.config.vocab_size
         while first - 1 in suppressed:
             first -= 1
@@ -321,7 +328,7 @@ class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *arguments: Any, **options: Any) -> Any:
-        """Also checks the files against their checksums, as every reader of a checkpoint does."""
+        """Load a folder, and check its files against their checksums, as every reader of one does."""
         place = {key: options[key] for key in ("subfolder", "revision", "cache_dir") if key in options}
         loaded = super().from_pretrained(pretrained_model_name_or_path, *arguments, **options)
         config_file = pretrained_model_name_or_path and cached_file(
@@ -342,13 +349,25 @@ class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
     def save_pretrained(
         self, save_directory: str | Path, is_main_process: bool = True, *arguments: Any, **options: Any
     ) -> None:
-        """The folder is also a trapezia checkpoint."""
+        """Save a folder that is also a trapezia checkpoint."""
         head, embedding = self.lm_head, self.backbone.embedding
         if isinstance(head, nn.Linear) and isinstance(embedding, nn.Embedding):
             self.config.tie_word_embeddings &= head.weight is embedding.weight
         if self.media_recipe is not None and is_main_process:
             write_text(Path(save_directory, MEDIA_RECIPE), self.media_recipe)
         super().save_pretrained(save_directory, is_main_process, *arguments, **options)
+
+
+def _draw_weights(module: nn.Module, config: ModelConfig, name: str) -> None:
+    """Give initial values to the tensors that the module called `name` holds itself."""
+    inside = re.search(r"layers\.(\d+)\.mixer\.?(.*)", name)
+    if inside is None or config.layer_spec(int(inside[1])).meta_init:
+        reset_module(module, config, name)
+        return
+    # Only this mixer's constructor knows them. transformers also empties the buffers that are not saved.
+    new = build_mixer(config, int(inside[1])).get_submodule(inside[2])
+    for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        tensor.copy_(getattr(new, key))
 
 
 def _one_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
@@ -365,7 +384,7 @@ def _one_input(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor
 
 
 def _one_cache(cache: Cache | None, kwargs: dict[str, Any]) -> Cache | None:
-    """The cache under whichever of its three names. The other two are taken out of `kwargs`."""
+    """Return the cache, given under any of its three names. The other two are taken out of `kwargs`."""
     named = cache, kwargs.pop("past_key_values", None), kwargs.pop("cache_params", None)
     given = [each for each in named if each is not None]
     if len(given) > 1:

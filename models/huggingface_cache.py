@@ -50,7 +50,7 @@ class StateLayer:
 
 
 def read_cache(cache: Cache | None) -> StateLayer:
-    """What a cache holds. An empty `DynamicCache` is made ready to take a state."""
+    """Return the one layer of a cache. An empty `DynamicCache` is made ready to take a state."""
     if cache is None:
         return StateLayer()
     if isinstance(cache, Cache) and len(cache.layers) == 1 and isinstance(cache.layers[0], StateLayer):
@@ -66,7 +66,7 @@ def read_cache(cache: Cache | None) -> StateLayer:
 
 
 def advance_cache(cache: Cache | None, state: ModelState, length: int) -> Cache:
-    """The cache after `length` more columns. One that the model made is never changed."""
+    """Return the cache after `length` more columns. Only one that the caller made is changed in place."""
     layer = read_cache(cache)
     if not layer.in_place:
         return Cache(layers=[StateLayer(state, layer.length + length)])
@@ -128,10 +128,10 @@ class RecurrentGenerationMixin(GenerationMixin):
             raise UserError("generate was given a cache and use_cache=False. Leave one of them out.")
 
     def _prepare_position_ids_for_generation(self, *_inputs: Any) -> None:
-        """None: the mask says all that positions would."""
+        """Make no position ids, since the mask says all that they would."""
 
     def _expand_inputs_for_generation(self, expand_size: int = 1, **inputs: Any) -> Any:
-        """Each beam or sample starts from its prompt's row of a given cache."""
+        """Start each beam or sample from its prompt's row of a given cache."""
         layer = read_cache(inputs.get("cache"))
         if expand_size > 1 and layer.state is not None:
             inputs["cache"] = Cache(layers=[replace(layer, in_place=False)])

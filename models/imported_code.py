@@ -1,4 +1,4 @@
-"""The user's own code behind a module, as this process imported it.
+"""Find the user's own code behind a module, as this process imported it.
 
 Imports are followed in the source, so that those inside functions count before they have run, and the
 answer does not depend on what else the process has imported. Installed libraries are left out.
@@ -45,7 +45,7 @@ _remembered: dict[str, dict[str, SourceFile]] = {}
 
 
 def imported_code(module: ModuleType) -> dict[str, SourceFile]:
-    """The module and the user's modules that it imports, by name. Later edits show only after a reload."""
+    """List the module and the user's modules that it imports. Later edits show only after a reload."""
     files = _remembered.get(module.__name__, {})
     current = {name: file for name, file in files.items() if _is_current(name, file)}
     if not files or len(current) < len(files):
@@ -54,7 +54,7 @@ def imported_code(module: ModuleType) -> dict[str, SourceFile]:
 
 
 def code_digests(module: ModuleType, *, itself: bool = True) -> list[str]:
-    """A digest of each file of `imported_code`, whatever the module is called."""
+    """Compute a digest of each file of `imported_code`, whatever the module is called."""
     files = imported_code(module)
     own = files.pop(module.__name__, None)
     return [file.digest for file in (own if itself else None, *files.values()) if file]
@@ -75,7 +75,7 @@ def _follow_imports(module: ModuleType, known: dict[str, SourceFile]) -> dict[st
             continue
         seen.add(name)
         top = name.partition(".")[0]
-        if (top in LIBRARIES and name != module.__name__) or (path := _path_of(name)) is None:
+        if (top in LIBRARIES and name != module.__name__) or (path := _find_path(name)) is None:
             continue
         if top == package or not _is_installed(path):
             files[name] = known[name] if name in known and name in sys.modules else _read(name, path)
@@ -88,7 +88,7 @@ def _with_parents(name: str) -> list[str]:
     return [".".join(parts[: end + 1]) for end in range(len(parts))]
 
 
-def _path_of(name: str) -> Path | None:
+def _find_path(name: str) -> Path | None:
     if name in sys.modules:
         file = getattr(sys.modules[name], "__file__", None)
     else:
@@ -98,7 +98,7 @@ def _path_of(name: str) -> Path | None:
 
 
 def _find_spec(name: str) -> ModuleSpec | None:
-    """As `importlib.util.find_spec`, which would import the packages around the module."""
+    """Find a module's spec without importing its packages, as `importlib.util.find_spec` would."""
     parent, _, last = name.rpartition(".")
     with suppress(ValueError, ImportError):
         if not parent or name in sys.modules:

@@ -1,4 +1,4 @@
-"""The seam through which a caller changes or watches what each layer's scan does.
+"""The hook through which a caller changes or watches what each layer's scan does.
 
 An intervention stands in for the scan call. It may edit the inputs, run `scan` any number of
 times, and edit the results:
@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from trapezia.kernels.contract import ScanInputs, ScanState
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
 
 
 class Site(NamedTuple):
+    """Where in the model and in the text a scan is called."""
+
     layer: int
     positions: tuple[int, ...]  # for each row, the tokens consumed before this call
 
 
-Scan = Callable[[ScanInputs, ScanState | None], tuple[Tensor, ScanState]]
 Intervention = Callable[[Scan, ScanInputs, ScanState | None, Site], tuple[Tensor, ScanState]]

@@ -13,7 +13,8 @@ from trapezia.kernels.cross_entropy import linear_cross_entropy
 from trapezia.kernels.linear import linear
 from trapezia.models.backend import make_scan
 from trapezia.models.config import ModelConfig
-from trapezia.models.intervention import Intervention, Scan, Site
+from trapezia.kernels.contract import Scan
+from trapezia.models.intervention import Intervention, Site
 from trapezia.models.layers import GatedMLP, RMSNorm, upcast
 from trapezia.models.media import Media, MediaEmbedding, Placement, check_media, make_placement
 from trapezia.models.mixer_base import build_mixer, takes_placement
@@ -34,7 +35,7 @@ class Embedding(nn.Embedding):
             nn.init.normal_(self.weight, std=EMBEDDING_STD)
 
     def look_up_with_grad_in_place(self, input_ids: Tensor) -> Tensor:
-        """The backward pass adds to these rows of `weight.grad`. Autograd would make a whole matrix."""
+        """Look up rows whose gradients are added straight to `weight.grad`, sparing a whole matrix."""
         grad, ids = self.weight.grad, input_ids.flatten()
         assert grad is not None, "weight.grad must exist to be added to"
 
@@ -51,7 +52,7 @@ class Embedding(nn.Embedding):
 
 
 class Head(nn.Linear):
-    """The loss is computed in here, because ZeRO 3 holds a weight whole only inside its module."""
+    """The output layer. It also computes the loss, as ZeRO 3 holds a weight whole only inside its module."""
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, **options: bool) -> Tensor:  # type: ignore[override]
         if targets is None:
@@ -60,6 +61,8 @@ class Head(nn.Linear):
 
 
 class Block(nn.Module):
+    """A mixer and then an MLP, each after a norm and added to the (b, l, d_model) residual stream."""
+
     def __init__(self, config: ModelConfig, layer: int = 0) -> None:
         super().__init__()
         self.norm = RMSNorm(config.d_model)
@@ -88,7 +91,7 @@ class Block(nn.Module):
 
 
 class Backbone(nn.Module):
-    """Only a container, which gives the parameters the names of upstream's checkpoints."""
+    """A container that gives the parameters the names that they have in mamba-ssm's checkpoints."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -99,7 +102,10 @@ class Backbone(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """`initialise.build_model` makes one to train, and `trapezia.load` reads a trained one."""
+    """An embedding, a stack of blocks and an output head.
+
+    `initialise.build_model` makes one to train, and `trapezia.load` reads a trained one.
+    """
 
     def __init__(self, config: ModelConfig, backend: str = "chunked") -> None:
         super().__init__()
@@ -153,7 +159,7 @@ class LanguageModel(nn.Module):
         if targets is None:
             return Output(self.logits(hidden), state)
         options = {"fused": self.backend in FUSED, "grad_in_place": grads_in_place}
-        return Output(None, state, self.lm_head(self._normalised(hidden), targets, **options))
+        return Output(None, state, self.lm_head(self._final_norm(hidden), targets, **options))
 
     def features(
         self,
@@ -164,10 +170,11 @@ class LanguageModel(nn.Module):
         intervention: Intervention | None = None,
         media: Media | None = None,
     ) -> tuple[Tensor, ModelState]:
-        """The residual stream after the last block, (b, l, d_model), and the new state."""
+        """Return the residual stream after the last block, (b, l, d_model), and the new state."""
         return self._run_blocks(self.embed(input_ids, media), state, resets, intervention, media)
 
     def embed(self, input_ids: Tensor, media: Media | None = None, *, grad_in_place: bool = False) -> Tensor:
+        """Turn (b, l) ids, and the media tokens among them, into the (b, l, d_model) residual stream."""
         if input_ids.ndim != 2 or input_ids.numel() == 0:
             raise UserError(
                 f"input_ids is {tuple(input_ids.shape)}; give (batch, length), with a token or more."
@@ -187,10 +194,10 @@ class LanguageModel(nn.Module):
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The logits of any positions of the residual stream."""
-        return self.lm_head(self._normalised(hidden))
+        """Compute (..., padded vocabulary) logits from (..., d_model) of the residual stream."""
+        return self.lm_head(self._final_norm(hidden))
 
-    def _normalised(self, hidden: Tensor) -> Tensor:
+    def _final_norm(self, hidden: Tensor) -> Tensor:
         return self.backbone.norm_f(hidden).to(self.backbone.norm_f.weight.dtype)
 
     def _run_blocks(

@@ -40,6 +40,8 @@ class RMSNorm(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    """The SwiGLU feed-forward layer, from (..., d_model) to the same shape."""
+
     def __init__(self, d_model: int, width: int) -> None:
         super().__init__()
         self.fc1 = Linear(d_model, 2 * width)

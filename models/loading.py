@@ -25,6 +25,7 @@ def load_model(
     trust_code: bool = False,
     allow_edited_mixer: bool = False,
 ) -> LanguageModel:
+    """Read a model and choose its backend. `trapezia.load` describes the arguments."""
     target = resolve_device(device)
     model = assemble(read_model(locate(source), trust_code, allow_edited_mixer)).to(target)
     model.backend = choose_backend(model.config, backend, target, torch.float32, training=False)
@@ -32,7 +33,7 @@ def load_model(
 
 
 def assemble(stored: StoredModel) -> LanguageModel:
-    """The model with the stored weights, in fp32 on the CPU."""
+    """Build the model with the stored weights, in fp32 on the CPU."""
     # Assigning would untie the weights that a mixer's constructor shares, and leave out its buffers.
     copied = not stored.config.mixer_spec.meta_init
     with torch.device("cpu" if copied else "meta"):
@@ -43,14 +44,14 @@ def assemble(stored: StoredModel) -> LanguageModel:
 
 
 def default_device() -> torch.device:
-    """This rank's GPU, or the CPU."""
+    """Return this rank's GPU, or the CPU if there is none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", current_ranks().local_rank % torch.cuda.device_count())
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:
-    """The device that a user named, checked. A bare "cuda" is this rank's GPU."""
+    """Parse and check the device that a user named. A bare "cuda" is this rank's GPU."""
     if name is None:
         return default_device()
     try:
@@ -67,7 +68,7 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 
 
 def locate(source: str | Path) -> Path:
-    """The folder of a checkpoint, of a run's latest checkpoint, or of a downloaded hub model."""
+    """Find the folder of a checkpoint, of a run's latest checkpoint, or of a hub model, once downloaded."""
     path = Path(source).expanduser()
     run = RunFolder(path)
     if path.is_file() and path.name in (CONFIG, SAFETENSORS, PICKLED):

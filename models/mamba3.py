@@ -10,7 +10,7 @@ from trapezia.kernels.contract import ScanInputs, ScanState
 from trapezia.kernels.linear import Linear
 from trapezia.kernels.pieces import gate
 from trapezia.models.config import ModelConfig
-from trapezia.models.intervention import Scan
+from trapezia.kernels.contract import Scan
 from trapezia.models.layers import RMSNorm, inverse_softplus, upcast
 from trapezia.models.media import Placement, placed
 from trapezia.models.mixer_base import FP32_BYTES, ScanMixer, TrainingSetup
@@ -122,6 +122,8 @@ class Mamba3(ScanMixer):
         projected = setup.width * (sum(self.sizes) + config.d_inner)
         keys = 2 * self.sizes[2] * (setup.norm_bytes - (FP32_BYTES if setup.width == FP32_BYTES else 0))
         in_fp32 = (
-            7 * config.n_heads + 2 * config.rotary_pairs + 6 * config.out_norm * config.rank * config.d_inner
+            7 * config.n_heads + 2 * config.rotary_pairs
+        if config.out_norm:
+            in_fp32 += 6 * config.rank * config.d_inner
         )
         return projected + keys + FP32_BYTES * in_fp32

@@ -22,18 +22,18 @@ class Media(NamedTuple):
     row: Tensor  # (n,) int64
     place: Tensor  # (n,) int64
     is_sound: Tensor  # (n,) bool
-    features: Tensor  # (n, F), padded with zeros where picture and sound differ in width
+    features: Tensor  # (n, F), padded with zeros where image and audio differ in width
     multipliers: Tensor  # (n, M, 2), real and imaginary parts
     mass: Tensor  # (n,)
     log_width: Tensor  # (n, AXES)
 
     @classmethod
     def of(cls, rows: Sequence[Any] | None, device: torch.device | str = "cpu") -> "Media | None":
-        """From a batch's arrays, or from tensors on another device."""
+        """Convert a batch's arrays, or tensors on another device."""
         return None if rows is None else cls(*(torch.as_tensor(part, device=device) for part in rows))
 
     def within(self, span: slice) -> "Media":
-        """Those in a span of places, which then count from its start."""
+        """Select the tokens in a span of places, and count their places from its start."""
         inside = (span.start <= self.place) & (self.place < span.stop)
         found = Media(*(part[inside] for part in self))
         return found._replace(place=found.place - span.start)
@@ -48,6 +48,8 @@ class Placement(NamedTuple):
 
 
 class MediaEmbedding(nn.Module):
+    """Projects the features of image and audio tokens to the width of the residual stream."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, width = config, config.d_model
@@ -87,12 +89,13 @@ def check_media(config: ModelConfig, media: Media, shape: Sequence[int]) -> None
     if media.features.shape[1] not in (config.picture_features, config.sound_features):
         raise UserError(
             f"The media have {media.features.shape[1]} features, and the model takes "
-            f"{config.picture_features} of a picture and {config.sound_features} of sound."
+            f"{config.picture_features} of an image and {config.sound_features} of audio."
         )
     if not media.row.is_cpu:
         return
-    for kind, present in (("picture", ~media.is_sound), ("sound", media.is_sound)):
-        if not getattr(config, f"{kind}_features") and present.any():
+    kinds = ("image", config.picture_features, ~media.is_sound), ("audio", config.sound_features, media.is_sound)
+    for kind, features, present in kinds:
+        if not features and present.any():
             raise UserError(f"The media have {kind} tokens, and the model was trained on none.")
     for index, size in zip((media.row, media.place), shape, strict=True):
         if index.min() < 0 or index.max() >= size:
@@ -100,8 +103,9 @@ def check_media(config: ModelConfig, media: Media, shape: Sequence[int]) -> None
 
 
 def make_placement(config: ModelConfig, media: Media | None, hidden: Tensor) -> Placement | None:
-    """None for text alone, except while a model that takes media is trained.
+    """Spread the media tokens' multipliers and masses over the positions of (b, l, d_model) `hidden`.
 
+    Text alone gives None, except while a model that takes media is trained.
     ZeRO sums the ranks' gradients in the order of their arrival, without their names, and that order
     follows the graph. So a rank without media must build the same graph as one with.
     """
@@ -130,7 +134,10 @@ def multiplied(vectors: Tensor, placement: Placement) -> Tensor:
 
 
 def placed(config: ModelConfig, inputs: ScanInputs, placement: Placement | None) -> ScanInputs:
-    """The scan is linear in B and in C, so mean rotations give the mean interaction."""
+    """Apply the media tokens' positions to a scan's B and C, and their masses to its Δ if the config says.
+
+    The scan is linear in B and in C, so mean rotations give the mean interaction.
+    """
     if config.media_pairs and not config.media_bias:
         half = config.d_state // 2
         biased = torch.arange(config.d_state, device=inputs.B.device) % half < half - config.media_pairs

@@ -46,23 +46,25 @@ FIXED_MIXER_KEYS = {"norm_before_gate": False, "dt_limit": [0.0, float("inf")]}
 
 
 def import_config(fields: dict[str, Any]) -> ModelConfig:
+    """Convert the fields of an official config.json."""
     ssm = fields.get("ssm_cfg", {})
     mixer = str(ssm.get("layer")).lower()
     if mixer not in MIXER_KEYS:
         raise UserError(f"ssm_cfg.layer is {ssm.get('layer')}; only Mamba3 and Mamba2 models are supported.")
     if fields.get("attn_layer_idx") or not fields.get("rms_norm", True):
-        raise UserError("models with attention layers or LayerNorm are not supported.")
+        raise UserError("Official models with attention layers or LayerNorm are not supported.")
     for key, value in FIXED_MIXER_KEYS.items():
         if ssm.get(key, value) != value:
             raise UserError(f"ssm_cfg.{key} is {ssm[key]}; only {value} is supported.")
     settings = {field: fields.get(key, default) for key, (field, default) in MODEL_KEYS.items()}
     settings |= {field: ssm.get(key, default) for key, (field, default) in MIXER_KEYS[mixer].items()}
     settings |= {"mixer": mixer, "mimo_rank": ssm.get("mimo_rank", 4) if ssm.get("is_mimo") else 1}
-    return _expressible(ModelConfig(**settings))
+    return _check_expressible(ModelConfig(**settings))
 
 
 def export_config(config: ModelConfig) -> dict[str, Any]:
-    config = _with_official_fraction(_expressible(config))
+    """Make the fields of an official config.json."""
+    config = _with_official_fraction(_check_expressible(config))
     ssm = {key: getattr(config, field) for key, (field, _) in MIXER_KEYS[config.mixer].items()}
     if config.mixer == "mamba3":
         ssm |= {"is_mimo": config.rank > 1, "mimo_rank": config.rank, "chunk_size": max(64 // config.rank, 1)}
@@ -78,12 +80,12 @@ def export_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def import_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return _reordered(config, weights, _evens_then_odds(config.d_state))
+    return _reorder_pairs(config, weights, _evens_then_odds(config.d_state))
 
 
 def export_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Pairs that do not rotate here, and must upstream, get angle rows of zero."""
-    weights = _reordered(config, weights, _evens_then_odds(config.d_state).argsort())
+    """Convert weights for mamba-ssm. Pairs that must rotate there, and do not here, get zero angles."""
+    weights = _reorder_pairs(config, weights, _evens_then_odds(config.d_state).argsort())
     extra = _with_official_fraction(config).rotary_pairs - config.rotary_pairs
     return {
         name: pad(tensor, (0, 0, 0, extra)) if name.endswith("in_proj.weight") else tensor
@@ -91,7 +93,7 @@ def export_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str,
     }
 
 
-def _expressible(config: ModelConfig) -> ModelConfig:
+def _check_expressible(config: ModelConfig) -> ModelConfig:
     if config.attention_layers or config.mixer not in MIXER_KEYS:
         raise UserError("The official format holds only Mamba layers. Export with --format transformers.")
     if config.takes_media or (config.media_pairs and not config.media_bias):
@@ -111,7 +113,7 @@ def _evens_then_odds(size: int) -> Tensor:
     return torch.arange(size).view(-1, 2).T.flatten()
 
 
-def _reordered(config: ModelConfig, weights: dict[str, Tensor], order: Tensor) -> dict[str, Tensor]:
+def _reorder_pairs(config: ModelConfig, weights: dict[str, Tensor], order: Tensor) -> dict[str, Tensor]:
     if config.mixer != "mamba3" or config.rank > 1:
         return weights
 

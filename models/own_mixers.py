@@ -1,4 +1,4 @@
-"""A researcher's own mixer, named as `module:Class`.
+"""Import a user's own mixer, named as `module:Class`, and identify its code.
 
 Whoever holds a `ModelConfig` that names one has agreed to run it: one that is read from a checkpoint or
 a run's folder must first pass `config.check_trusted`.
@@ -27,27 +27,27 @@ def mixer_class(name: str) -> type[nn.Module]:
 
 
 def mixer_files(name: str) -> dict[str, SourceFile]:
-    """A mixer's module and the user's own modules that it imports, as this process imported them."""
+    """List a mixer's module and the user's modules that it imports, as this process imported them."""
     return imported_code(mixer_module(name))
 
 
 def mixer_code(name: str) -> dict[str, str]:
-    """A digest of each of `mixer_files`, by module. Checkpoints store this."""
+    """Compute a digest of each of `mixer_files`, by module. Checkpoints store this."""
     return {module: file.digest for module, file in mixer_files(name).items()}
 
 
 def mixer_digest(name: str) -> str:
-    """One digest of all of a mixer's code. It does not depend on where the files lie."""
+    """Compute one digest of all of a mixer's code. It does not depend on where the files lie."""
     return hashlib.sha256(json.dumps(mixer_code(name), sort_keys=True).encode()).hexdigest()[:16]
 
 
 def edited_modules(name: str, earlier: dict[str, str]) -> list[str]:
-    """The modules that were edited, added or dropped since `mixer_code` gave `earlier`."""
+    """List the modules that were edited, added or dropped since `mixer_code` gave `earlier`."""
     return sorted({module for module, _ in mixer_code(name).items() ^ earlier.items()})
 
 
 def mixer_module(name: str) -> ModuleType:
-    """From Python's path, or else from the working directory, which launchers and jobs keep."""
+    """Import a mixer's module from Python's path, or else from the working directory."""
     module = name.partition(":")[0]
     if module not in sys.modules and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # last, so that nothing there shadows a library

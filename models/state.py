@@ -11,7 +11,7 @@ from trapezia.errors import UserError
 
 
 class ModelState(NamedTuple):
-    """A call never changes the state that it is given, so one state can be continued many ways."""
+    """The state of every layer. No call changes it, so one state can be continued in many ways."""
 
     # Each mixer's own: tensors, batch first, in any nest of tuples, lists, dicts and dataclasses.
     layers: tuple[Any, ...]
@@ -21,29 +21,29 @@ class ModelState(NamedTuple):
 def stack_states(states: Sequence[ModelState]) -> ModelState:
     """Join states into one batch. A mixer's state that grows joins itself, by a static method `stack`."""
     positions = tuple(position for state in states for position in state.positions)
-    return ModelState(_stacked([state.layers for state in states]), positions)
+    return ModelState(_stack([state.layers for state in states]), positions)
 
 
 def select_rows(state: ModelState, rows: Sequence[int]) -> ModelState:
-    """The state of some rows, in the order given. A row may repeat."""
+    """Select the state of some rows, in the order given. A row may repeat."""
 
-    def selected(trees: list[Any]) -> Any:
-        return trees[0][list(rows)] if isinstance(trees[0], Tensor) else _by_branch(selected, trees)
+    def select(trees: list[Any]) -> Any:
+        return trees[0][list(rows)] if isinstance(trees[0], Tensor) else _map_branches(select, trees)
 
-    return ModelState(selected([state.layers]), tuple(state.positions[row] for row in rows))
+    return ModelState(select([state.layers]), tuple(state.positions[row] for row in rows))
 
 
-def _stacked(trees: list[Any]) -> Any:
+def _stack(trees: list[Any]) -> Any:
     if callable(stack := getattr(type(trees[0]), "stack", None)):
         return stack(trees)
     if not isinstance(trees[0], Tensor):
-        return _by_branch(_stacked, trees)
+        return _map_branches(_stack, trees)
     _require_alike([tuple(tensor.shape[1:]) for tensor in trees])
     return torch.cat(trees)
 
 
-def _by_branch(join: Callable[[list[Any]], Any], trees: list[Any]) -> Any:
-    """One tree of the form that all have, with `join` of their branches."""
+def _map_branches(join: Callable[[list[Any]], Any], trees: list[Any]) -> Any:
+    """Merge trees of one structure into one tree, by calling `join` on each set of matching branches."""
     first = trees[0]
     if isinstance(first, tuple | list):
         _require_alike([len(tree) for tree in trees])

@@ -1,4 +1,7 @@
-"""Run sequences of any length, in flat memory but for attention's keys, and score chosen positions."""
+"""Run sequences of any length a piece at a time, and score chosen positions.
+
+Memory does not grow with the length, apart from attention's keys and values.
+"""
 
 from collections.abc import Iterator
 
@@ -25,7 +28,7 @@ def stream(
     intervention: Intervention | None = None,
     media: Media | None = None,
 ) -> Iterator[tuple[int, Tensor, ModelState]]:
-    """Yield each piece's first position, its residual stream and the state after it."""
+    """Read (b, l) ids, and yield each piece's start, its (b, piece, d_model) stream and the next state."""
     if media is not None:
         check_media(model.config, media, input_ids.shape)
     # No tokens still make one call, which the model refuses.
@@ -49,7 +52,7 @@ def prefill(
     intervention: Intervention | None = None,
     media: Media | None = None,
 ) -> tuple[Tensor, ModelState]:
-    """The residual stream at the last position, (b, d_model), and the state after it."""
+    """Read (b, l) ids. Return the residual stream at the last position, (b, d_model), and the state."""
     for _, hidden, following in stream(model, input_ids, state, intervention=intervention, media=media):
         last = hidden[:, -1].clone(), following
     return last
@@ -57,7 +60,7 @@ def prefill(
 
 @torch.no_grad()
 def score(model: LanguageModel, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's negative log-likelihood, and whether it is the likeliest token.
+    """Return each target's negative log-likelihood, and whether it is the likeliest token.
 
     `hidden` is (..., d_model), and `targets` and both results are (...).
     """

@@ -1,4 +1,4 @@
-"""Try a scan back end on what a model's own mixer hands it: is it right, and how fast is it?
+"""Try a scan backend on what a model's own mixer hands it: is it right, and how fast is it?
 
 A GPU kernel is compiled for its inputs' dtypes and strides, for the number of heads and for the presence
 of resets. So only the real mixer's inputs put to the test the binaries that the model will run.
@@ -17,7 +17,7 @@ from torch import Tensor
 from trapezia.kernels.conformance import TOLERANCE, errors_by_head, loss_errors, state_errors
 from trapezia.kernels.contract import ScanInputs, ScanState, with_uniform_dtypes
 from trapezia.models.config import ModelConfig
-from trapezia.models.intervention import Scan
+from trapezia.kernels.contract import Scan
 from trapezia.models.mamba3 import Mamba3
 from trapezia.models.media import make_placement
 from trapezia.models.mixer_base import ScanMixer, build_mixer
@@ -31,7 +31,7 @@ TIMED_ROUNDS, ROUND_SECONDS = 3, 0.3
 
 @dataclass(frozen=True)
 class Workload:
-    """What a back end is wanted for."""
+    """The model, device and kind of calls for which a backend is tried."""
 
     config: ModelConfig
     device: torch.device
@@ -46,7 +46,9 @@ class Workload:
 
 @dataclass(frozen=True)
 class Verdict:
-    fault: str | None = None  # why the back end must not be used
+    """The outcome of a trial."""
+
+    fault: str | None = None  # why the backend must not be used
     errors: dict[str, float] = field(default_factory=dict)  # by result; empty if it did not run
     seconds: float = math.inf  # of a forward and backward pass, if it was timed
 
@@ -56,7 +58,7 @@ class Verdict:
 
 
 def try_scan(scan: Scan, exact: Scan, workload: Workload, *, loss: bool, timed: bool) -> Verdict:
-    """Check `scan` against `exact`, and the loss's kernel if asked. Only a sound scan is timed."""
+    """Check `scan` against `exact`, and the loss's kernel if asked. A wrong scan is not timed."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
             errors = scan_errors(scan, exact, workload) if workload.config.mixer_spec.scans else {}
@@ -71,6 +73,7 @@ def try_scan(scan: Scan, exact: Scan, workload: Workload, *, loss: bool, timed: 
 
 
 def judge(errors: dict[str, float], dtype: torch.dtype) -> Verdict:
+    """Fail a backend whose largest error is beyond the tolerance of `dtype`."""
     verdict = Verdict(None, errors)
     if errors and verdict.worst[1] > TOLERANCE[dtype]:
         name, error = verdict.worst
@@ -79,7 +82,7 @@ def judge(errors: dict[str, float], dtype: torch.dtype) -> Verdict:
 
 
 def scan_errors(scan: Scan, exact: Scan, workload: Workload) -> dict[str, float]:
-    """The worst head's error in each result, over one row and several, without resets and with."""
+    """Measure the worst head's error in each result, over one row and several, without resets and with."""
     worst: dict[str, float] = {}
     for resets in {False, workload.resets}:
         for rows in {1, min(workload.batch, MOST_ROWS)}:
@@ -97,18 +100,18 @@ def scan_errors(scan: Scan, exact: Scan, workload: Workload) -> dict[str, float]
 
 
 def time_scan(scan: Scan, workload: Workload) -> float:
-    """Seconds of a forward and backward pass. By the wall clock, as a back end may be slow on the host."""
+    """Time a forward and backward pass in seconds of the wall clock, as a backend may be slow on the host."""
     try:
         work = training_pass(scan, workload)
         for _ in range(2):  # compiling and tuning
             work()
-        return statistics.median(_seconds_a_call(work, workload.device) for _ in range(TIMED_ROUNDS))
-    except torch.OutOfMemoryError:  # which says more of the micro-batch than of the back end
+        return statistics.median(_time_calls(work, workload.device) for _ in range(TIMED_ROUNDS))
+    except torch.OutOfMemoryError:  # which says more of the micro-batch than of the backend
         return math.inf
 
 
 def training_pass(scan: Scan, workload: Workload) -> Callable[[], tuple[Tensor, ...]]:
-    """A function that scans one micro-batch, and returns the output and the gradients."""
+    """Make a function that scans one micro-batch, and returns the output and the gradients."""
     inputs = mixer_inputs(workload, workload.batch, workload.length, resets=workload.resets)
     leaves = [t.requires_grad_() for t in inputs if t is not None and t.is_floating_point()]
     grad_y = torch.randn_like(_output_like(inputs), memory_format=torch.contiguous_format)
@@ -121,9 +124,9 @@ def training_pass(scan: Scan, workload: Workload) -> Callable[[], tuple[Tensor, 
 
 
 def mixer_inputs(workload: Workload, rows: int, length: int, *, resets: bool = False) -> ScanInputs:
-    """What the mixer passes to the scan, strides and all, with weights that differ from head to head.
+    """Record what the mixer passes to the scan, strides and all, with weights that differ between heads.
 
-    A mixer of the user's own is stood in for by Mamba-3 at the config's shapes.
+    Mamba-3 at the config's shapes stands in for a user's mixer.
     """
     # A high floor would leave no memory to check.
     config, device = replace(workload.config, decay_floor=ModelConfig.decay_floor), workload.device
@@ -133,7 +136,7 @@ def mixer_inputs(workload: Workload, rows: int, length: int, *, resets: bool = F
         seen.append(with_uniform_dtypes(inputs))
         return _output_like(inputs), state
 
-    with _own_random_numbers():
+    with _private_rng():
         mixer = _build_varied_mixer(config).to(device)
         hidden = torch.randn(rows, length, config.d_model).to(device)
         starts = (torch.rand(rows, length) < 0.02).to(device)
@@ -145,7 +148,7 @@ def mixer_inputs(workload: Workload, rows: int, length: int, *, resets: bool = F
 
 
 def with_few_heads(workload: Workload, heads: int = 4) -> Workload:
-    """A cheaper workload, for back ends that are not compiled for the number of heads."""
+    """Make a workload cheaper, for backends that are not compiled for the number of heads."""
     config = workload.config
     if config.mixer_spec.scans:
         width = config.n_groups * min(config.n_heads // config.n_groups, heads) * config.head_dim
@@ -166,7 +169,7 @@ def _output_like(inputs: ScanInputs) -> Tensor:
     return x.unsqueeze(2).expand(-1, -1, rank, -1, -1) if inputs.z is None else x
 
 
-def _seconds_a_call(work: Callable[[], object], device: torch.device) -> float:
+def _time_calls(work: Callable[[], object], device: torch.device) -> float:
     def now() -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -180,7 +183,7 @@ def _seconds_a_call(work: Callable[[], object], device: torch.device) -> float:
 
 
 @contextmanager
-def _own_random_numbers() -> Iterator[None]:
+def _private_rng() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         yield

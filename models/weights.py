@@ -1,4 +1,4 @@
-"""Read a file of weights safely, and hold it against the config."""
+"""Read and write files of weights safely, and check them against the config."""
 
 import pickle
 import re
@@ -32,7 +32,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     if (path := weights_file(folder)) is None:
         raise UserError(f"{folder} holds neither {SAFETENSORS} nor {PICKLED}.")
     try:
-        with _true_errors(path):
+        with _reveal_open_errors(path):
             weights = (
                 load_file(path) if path.name == SAFETENSORS else torch.load(path, "cpu", weights_only=True)
             )
@@ -54,7 +54,7 @@ def fails_own_checksum(path: Path) -> bool:
         if path.name == PICKLED:  # a zip archive, whose checksums torch writes and never reads
             with zipfile.ZipFile(path) as archive:
                 return any(member.CRC for member in archive.infolist()) and archive.testzip() is not None
-        with _true_errors(path), safe_open(path, "pt") as file:
+        with _reveal_open_errors(path), safe_open(path, "pt") as file:
             stored = (file.metadata() or {}).get(CHECKSUM)
             return stored is not None and stored != _checksum(map(file.get_tensor, sorted(file.keys())))
     except (SafetensorError, zipfile.BadZipFile) as error:
@@ -64,8 +64,8 @@ def fails_own_checksum(path: Path) -> bool:
 
 
 @contextmanager
-def _true_errors(path: Path) -> Iterator[None]:
-    """safetensors calls any file that it cannot open missing."""
+def _reveal_open_errors(path: Path) -> Iterator[None]:
+    """Raise the real error where safetensors reports a file that it cannot open as missing."""
     try:
         yield
     except FileNotFoundError as error:
@@ -95,7 +95,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path, *, with_checksum: bo
 
 
 def save_pickled(value: Any, path: Path) -> None:
-    """`torch.save`, with a failed write as an OSError that names the file."""
+    """Call `torch.save`, and raise a failed write as an OSError that names the file."""
     try:
         with path.open("wb") as file:
             torch.save(value, file)
@@ -108,13 +108,13 @@ def save_pickled(value: Any, path: Path) -> None:
 
 
 def check_weights(config: ModelConfig, weights: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
-    """A full state dict for `config`, or an error that names the first tensor at fault."""
+    """Return the full state dict for `config`, or raise an error that names the first tensor at fault."""
     if config.tie_embeddings and EMBEDDING in weights:
         weights = {HEAD: weights[EMBEDDING], **weights}
     with torch.device("meta"):
         expected = LanguageModel(config).state_dict()
     for name in sorted(expected.keys() | weights.keys()):
-        if fault := _fault(expected.get(name), weights.get(name)):
+        if fault := _find_fault(expected.get(name), weights.get(name)):
             raise UserError(f"{source} cannot be loaded: {name} {fault}.")
     if config.tie_embeddings and not torch.equal(weights[HEAD], weights[EMBEDDING]):
         raise UserError(
@@ -123,7 +123,7 @@ def check_weights(config: ModelConfig, weights: dict[str, Tensor], source: Path)
     return weights
 
 
-def _fault(expected: Tensor | None, found: Tensor | None) -> str | None:
+def _find_fault(expected: Tensor | None, found: Tensor | None) -> str | None:
     if found is None:
         return "is missing"
     if expected is None:

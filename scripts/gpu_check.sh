@@ -5,7 +5,7 @@
 #
 # It needs no network, and of trapezia's packages only torch, Triton, transformers and pytest, if
 # scripts/gpu_wheels.py has gathered the others into .wheels/. PYTHON names the interpreter.
-# --rehearse goes through the same parts, tiny, without a GPU. docs/gpu.md lists them.
+# --rehearse goes through the same parts, tiny, without a GPU. docs/how-to/check-a-gpu.md lists them.
 set -uo pipefail
 
 STAGE_SECONDS=570

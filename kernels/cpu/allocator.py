@@ -12,7 +12,7 @@ _LARGEST_REUSED = (2**30, 2**25)
 
 
 def keep_freed_memory() -> None:
-    """For a process that computes on the CPU. It does nothing if the user has tuned the allocator.
+    """Speed up a process that computes on the CPU. This does nothing if the user has tuned the allocator.
 
     By default glibc hands a freed tensor's pages back, and the next step faults each one in again.
     Called before the first tensor is made, it also gets large tensors huge pages, for 512 times fewer faults.

@@ -6,18 +6,24 @@ With shapes as in the scan's contract, for each token t, head and pair:
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import pad
+
+from trapezia.kernels.contract import ScanShape
+from trapezia.kernels.cpu.library import call
 
 CHUNK_TOKENS = 16
 SPAN_ELEMENTS = 2**26  # in the largest tensor of a span, of which backward holds about ten
+SEGMENT_TOKENS = 16  # between the C++ kernel's snapshots; also in pairs.h
+VECTOR_FLOATS = 16
 
 
 class PairInputs(NamedTuple):
-    """A pass over these returns the reads, (b, l, H, R, P), and the final G. All share one dtype."""
+    """The inputs, all of one dtype, of a recurrence that returns the reads, (b, l, H, R, P), and the last G."""
 
     transition: Tensor  # (b, l, H, 2, 2, M), F
     key: Tensor  # (b, l, H, R, 2, M)
@@ -30,7 +36,7 @@ Recurrence = Callable[[PairInputs], tuple[Tensor, Tensor]]
 
 
 def sequential(inputs: PairInputs) -> tuple[Tensor, Tensor]:
-    """A token at a time, as the equations read."""
+    """Run the recurrence a token at a time, as the equations read."""
     state, reads = inputs.state, []
     for transition, key, query, value in zip(*(tensor.unbind(1) for tensor in inputs[:4]), strict=True):
         state = _apply(transition, state)
@@ -40,7 +46,7 @@ def sequential(inputs: PairInputs) -> tuple[Tensor, Tensor]:
 
 
 def parallel(inputs: PairInputs) -> tuple[Tensor, Tensor]:
-    """In torch, for any device. A large scan goes in spans, whose workings are recomputed for backward."""
+    """Run the recurrence in torch, on any device. A large one goes in spans, which backward recomputes."""
     per_chunk = inputs.key[:, 0].numel() * CHUNK_TOKENS**2
     span = CHUNK_TOKENS * max(SPAN_ELEMENTS // per_chunk, 1)
     if inputs.key.shape[1] <= span:
@@ -54,7 +60,7 @@ def parallel(inputs: PairInputs) -> tuple[Tensor, Tensor]:
 
 
 def _by_doubling(inputs: PairInputs) -> tuple[Tensor, Tensor]:
-    """Doubling scans within the chunks and then over them: the depth grows as log l."""
+    """Scan by doubling within the chunks and then over them, so that the depth grows as log l."""
     batch, length, _, rank, _ = inputs.value.shape
     size = min(CHUNK_TOKENS, length)
     padding = -length % size
@@ -85,7 +91,7 @@ def _by_doubling(inputs: PairInputs) -> tuple[Tensor, Tensor]:
 
 
 def _prefixes(transition: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
-    """Along the first axis, F_t…F_0 and G_t = F_t·G_{t−1} + added_t from zero."""
+    """Compute, along the first axis, F_t…F_0 and G_t = F_t·G_{t−1} + added_t from zero."""
     distance = 1
     while distance < len(added):
         later = transition[distance:]
@@ -97,6 +103,42 @@ def _prefixes(transition: Tensor, added: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _apply(transition: Tensor, state: Tensor) -> Tensor:
-    """(..., 2, 2, M) on (..., 2, M, P)."""
+    """Apply (..., 2, 2, M) transitions to a (..., 2, M, P) state."""
     first, second = transition.unsqueeze(-1).unbind(-3)
     return first * state[..., :1, :, :] + second * state[..., 1:, :, :]
+
+
+def fused(inputs: PairInputs) -> tuple[Tensor, Tensor]:
+    """Run the recurrence in C++, in fp32, with a hand-written backward pass."""
+    width = inputs.value.shape[-1]
+    if padding := -width % VECTOR_FLOATS:
+        inputs = inputs._replace(value=pad(inputs.value, (0, padding)), state=pad(inputs.state, (0, padding)))
+    reads, state = _PairScan.apply(*(tensor.contiguous() for tensor in inputs))
+    return (reads[..., :width], state[..., :width]) if padding else (reads, state)
+
+
+class _PairScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = PairInputs(*tensors)
+        shape, state, reads = _shape(inputs), inputs.state.clone(), torch.zeros_like(inputs.value)
+        snapshots = state.new_empty(-(-shape.length // SEGMENT_TOKENS), *state.shape)
+        call("pairs_forward", shape, (*inputs[:4], state, reads, snapshots))
+        ctx.save_for_backward(*inputs, snapshots)
+        return reads, state
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_reads: Tensor, grad_state: Tensor) -> tuple[Tensor, ...]:
+        *tensors, snapshots = ctx.saved_tensors
+        inputs = PairInputs(*tensors)
+        grad_state = grad_state.clone(memory_format=torch.contiguous_format)
+        grads = (*map(torch.zeros_like, inputs[:4]), grad_state)
+        call("pairs_backward", _shape(inputs), (*inputs, grad_reads.contiguous(), snapshots, *grads))
+        return grads
+
+
+def _shape(inputs: PairInputs) -> ScanShape:
+    batch, length, heads, rank, width = inputs.value.shape
+    pairs = inputs.key.shape[-1]
+    return ScanShape(batch, length, heads, width, 2 * pairs, heads, rank, pairs)

@@ -4,7 +4,11 @@ Coordinates (i, i + N/2) of the first M pairs are not rotated. They follow
 
     h_t = F_t·(h_{t−1} + (1 − λ_t)·Δ_t·u_{t−1}) + λ_t·Δ_t·u_t
 
-with F from `transitions`. The other coordinates decay by α, in an ordinary scan.
+The other coordinates decay by α, in an ordinary scan.
+
+F is exp(Δ·A) for A = [[0, 1], [−(a² − κ), −2a]], where a is the decay rate. In closed form that is
+e^(−aΔ)·[[p + a·q, q], [−(a² − κ)·q, p − a·q]], with p = cosh(√κ·Δ) and q = sinh(√κ·Δ)/√κ.
+The sign of κ is the regime: below zero p and q oscillate, and at zero p = 1 and q = Δ.
 """
 
 import torch
@@ -21,14 +25,15 @@ from trapezia.kernels.contract import (
     with_uniform_dtypes,
     zero_state,
 )
-from trapezia.kernels.damped import pairs, transitions
-from trapezia.kernels.damped.fused import fused
+from trapezia.kernels.damped import pairs
+
+SERIES_BELOW = 0.1  # of |√κ·Δ|, where the closed forms and their gradients lose digits
 
 
 def scan(
     inputs: ScanInputs, state: ScanState | None = None, *, backend: str, regime: str, overdamping: float = 1.0
 ) -> tuple[Tensor, ScanState]:
-    """`frequency` is ν, which sets κ to −ν², 0 or (overdamping·a·tanh ν)² by the regime."""
+    """Run the damped scan. `frequency` is ν, and by the regime κ is −ν², 0 or (overdamping·a·tanh ν)²."""
     check_shapes(inputs, state)
     inputs = with_uniform_dtypes(inputs)
     if state is not None:
@@ -56,18 +61,18 @@ def _transition(inputs: ScanInputs, regime: str, overdamping: float) -> Tensor:
     dt = inputs.dt.clamp(min=1e-12).unsqueeze(-1)
     decay = -inputs.log_decay.unsqueeze(-1) / dt
     if regime == "underdamped":
-        transition = transitions.underdamped(decay, dt, inputs.frequency)
+        transition = underdamped(decay, dt, inputs.frequency)
     elif regime == "overdamped":
-        transition = transitions.overdamped(decay, dt, overdamping * decay * inputs.frequency.tanh())
+        transition = overdamped(decay, dt, overdamping * decay * inputs.frequency.tanh())
     else:
-        transition = transitions.critical(decay, dt).expand(*[-1] * 5, inputs.frequency.shape[-1])
+        transition = critical(decay, dt).expand(*[-1] * 5, inputs.frequency.shape[-1])
     return transition if inputs.resets is None else transition * ~inputs.resets[..., None, None, None, None]
 
 
 def _scan_pairs(
     inputs: ScanInputs, state: ScanState, transition: Tensor, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """The pairs' ungated output with the skip, (b, l, R, H, P), and their final S."""
+    """Return the pairs' ungated output with the skip, (b, l, R, H, P), and their final S."""
     heads = inputs.x.shape[2]
     key, query = (
         pieces.per_head(inputs.B, inputs.B_bias, heads),
@@ -94,11 +99,11 @@ def _recurrence(backend: str, like: Tensor) -> pairs.Recurrence:
     if backend == "reference":
         return pairs.sequential
     native = backend == "cpu" and like.is_cpu and not torch.compiler.is_compiling()
-    return fused if native else pairs.parallel
+    return pairs.fused if native else pairs.parallel
 
 
 def _coordinates(tensor: Tensor, count: int, paired: bool) -> Tensor:
-    """Of the last axis, the coordinates of the first `count` pairs, or all the others."""
+    """Select, from the last axis, the coordinates of the first `count` pairs, or all the others."""
     halves = tensor.unflatten(-1, (2, -1))
     return (halves[..., :count] if paired else halves[..., count:]).flatten(-2)
 
@@ -112,3 +117,45 @@ def _part(inputs: ScanInputs, count: int, paired: bool) -> ScanInputs:
 def _state_part(state: ScanState, count: int, paired: bool) -> ScanState:
     ssm, key = (_coordinates(tensor, count, paired) for tensor in (state.ssm, state.key))
     return ScanState(ssm, state.phase[..., :0], key, state.value)
+
+
+# The transitions F. Each regime takes tensors that broadcast to (..., M), and gives (..., 2, 2, M).
+
+
+def underdamped(decay: Tensor, dt: Tensor, frequency: Tensor) -> Tensor:
+    """Compute F for κ = −frequency²."""
+    angle, retained = frequency * dt, (-decay * dt).exp()
+    small, safe = _split(angle)
+    sinc = torch.where(small, _odd_series(-angle.square()), safe.sin() / safe)
+    return _companion(decay, -frequency.square(), retained * angle.cos(), retained * dt * sinc)
+
+
+def critical(decay: Tensor, dt: Tensor) -> Tensor:
+    """Compute F for κ = 0."""
+    retained = (-decay * dt).exp()
+    return _companion(decay, 0, retained, retained * dt)
+
+
+def overdamped(decay: Tensor, dt: Tensor, rate: Tensor) -> Tensor:
+    """Compute F for κ = rate², with |rate| ≤ decay. The exponentials are kept whole, so neither overflows."""
+    spread, exponent = rate * dt, -decay * dt
+    slow, fast = (exponent + spread).exp(), (exponent - spread).exp()
+    small, safe = _split(spread)
+    sinhc = torch.where(small, exponent.exp() * _odd_series(spread.square()), (slow - fast) / (2 * safe))
+    return _companion(decay, rate.square(), (slow + fast) / 2, dt * sinhc)
+
+
+def _split(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Mark where the series applies, and set x to 1 there: an unused branch needs a finite gradient too."""
+    small = x.abs() < SERIES_BELOW
+    return small, x.masked_fill(small, 1)
+
+
+def _odd_series(square: Tensor) -> Tensor:
+    """Compute sinh(x)/x from x², which is sin(x)/x from −x²."""
+    return 1 + square * (1 / 6 + square * (1 / 120 + square * (1 / 5040)))
+
+
+def _companion(decay: Tensor, kappa: Tensor | int, p: Tensor, q: Tensor) -> Tensor:
+    damping = decay * q
+    return torch.stack([p + damping, q, (kappa - decay.square()) * q, p - damping], -2).unflatten(-2, (2, 2))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from triton.backends.nvidia.compiler import get_ptxas
 
 HOPPER = 9
-MENDED = (13, 3)
+FIRST_FIXED = (13, 3)
 PACKAGE = "nvidia-cuda-nvcc"
 REQUIREMENT = f"{PACKAGE}==13.3.73"  # the one that the tests compile with
 # Machine code loads on any driver of its assembler's major CUDA version, or a later one.
@@ -28,7 +28,7 @@ class Assembler(NamedTuple):
 
 
 def find_assembler(capability: int) -> Assembler:
-    """The assembler that Triton uses for a GPU of this compute capability, such as 90 for an H100."""
+    """Find the assembler that Triton uses for a GPU of this compute capability, such as 90 for an H100."""
     path = get_ptxas(capability).path
     banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=True).stdout
     version = re.findall(r"\bV(\d+\.\d+\.\d+)", banner)[0]
@@ -36,7 +36,7 @@ def find_assembler(capability: int) -> Assembler:
 
 
 def driver_cuda_version() -> int | None:
-    """The latest major version of CUDA that the driver runs, or None without a driver."""
+    """Return the latest major version of CUDA that the driver runs, or None without a driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -56,26 +56,26 @@ def _problem(capability: int, path: str, version: str) -> str | None:
             f"This driver cannot load what ptxas {version} makes. Install driver {needed} or later, "
             f"or set {variable} to a ptxas of CUDA {driver}."
         )
-    if capability // 10 == HOPPER and release < MENDED:
+    if capability // 10 == HOPPER and release < FIRST_FIXED:
         return f"ptxas {version} has miscompiled matrix products on Hopper GPUs. {_advice(driver)}"
     return None
 
 
 def _advice(driver: int | None) -> str:
-    if driver is not None and driver < MENDED[0]:
-        return f"The mended one needs driver {FIRST_DRIVER[MENDED[0]]} or later; see docs/gpu.md."
+    if driver is not None and driver < FIRST_FIXED[0]:
+        return f"The fixed one needs driver {FIRST_DRIVER[FIRST_FIXED[0]]} or later; see docs/how-to/check-a-gpu.md."
     if packaged := _packaged_ptxas():
-        return f"To use a mended one, run `export TRITON_PTXAS_PATH={packaged}`."
+        return f"To use a fixed one, run `export TRITON_PTXAS_PATH={packaged}`."
     return f"Run `pip install --no-deps {REQUIREMENT}`, and `trapezia doctor` then shows how to use it."
 
 
 def _packaged_ptxas() -> str | None:
-    """The ptxas of NVIDIA's package, if a mended one is installed."""
+    """Find the ptxas of NVIDIA's package, if a fixed one is installed."""
     try:
         package = metadata.distribution(PACKAGE)
     except metadata.PackageNotFoundError:
         return None
-    if _release(package.version) < MENDED:
+    if _release(package.version) < FIRST_FIXED:
         return None
     return next((str(file.locate()) for file in package.files or () if file.name == "ptxas"), None)
 

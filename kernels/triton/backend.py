@@ -1,13 +1,13 @@
-"""The triton back end's launches, as `fused.Kernels` asks for them. docs/gpu.md has the design.
+"""The triton backend: the functions of `fused.Kernels`, which allocate buffers and launch the kernels.
 
-At rank 1 the mimo weights may be None, and then cost nothing.
+docs/reference/kernels.md has the design. At rank 1 the mimo weights may be None, and then cost nothing.
 """
 
 import torch
 from torch import Tensor
 
 from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState
-from trapezia.kernels.fused import Gradients
+from trapezia.kernels.contract import Gradients
 from trapezia.kernels.triton.backward_heads import Route, sum_heads
 from trapezia.kernels.triton.backward_keys import KeyGradients, key_gradients
 from trapezia.kernels.triton.backward_queries import QueryGradients, query_gradients
@@ -25,7 +25,7 @@ SUMMED_PAIRS = 32
 
 
 def snapshot_size(shape: ScanShape) -> int:
-    """S and an advance of the phase, at both ends of every segment."""
+    """Count the values of S and of an advance of the phase, at both ends of every segment."""
     boundaries = shape.batch * shape.heads * (segment_count(shape.length) + 1)
     return boundaries * (shape.head_dim * shape.d_state + shape.pairs)
 
@@ -94,12 +94,12 @@ def step(inputs: ScanInputs, state: ScanState) -> tuple[Tensor, ScanState]:
 
 
 def _like(tensor: Tensor) -> Tensor:
-    """Unlike `empty_like`, always contiguous."""
+    """Allocate a tensor like this one. Unlike that of `empty_like`, it is always contiguous."""
     return tensor.new_empty(tensor.shape)
 
 
 def _with_rounded_weights(inputs: ScanInputs) -> ScanInputs:
-    """Biases and mimo weights in x's dtype, as autocast would round them. Two share a register."""
+    """Round the biases and mimo weights to x's dtype, as autocast would, so that two share a register."""
     named = ((name, getattr(inputs, name)) for name in ("B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o"))
     wide = {name: weight for name, weight in named if weight is not None and weight.dtype != inputs.x.dtype}
     rounded = {name: inputs.x.new_empty(weight.shape) for name, weight in wide.items()}
@@ -116,7 +116,7 @@ def _last_resets(inputs: ScanInputs) -> Tensor | None:
 
 
 def _split(call: Call, snapshots: Tensor) -> tuple[Tensor, Tensor]:
-    """The states, and the advances of the phase."""
+    """Split the snapshots into the states and the advances of the phase."""
     size = call.all_heads * (call.segments + 1) * call.T.P * call.T.N
     return snapshots[:size], snapshots[size:]
 
@@ -139,7 +139,7 @@ def _summaries(call: Call, tables: Tables, grad_reads: Tensor | None) -> Summari
 
 
 def _rotated_gradient(call: Call) -> tuple[Tensor, Tensor | None]:
-    """Room for the tiles and units of `store_rotated_gradient`."""
+    """Allocate room for the tiles and units of `store_rotated_gradient`."""
     T = call.T
     if T.EXACT or not T.M:
         return call.tiles(2 * T.HALF), None
@@ -192,5 +192,5 @@ def _heads(
 
 
 def _parts(call: Call, weight: Tensor | None, count: int) -> Tensor | None:
-    """Room for each program's share of a mimo weight's gradient."""
+    """Allocate room for each program's share of a mimo weight's gradient."""
     return None if weight is None else call.per_head(count, call.T.R, call.T.P)

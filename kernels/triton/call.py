@@ -22,7 +22,7 @@ class Call:
         self.each_segment, self.each_span = (self.all_heads, self.segments), (self.all_heads, self.spans)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4) -> None:
-        """Every kernel takes the inputs first and the tiling last."""
+        """Launch a kernel. Each takes the inputs first and the tiling last."""
         x = self.inputs.x
         with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
             kernel[grid](self.views, *args, self.T, num_warps=warps, num_stages=1)
@@ -38,11 +38,11 @@ class Call:
         return self.floats(self.shape.batch, self.shape.heads, *size)
 
     def scratch(self, size: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        """`size` values for each head and token, with the tokens padded to whole segments."""
+        """Allocate `size` values for each head and token, with the tokens padded to whole segments."""
         return self.inputs.x.new_empty((self.all_heads, self.segments * tiling.SEGMENT, size), dtype=dtype)
 
     def tiles(self, width: int) -> Tensor:
-        """A (ROWS, width) tile for each head and chunk, in the inputs' dtype."""
+        """Allocate a (ROWS, width) tile for each head and chunk, in the inputs' dtype."""
         return self.scratch(self.T.RANKS * width, self.inputs.x.dtype)
 
     def output(self) -> Tensor:

@@ -1,11 +1,16 @@
-"""The shapes, dtypes and devices that the triton back end takes."""
+"""What the triton backend needs of a call and of the machine. This module imports without Triton."""
 
+import importlib.util
 import os
+from typing import TYPE_CHECKING
 
 import torch
 
 from trapezia.kernels.contract import ScanShape
 from trapezia.kernels.triton.tiling import SEGMENT, padded
+
+if TYPE_CHECKING:
+    from trapezia.kernels.triton.assembler import Assembler
 
 LARGEST_STATE = {torch.bfloat16: 128 * 128, torch.float16: 128 * 128, torch.float32: 64 * 128}
 # A head's state must fit on the chip, and a grid's second axis ends at 65,535.
@@ -27,3 +32,21 @@ def unsupported(shape: ScanShape, dtype: torch.dtype, device: torch.device) -> s
         where = f"with head_dim {shape.head_dim} in {precision}"
         return f"d_state is {shape.d_state}, and {where} it takes at most {largest}"
     return None
+
+
+def unavailable(shape: ScanShape) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; it comes with torch's CUDA builds"
+    return None
+
+
+def find_device_assembler(device: torch.device) -> "Assembler | None":
+    """Find the ptxas with which Triton compiles for this device. Return None if it compiles nothing for it."""
+    if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:
+        return None
+    if importlib.util.find_spec("triton") is None:
+        return None
+    from trapezia.kernels.triton.assembler import find_assembler
+
+    major, minor = torch.cuda.get_device_capability(device)
+    return find_assembler(10 * major + minor)

@@ -63,7 +63,7 @@ def describe(device: torch.device) -> Device:
 
 
 def choose_tiling(shape: ScanShape, dtype: torch.dtype, device: Device) -> Tiling:
-    """The tallest chunk of which two programs fit in a processor, so that one works while one waits."""
+    """Choose the tallest chunk of which two programs fit in a processor: one works while the other waits."""
     _, _, H, P, N, G, R, M = shape
     ranks, channels, half = padded(R), padded(P, SMALLEST_TILE), padded(N // 2, SMALLEST_TILE)
     pairs, state, exact = padded(M, half // 2) if M else 0, channels * 2 * half, dtype == torch.float32
@@ -81,7 +81,7 @@ def choose_tiling(shape: ScanShape, dtype: torch.dtype, device: Device) -> Tilin
 
 
 def cut_into_spans(shape: ScanShape, device: Device) -> tuple[int, int]:
-    """The number of spans, and the tokens in each."""
+    """Return the number of spans, and the tokens in each."""
     programs, segments = shape.batch * shape.heads, segment_count(shape.length)
     # A processor holds two programs. Spans cost an extra pass, so they must at least double the number.
     wanted = min(max(2 * device.processors // programs, 1), MAX_SPANS)

@@ -44,7 +44,7 @@ def test_triton(monkeypatch, rank, device, options):
 
 @pytest.mark.parametrize("rank", [1, 4])
 @pytest.mark.parametrize("backend", ["cpu", "chunked"])
-def test_the_back_ends_that_compute_in_fp32(backend, rank):
+def test_the_backends_that_compute_in_fp32(backend, rank):
     assert_accurate(errors_by_head(scan, backend, *mixer_inputs(rank, **CARRIED)))
 
 

@@ -1,6 +1,6 @@
 """The Triton kernels on a real GPU. scripts/gpu_check.sh runs this with no pytest plugins.
 
-Its rehearsal runs the tests of the real model tiny, on the cpu back end, and skips those marked `gpu`.
+Its rehearsal runs the tests of the real model tiny, on the cpu backend, and skips those marked `gpu`.
 """
 
 import os

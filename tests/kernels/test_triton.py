@@ -1,4 +1,4 @@
-"""The triton back end's results, in Triton's interpreter."""
+"""The triton backend's results, in Triton's interpreter."""
 
 import subprocess
 import sys

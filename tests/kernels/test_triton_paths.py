@@ -1,4 +1,4 @@
-"""The paths of the triton back end that depend on the device or on length, in Triton's interpreter."""
+"""The paths of the triton backend that depend on the device or on length, in Triton's interpreter."""
 
 import pytest
 import torch

@@ -49,7 +49,7 @@ def test_siso_matches_the_reference(siso_kernels, options):
 
 def test_a_state_and_resets_are_refused_by_name(siso_kernels):
     for options in ({"initial_state": True}, {"resets": True}):
-        with pytest.raises(UserError, match=r"mamba_ssm back end does not work with .*Use triton"):
+        with pytest.raises(UserError, match=r"mamba_ssm backend does not work with .*Use triton"):
             scan(*random_scan(bf16_problem(**options)), backend="mamba_ssm")
 
 

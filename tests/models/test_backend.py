@@ -1,4 +1,4 @@
-"""How `auto` and `doctor` choose and judge the scan's back ends."""
+"""How `auto` and `doctor` choose and judge the scan's backends."""
 
 import math
 import pickle
@@ -17,6 +17,7 @@ from support.scan_cases import problem
 from support.stand_in import wait_for
 from trapezia.errors import MachineFault, UserError
 from trapezia.kernels import fused, upstream
+from trapezia.kernels.backends import BACKENDS, Backend
 from trapezia.kernels.conformance import random_scan
 from trapezia.kernels.isolation import run_isolated
 from trapezia.kernels.scan import scan
@@ -57,6 +58,8 @@ def among(monkeypatch):
         def stand_in(config, name):
             return getattr(stand_in_scans, name) if name in names else make_scan(config, name)
 
+        for name in names:
+            monkeypatch.setitem(BACKENDS, name, Backend("trapezia.kernels.chunked"))
         monkeypatch.setitem(backend.CANDIDATES, "cpu", names)
         monkeypatch.setattr(backend, "make_scan", stand_in)
         return agree_on_backend(TINY, Team(Ranks(), CPU))
@@ -69,7 +72,7 @@ def fault_of(tried, workload=WORKLOAD):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_a_cpu_takes_the_fused_back_end_without_a_child_process(capsys, monkeypatch, training):
+def test_a_cpu_takes_the_fused_backend_without_a_child_process(capsys, monkeypatch, training):
     monkeypatch.setattr(backend, "run_isolated", None)
     assert choose_backend(TINY.model, "auto", CPU, torch.float32, training=training) == "cpu"
     assert capsys.readouterr().err.endswith(": cpu\n")
@@ -82,10 +85,10 @@ def test_a_trial_leaves_the_random_numbers_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_auto_passes_over_a_back_end_that_disagrees(capsys, faulty_cpu_kernels):
+def test_auto_passes_over_a_backend_that_disagrees(capsys, faulty_cpu_kernels):
     assert choose_backend(TINY.model, "auto", CPU, torch.float32, training=True) == "chunked"
     assert "differs from the reference" in capsys.readouterr().err
-    with pytest.raises(MachineFault, match="The cpu back end is unsound"):
+    with pytest.raises(MachineFault, match="The cpu backend is unsound"):
         agree_on_backend(replace(TINY, backend="cpu"), Team(Ranks(), CPU))
 
 
@@ -93,16 +96,16 @@ def test_auto_passes_over_a_back_end_that_disagrees(capsys, faulty_cpu_kernels):
 def test_auto_ends_on_the_fastest_sound_candidate_and_says_why(among, capsys):
     assert among("crashing", "wrong_gradient", "slow", "slow_to_start") == "slow_to_start"
     said = capsys.readouterr().err
-    assert "Not using the crashing back end: its trial crashed (Segmentation fault)" in said
-    assert "Not using the wrong_gradient back end: its grad log_decay differs from the reference" in said
-    assert "Not using the slow back end: a layer's scan takes" in said
-    assert "Scan back end for training: slow_to_start (a layer's scan takes" in said
+    assert "Not using the crashing backend: its trial crashed (Segmentation fault)" in said
+    assert "Not using the wrong_gradient backend: its grad log_decay differs from the reference" in said
+    assert "Not using the slow backend: a layer's scan takes" in said
+    assert "Scan backend for training: slow_to_start (a layer's scan takes" in said
 
 
 def test_auto_outlives_candidates_that_hang(among, capsys, monkeypatch):
     monkeypatch.setattr(backend, "TRIAL_SECONDS", 1)
     assert among("hanging", "slow") == "chunked"
-    assert "Not using the hanging back end: its trial did not finish in 1 s" in capsys.readouterr().err
+    assert "Not using the hanging backend: its trial did not finish in 1 s" in capsys.readouterr().err
 
 
 def test_a_request_to_stop_is_not_taken_for_a_crash():
@@ -130,7 +133,7 @@ def test_all_ranks_take_what_is_sound_on_each_and_quickest_on_the_slowest(capsys
     assert (
         pick_fastest([rank(3, 1), rank(3, 1) | {"mamba_ssm": Verdict("it crashed")}], "training") == "triton"
     )
-    assert "Not using the mamba_ssm back end: on rank 1, it crashed." in capsys.readouterr().err
+    assert "Not using the mamba_ssm backend: on rank 1, it crashed." in capsys.readouterr().err
 
 
 def test_a_small_heads_error_is_not_hidden_by_a_large_head():
@@ -181,10 +184,10 @@ def test_other_mixers_pass_their_trial(settings):
 
 
 @pytest.mark.parametrize("name", ["triton", "mamba_ssm"])
-def test_a_named_back_end_never_falls_back(name):
-    with pytest.raises(UserError, match=f"The {name} back end cannot run: .*CUDA"):
+def test_a_named_backend_never_falls_back(name):
+    with pytest.raises(UserError, match=f"The {name} backend cannot run: .*CUDA"):
         choose_backend(TINY.model, name, CPU, torch.float32, training=True)
-    with pytest.raises(UserError, match=f"The {name} back end cannot run"):
+    with pytest.raises(UserError, match=f"The {name} backend cannot run"):
         scan(*random_scan(problem()), backend=name)
 
 
@@ -206,20 +209,20 @@ def test_upstreams_limits_are_known_before_training():
 def test_upstream_trains_a_rotary_model_only_by_name(capsys, monkeypatch):
     noisy = Verdict("its grad frequency differs", {"y": 0.01, "grad frequency": 0.05})
     monkeypatch.setattr(
-        backend, "run_isolated", lambda work, *_: Verdict() if "triton" in work.args else noisy
+        backend, "run_isolated", lambda work, *_: Verdict() if BACKENDS["triton"] in work.args else noisy
     )
     monkeypatch.setattr(upstream, "unavailable", lambda shape: None)
     config, team = load_config("187m-siso", {"precision": "bf16"}), Team(Ranks(), CUDA)
     assert agree_on_backend(config, team) == "triton"
-    assert "Not using the mamba_ssm back end: its gradient of the rotary" in capsys.readouterr().err
+    assert "Not using the mamba_ssm backend: its gradient of the rotary" in capsys.readouterr().err
     assert agree_on_backend(replace(config, backend="mamba_ssm"), team) == "mamba_ssm"
-    assert "warning: The mamba_ssm back end is a poor choice" in capsys.readouterr().err
+    assert "warning: The mamba_ssm backend is a poor choice" in capsys.readouterr().err
     noisy.errors["y"] = 0.5
     with pytest.raises(MachineFault, match="its y differs"):
         agree_on_backend(replace(config, backend="mamba_ssm"), team)
 
 
-def test_an_unknown_name_lists_the_back_ends():
+def test_an_unknown_name_lists_the_backends():
     with pytest.raises(UserError, match="Choose from: reference, chunked, cpu, triton, mamba_ssm"):
         choose_backend(TINY.model, "cuda", CPU, torch.float32, training=True)
 

@@ -168,7 +168,7 @@ def test_on_text_alone_a_media_model_is_the_text_model_bit_for_bit(settings):
 
 
 @every_model
-def test_back_ends_and_pieces_agree_with_one_pass_of_the_reference(settings, monkeypatch):
+def test_backends_and_pieces_agree_with_one_pass_of_the_reference(settings, monkeypatch):
     tokens, media, results = random_tokens(2, 20), random_media(), {}
     monkeypatch.setattr(streaming, "PIECE_TOKENS", 5)
     for backend in ("reference", "chunked", "cpu"):

@@ -1,4 +1,4 @@
-"""The one conformance suite that every back end passes."""
+"""The one conformance suite that every backend passes."""
 
 import torch
 

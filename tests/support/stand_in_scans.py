@@ -1,4 +1,4 @@
-"""Back ends with one fault each, for `auto` to choose among. Trials import this in their child processes."""
+"""Backends with one fault each, for `auto` to choose among. Trials import this in their child processes."""
 
 import ctypes
 import os

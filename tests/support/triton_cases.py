@@ -1,4 +1,4 @@
-"""What the triton back end is checked on beside `scan_cases`, in the interpreter and on a GPU alike."""
+"""What the triton backend is checked on beside `scan_cases`, in the interpreter and on a GPU alike."""
 
 import torch
 

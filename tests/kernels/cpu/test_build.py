@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from trapezia.errors import UserError
-from trapezia.kernels.cpu import build, library
+from trapezia.kernels.cpu import library
 from trapezia.models import backend
 from trapezia.models.config import ModelConfig
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "SOURCES", tmp_path)
+    monkeypatch.setattr(library, "SOURCES", tmp_path)
     monkeypatch.setenv("TRAPEZIA_CACHE", str(tmp_path / "a cache [1]"))
     write_source(1)
     return tmp_path / "a cache [1]"
@@ -22,11 +22,11 @@ def cache(tmp_path, monkeypatch):
 
 def write_source(answer):
     exported = 'extern "C" __attribute__((visibility("default")))'
-    (build.SOURCES / "scan.cpp").write_text(f"{exported} int answer() {{ return {answer}; }}")
+    (library.SOURCES / "scan.cpp").write_text(f"{exported} int answer() {{ return {answer}; }}")
 
 
 def answer():
-    return build.load_library("portable").answer()
+    return library.load_library("portable").answer()
 
 
 def test_it_compiles_once(cache, capfd):
@@ -38,11 +38,11 @@ def test_the_source_the_flags_the_compiler_and_the_processor_are_in_the_key(cach
     answer()
     write_source(2)
     assert answer() == 2
-    monkeypatch.setitem(build.INSTRUCTION_SETS, "portable", ("-DWIDER",))
+    monkeypatch.setitem(library.INSTRUCTION_SETS, "portable", ("-DWIDER",))
     answer()
-    monkeypatch.setenv("CXX", f"{shutil.which(build._find_compiler()[0])} -g0")
+    monkeypatch.setenv("CXX", f"{shutil.which(library._find_compiler()[0])} -g0")
     answer()
-    monkeypatch.setattr(build.platform, "machine", lambda: "another")
+    monkeypatch.setattr(library.platform, "machine", lambda: "another")
     answer()
     assert len(list(cache.iterdir())) == 5
 
@@ -71,7 +71,7 @@ def test_a_cache_that_cannot_be_written_only_warns(cache, capfd):
 
 def test_a_failed_compilation_gives_the_compiler_s_reason(cache):
     write_source("undeclared")
-    with pytest.raises(build.BuildError, match=r"error.*undeclared.*GCC 9"):
+    with pytest.raises(library.BuildError, match=r"error.*undeclared.*GCC 9"):
         answer()
 
 
@@ -91,5 +91,5 @@ def test_without_a_compiler_auto_says_so_and_uses_chunked(monkeypatch, capfd, va
     choose = backend.choose_backend.__wrapped__
     assert choose(ModelConfig(), "auto", "cpu", torch.float32, training=True) == "chunked"
     assert reason in capfd.readouterr().err
-    with pytest.raises(UserError, match="cpu back end cannot run"):
+    with pytest.raises(UserError, match="cpu backend cannot run"):
         choose(ModelConfig(), "cpu", "cpu", torch.float32, training=True)

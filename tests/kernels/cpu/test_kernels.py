@@ -1,4 +1,4 @@
-"""What the conformance suite does not ask of the cpu back end."""
+"""What the conformance suite does not ask of the cpu backend."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from trapezia.errors import UserError
 from trapezia.kernels import linear
 from trapezia.kernels.conformance import TOLERANCE, decoding_errors, random_scan, relative_error
 from trapezia.kernels.contract import ScanInputs
-from trapezia.kernels.cpu import build, library
+from trapezia.kernels.cpu import library
 from trapezia.kernels.scan import scan
 from trapezia.train.bench.measure import saved_bytes
 
@@ -48,9 +48,9 @@ def threads(count):
 
 @pytest.mark.parametrize("instructions", ["avx2", "portable"])
 def test_the_narrower_instruction_sets(monkeypatch, skip_outside_ci, instructions):
-    if instructions == "avx2" and build.instruction_set() == "portable":
+    if instructions == "avx2" and library.instruction_set() == "portable":
         skip_outside_ci("this processor has no AVX2")
-    monkeypatch.setattr(build, "instruction_set", lambda: instructions)
+    monkeypatch.setattr(library, "instruction_set", lambda: instructions)
     for name, case in CASES.items():
         if "length" not in name or name.endswith("-17"):
             assert_conforms("cpu", case)
@@ -166,5 +166,5 @@ def test_it_saves_at_most_14000_bytes_a_token_in_bf16(rank):
 
 def test_float64_is_refused_by_name():
     inputs, _ = random_scan(problem(4))
-    with pytest.raises(UserError, match=r"cpu back end.*not float64"):
+    with pytest.raises(UserError, match=r"cpu backend.*not float64"):
         scan(inputs._replace(x=inputs.x.double()), backend="cpu")

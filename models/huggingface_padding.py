@@ -72,7 +72,7 @@ def read_layout(
     cu_seq_lens_q: Tensor | None = None,
     keep_trailing_padding: bool = False,
 ) -> Layout:
-    """The layout of (b, l) ids or (b, l, d_model) embeddings that follow `past` columns in a cache.
+    """Find the layout of (b, l) ids or (b, l, d_model) embeddings that follow `past` cached columns.
 
     `seen` counts the real tokens in each row of that cache, and is None without one.
     `keep_trailing_padding` is for a caller that wants neither the final state nor the padding's outputs.
@@ -126,7 +126,7 @@ def read_layout(
 
 
 def _real_tokens(attention_mask: Tensor, seen: tuple[int, ...], past: int, length: int) -> Tensor:
-    """(b, l), from a mask of the new tokens, or of those in the cache and the new ones."""
+    """Mark the real tokens, (b, l), from a mask of the new tokens or of the cached and the new ones."""
     shapes = sorted({(len(seen), length), (len(seen), past + length)})
     if attention_mask.shape not in shapes:
         hint = f" The cache holds {past} tokens; pass the one that the last call returned." if past else ""
