@@ -36,7 +36,9 @@ BACKENDS = {
     "reference": Backend("trapezia.kernels.reference"),
     "chunked": Backend("trapezia.kernels.chunked"),
     "cpu": Backend(_CPU, _CPU, auto_on="cpu", fused=True, runtime_sizes=True),
-    "triton": Backend(f"{_TRITON}.limits", f"{_TRITON}.backend", "cuda", fused=True, skips_rank_1_weights=True),
+    "triton": Backend(
+        f"{_TRITON}.limits", f"{_TRITON}.backend", "cuda", fused=True, skips_rank_1_weights=True
+    ),
     "mamba_ssm": Backend("trapezia.kernels.upstream", auto_on="cuda", fused=True, package="mamba_ssm"),
 }
 FUSED = tuple(name for name, backend in BACKENDS.items() if backend.fused)

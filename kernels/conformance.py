@@ -1,7 +1,6 @@
 """Compare a backend with the float64 reference, for the tests, `auto` and `trapezia doctor`."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +11,6 @@ from torch.nn.functional import cross_entropy
 from trapezia.kernels.contract import Scan, ScanInputs, ScanShape, ScanState, state_shapes
 from trapezia.kernels.cross_entropy import linear_cross_entropy
 from trapezia.kernels.scan import scan
-
 
 # The largest error allowed, as a share of a tensor's largest magnitude or of a head's norm.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}

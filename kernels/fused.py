@@ -10,7 +10,15 @@ import torch
 from torch import Tensor
 
 from trapezia.kernels.backends import BACKENDS, load_module
-from trapezia.kernels.contract import Gradients, with_defaults, ScanInputs, ScanShape, ScanState, get_shape, state_shapes
+from trapezia.kernels.contract import (
+    Gradients,
+    ScanInputs,
+    ScanShape,
+    ScanState,
+    get_shape,
+    state_shapes,
+    with_defaults,
+)
 from trapezia.kernels.pieces import entering_state, leaving_state
 
 

@@ -20,8 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trapezia.errors import UserError
-from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, get_shape, state_shapes
-from trapezia.kernels.contract import with_defaults
+from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState, get_shape, state_shapes, with_defaults
 
 SISO_KERNEL = "mamba_ssm.ops.triton.mamba3.mamba3_siso_combined"
 MIMO_KERNEL = "mamba_ssm.ops.tilelang.mamba3.mamba3_mimo"

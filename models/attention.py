@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from trapezia.kernels.contract import Scan
 from trapezia.kernels.linear import Linear
 from trapezia.kernels.pieces import rotate
 from trapezia.models.config import ModelConfig
-from trapezia.kernels.contract import Scan
 from trapezia.models.media import Placement, multiplied
 from trapezia.models.mixer_base import FP32_BYTES, Mixer, TrainingSetup
 

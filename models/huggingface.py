@@ -23,18 +23,18 @@ from transformers.utils.output_capturing import capture_outputs
 from trapezia.auto_classes import MODEL_AUTO_MAP, ImportedByLoader, write_loader
 from trapezia.errors import UserError
 from trapezia.files import write_text
+from trapezia.kernels.contract import Scan
 from trapezia.models.backend import choose_backend, make_scan
 from trapezia.models.checkpoint import CONFIG, MODEL, check_checkpoint
 from trapezia.models.config import ModelConfig
 from trapezia.models.huggingface_cache import RecurrentGenerationMixin, advance_cache, read_cache
+from trapezia.models.huggingface_padding import Layout, read_layout
 from trapezia.models.initialise import reset_module
-from trapezia.models.mixer_base import build_mixer
-from trapezia.kernels.contract import Scan
 from trapezia.models.language_model import Block, Embedding, Head
 from trapezia.models.layers import RMSNorm, upcast
 from trapezia.models.loading import MEDIA_RECIPE
 from trapezia.models.media import MediaEmbedding
-from trapezia.models.huggingface_padding import Layout, read_layout
+from trapezia.models.mixer_base import build_mixer
 from trapezia.models.state import ModelState
 from trapezia.models.streaming import PIECE_TOKENS
 from trapezia.models.weights import EMBEDDING, HEAD

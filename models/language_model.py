@@ -8,12 +8,11 @@ from torch.utils.checkpoint import checkpoint
 
 from trapezia.errors import UserError
 from trapezia.kernels.backends import FUSED
-from trapezia.kernels.contract import ScanInputs, ScanState
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
 from trapezia.kernels.cross_entropy import linear_cross_entropy
 from trapezia.kernels.linear import linear
 from trapezia.models.backend import make_scan
 from trapezia.models.config import ModelConfig
-from trapezia.kernels.contract import Scan
 from trapezia.models.intervention import Intervention, Site
 from trapezia.models.layers import GatedMLP, RMSNorm, upcast
 from trapezia.models.media import Media, MediaEmbedding, Placement, check_media, make_placement

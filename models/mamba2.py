@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad, silu, softplus
 
-from trapezia.kernels.contract import ScanInputs, ScanState
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
 from trapezia.kernels.linear import Linear
 from trapezia.models.config import ModelConfig
-from trapezia.kernels.contract import Scan
 from trapezia.models.layers import RMSNorm, upcast
 from trapezia.models.media import Placement, placed
 from trapezia.models.mixer_base import FP32_BYTES, ScanMixer, TrainingSetup

@@ -121,9 +121,7 @@ class Mamba3(ScanMixer):
         config = self.config
         projected = setup.width * (sum(self.sizes) + config.d_inner)
         keys = 2 * self.sizes[2] * (setup.norm_bytes - (FP32_BYTES if setup.width == FP32_BYTES else 0))
-        in_fp32 = (
-            7 * config.n_heads + 2 * config.rotary_pairs
+        in_fp32 = 7 * config.n_heads + 2 * config.rotary_pairs
         if config.out_norm:
             in_fp32 += 6 * config.rank * config.d_inner
-        )
         return projected + keys + FP32_BYTES * in_fp32

@@ -93,7 +93,10 @@ def check_media(config: ModelConfig, media: Media, shape: Sequence[int]) -> None
         )
     if not media.row.is_cpu:
         return
-    kinds = ("image", config.picture_features, ~media.is_sound), ("audio", config.sound_features, media.is_sound)
+    kinds = (
+        ("image", config.picture_features, ~media.is_sound),
+        ("audio", config.sound_features, media.is_sound),
+    )
     for kind, features, present in kinds:
         if not features and present.any():
             raise UserError(f"The media have {kind} tokens, and the model was trained on none.")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from trapezia.console import log, warn
 from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
 from trapezia.models.mamba3 import projection_sizes
@@ -91,6 +92,15 @@ def export_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str,
         name: pad(tensor, (0, 0, 0, extra)) if name.endswith("in_proj.weight") else tensor
         for name, tensor in weights.items()
     }
+
+
+def warn_about_loading(config: ModelConfig) -> None:
+    """Tell the user what mamba-ssm needs to load an exported model, and what it will get wrong."""
+    if config.mixer != "mamba3":
+        return
+    log("To load this, install mamba-ssm from its repository: its 2.3.2.post1 builds no Mamba-3 model.")
+    if config.decay_activation != "heavy_tail":
+        warn(f"mamba-ssm will take the decay as heavy_tail, and this model's is {config.decay_activation}.")
 
 
 def _check_expressible(config: ModelConfig) -> ModelConfig:

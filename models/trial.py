@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from trapezia.kernels.conformance import TOLERANCE, errors_by_head, loss_errors, state_errors
-from trapezia.kernels.contract import ScanInputs, ScanState, with_uniform_dtypes
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState, with_uniform_dtypes
 from trapezia.models.config import ModelConfig
-from trapezia.kernels.contract import Scan
 from trapezia.models.mamba3 import Mamba3
 from trapezia.models.media import make_placement
 from trapezia.models.mixer_base import ScanMixer, build_mixer

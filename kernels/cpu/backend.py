@@ -76,7 +76,9 @@ def backward(
 
 def step(inputs: ScanInputs, state: ScanState) -> tuple[Tensor, ScanState]:
     shape, padded, given = _prepare(inputs)
-    before = [_to_kernel_layout(name, tensor, padded).contiguous() for name, tensor in state._asdict().items()]
+    before = [
+        _to_kernel_layout(name, tensor, padded).contiguous() for name, tensor in state._asdict().items()
+    ]
     after = ScanState._make(map(torch.empty_like, before))
     y = _new_output(given)
     call("scan_step", padded, (*given, *before, *after, y))
@@ -89,7 +91,11 @@ def _prepare(inputs: ScanInputs) -> tuple[ScanShape, ScanShape, ScanInputs]:
     shape = get_shape(inputs)
     padded = _pad_shape(shape)
     named = inputs._asdict().items()
-    return shape, padded, ScanInputs._make(t if t is None else _to_kernel_layout(n, t, padded) for n, t in named)
+    return (
+        shape,
+        padded,
+        ScanInputs._make(t if t is None else _to_kernel_layout(n, t, padded) for n, t in named),
+    )
 
 
 def _snapshot_shape(padded: ScanShape) -> tuple[int, int, int, int]:

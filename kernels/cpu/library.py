@@ -3,12 +3,6 @@
 src/arguments.h declares what the calls pass.
 """
 
-from array import array
-from collections.abc import Iterable, Sequence
-from functools import cache
-from torch import Tensor
-from trapezia.errors import UserError
-from trapezia.kernels.cpu import IMPORTING_PROCESS
 import ctypes
 import hashlib
 import os
@@ -17,13 +11,19 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from array import array
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from trapezia.console import log, warn
+from trapezia.errors import UserError
 from trapezia.files import atomic_file
+from trapezia.kernels.cpu import IMPORTING_PROCESS
 
 SOURCES = Path(__file__).with_name("src")
 COMPILERS = ("g++", "clang++", "c++")

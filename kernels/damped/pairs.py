@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 
 from trapezia.kernels.contract import ScanShape
 from trapezia.kernels.cpu.library import call
@@ -23,7 +23,7 @@ VECTOR_FLOATS = 16
 
 
 class PairInputs(NamedTuple):
-    """The inputs, all of one dtype, of a recurrence that returns the reads, (b, l, H, R, P), and the last G."""
+    """All of one dtype. A recurrence over these returns the reads, (b, l, H, R, P), and the last G."""
 
     transition: Tensor  # (b, l, H, 2, 2, M), F
     key: Tensor  # (b, l, H, R, 2, M)

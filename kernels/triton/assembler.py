@@ -63,7 +63,8 @@ def _problem(capability: int, path: str, version: str) -> str | None:
 
 def _advice(driver: int | None) -> str:
     if driver is not None and driver < FIRST_FIXED[0]:
-        return f"The fixed one needs driver {FIRST_DRIVER[FIRST_FIXED[0]]} or later; see docs/how-to/check-a-gpu.md."
+        needed = FIRST_DRIVER[FIRST_FIXED[0]]
+        return f"The fixed one needs driver {needed} or later; see docs/how-to/check-a-gpu.md."
     if packaged := _packaged_ptxas():
         return f"To use a fixed one, run `export TRITON_PTXAS_PATH={packaged}`."
     return f"Run `pip install --no-deps {REQUIREMENT}`, and `trapezia doctor` then shows how to use it."

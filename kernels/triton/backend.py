@@ -6,8 +6,7 @@ docs/reference/kernels.md has the design. At rank 1 the mimo weights may be None
 import torch
 from torch import Tensor
 
-from trapezia.kernels.contract import ScanInputs, ScanShape, ScanState
-from trapezia.kernels.contract import Gradients
+from trapezia.kernels.contract import Gradients, ScanInputs, ScanShape, ScanState
 from trapezia.kernels.triton.backward_heads import Route, sum_heads
 from trapezia.kernels.triton.backward_keys import KeyGradients, key_gradients
 from trapezia.kernels.triton.backward_queries import QueryGradients, query_gradients

@@ -41,7 +41,7 @@ def unavailable(shape: ScanShape) -> str | None:
 
 
 def find_device_assembler(device: torch.device) -> "Assembler | None":
-    """Find the ptxas with which Triton compiles for this device. Return None if it compiles nothing for it."""
+    """Find the ptxas with which Triton compiles for this device. Return None if it does not."""
     if device.type != "cuda" or not torch.cuda.is_available() or torch.version.hip:
         return None
     if importlib.util.find_spec("triton") is None:

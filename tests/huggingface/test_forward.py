@@ -181,3 +181,19 @@ def test_what_a_recurrent_model_cannot_do_is_refused_by_name(mamba3):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_guidance_carries_the_state_of_its_negative_prompt(export):
+    model, ids, negative = export.model(), IDS[:1], IDS[1:, :4]
+    options = {
+        "max_new_tokens": 3,
+        "min_new_tokens": 3,
+        "output_scores": True,
+        "return_dict_in_generate": True,
+    }
+    output = model.generate(ids, guidance_scale=3.0, negative_prompt_ids=negative, **options)
+    new = output.sequences[0, 12:-1]
+    wanted, unwanted = (
+        alone(export, torch.cat([row[0], new]))[-1].log_softmax(-1) for row in (ids, negative)
+    )
+    close(output.scores[-1][0, 3:384], (3 * (wanted - unwanted) + unwanted)[3:384])

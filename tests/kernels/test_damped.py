@@ -8,7 +8,7 @@ from trapezia.kernels import pieces
 from trapezia.kernels.conformance import random_scan, relative_error
 from trapezia.kernels.contract import ScanInputs, ScanState, zero_state
 from trapezia.kernels.damped import pairs
-from trapezia.kernels.damped.scan import scan
+from trapezia.kernels.damped.scan import critical, overdamped, scan, underdamped
 
 REGIMES = ["underdamped", "critical", "overdamped"]
 
@@ -29,7 +29,8 @@ def test_closed_forms_equal_the_matrix_exponential_in_value_and_gradient(regime,
     ours, theirs = points.to(dtype).requires_grad_(), points.to(dtype).detach().double().requires_grad_()
 
     decay, dt, rate = ours.T
-    closed = getattr(damped, regime)(*((decay, dt) if regime == "critical" else (decay, dt, rate)))
+    closed_form = {"underdamped": underdamped, "critical": critical, "overdamped": overdamped}[regime]
+    closed = closed_form(*((decay, dt) if regime == "critical" else (decay, dt, rate)))
     decay, dt, rate = theirs.T
     exact = exponential(
         decay, dt, {"underdamped": -1, "critical": 0, "overdamped": 1}[regime] * rate.square()

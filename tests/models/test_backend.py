@@ -253,7 +253,7 @@ def test_doctor_and_a_run_report_the_assembler_of_a_hopper_gpu(cli, capfd, monke
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
-    monkeypatch.setattr("trapezia.models.loading.resolve_device", lambda _: CUDA)
+    monkeypatch.setattr(diagnosis, "resolve_device", lambda _: CUDA)
     for module in (backend, diagnosis):
         monkeypatch.setattr(module, "try_backend", lambda *_, **__: Verdict(errors={"y": 0.0}))
     report = cli("doctor", "--json").json

@@ -4,8 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import trapezia.models.huggingface  # noqa: F401
 from support.tiny_checkpoints import tiny_checkpoint
-from trapezia.eval.export import export
-from trapezia.models.checkpoint import read_model
+from trapezia.export import export
 
 KINDS = {
     "mamba3": {"vocab_multiple": 100},  # with spare rows
@@ -17,7 +16,7 @@ KINDS = {
 class Export:
     def __init__(self, folder, **settings):
         self.checkpoint, self.folder = tiny_checkpoint(folder / "checkpoint", **settings), folder / "hf"
-        export(read_model(self.checkpoint.folder), self.checkpoint.tokenizer, self.folder, "transformers")
+        export(self.checkpoint.folder, self.folder, "transformers")
 
     def model(self, **options):
         return AutoModelForCausalLM.from_pretrained(self.folder, trust_remote_code=True, **options)

@@ -2,38 +2,61 @@
 
 import shutil
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from trapezia import console
 from trapezia.auto_classes import MODEL_AUTO_MAP, TOKENIZER_AUTO_MAP, write_loader
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.data.tokenizer import Tokenizer
+from trapezia.data.tokenizer import Tokenizer, has_tokenizer
 from trapezia.errors import UserError
+from trapezia.eval.subject import stored_recipe, tokenizer_for
 from trapezia.files import draft_path, publish, read_json, write_json
 from trapezia.models import official
-from trapezia.models.checkpoint import CONFIG, StoredModel, save_model
+from trapezia.models.checkpoint import CONFIG, StoredModel, read_config, read_model, save_model
+from trapezia.models.loading import locate
 from trapezia.models.weights import EMBEDDING, HEAD, PICKLED, save_pickled
+
+Format = Literal["official", "transformers"]
 
 
 def export(
-    stored: StoredModel,
-    tokenizer: Tokenizer | None,
-    out: Path,
-    layout: Literal["official", "transformers"],
-    recipe: MediaRecipe | None = None,
-) -> None:
-    """The folder appears whole or not at all, and never in place of one that holds anything."""
+    checkpoint: str | Path, out: str | Path, format: Format = "official", *, tokenizer: str | None = None
+) -> Path:
+    """Export a run's latest checkpoint, a checkpoint, an official folder or a hub id, and return `out`.
+
+    `out` must be a new or empty folder, and appears whole or not at all. `tokenizer` names one for a
+    checkpoint that holds none.
+    """
+    if format not in get_args(Format):
+        raise UserError(f"'{format}' is not a format.", f"Choose from: {', '.join(get_args(Format))}.")
+    folder, out = locate(checkpoint), Path(out).expanduser()
+    # Reading the config imports nothing, so it needs no trust.
+    if (config := read_config(folder, trust_code=True)).has_own_mixer:
+        raise UserError(
+            f"A model with the mixer {config.mixer} has no form but its checkpoint.",
+            "Load it with trapezia.load, or add the mixer to the table in models/mixer.py.",
+        )
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists already. Give --out a new or empty folder.")
-    if stored.config.has_own_mixer:
-        raise UserError(f"A model with the mixer {stored.config.mixer} has no form but its checkpoint.")
+        raise UserError(f"{out} exists already.", "Give --out a new or empty folder.")
+    stored, loaded = read_model(folder), None
+    if tokenizer or has_tokenizer(folder):
+        loaded = tokenizer_for(folder, config, tokenizer, str(checkpoint))
+    else:
+        console.warn(f"{checkpoint} holds no tokenizer, so neither will {out}. --tokenizer adds one.")
+    _write_folder(stored, loaded, stored_recipe(folder, config), out, format)
+    return out
+
+
+def _write_folder(
+    stored: StoredModel, tokenizer: Tokenizer | None, recipe: MediaRecipe | None, out: Path, format: Format
+) -> None:
     out = out.resolve()
     draft = draft_path(out)
     draft.mkdir(parents=True)
     try:
         if tokenizer is not None:
             tokenizer.save(draft)
-        if layout == "official":
+        if format == "official":
             _write_official(stored, draft)
         else:
             _write_transformers(stored, tokenizer, draft)
@@ -54,18 +77,11 @@ def _write_official(stored: StoredModel, folder: Path) -> None:
     if config.tie_embeddings:
         weights[HEAD] = weights[EMBEDDING]
     save_pickled(weights, folder / PICKLED)
-    if config.mixer == "mamba3":
-        console.log(
-            "To load this, install mamba-ssm from its repository: its 2.3.2.post1 builds no Mamba-3 model."
-        )
-    if config.mixer == "mamba3" and config.decay_activation != "heavy_tail":
-        console.warn(
-            f"mamba-ssm will take the decay as heavy_tail, and this model's is {config.decay_activation}."
-        )
+    official.warn_about_loading(config)
 
 
 def _write_transformers(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> None:
-    """An ordinary trapezia checkpoint, with what the Auto classes need added."""
+    """Write an ordinary trapezia checkpoint, with what the Auto classes need added."""
     save_model(
         folder,
         stored.config,
@@ -88,6 +104,6 @@ def _write_transformers(stored: StoredModel, tokenizer: Tokenizer | None, folder
         settings = {"tokenizer_class": "TrapeziaTokenizer", "auto_map": TOKENIZER_AUTO_MAP}
         write_json(folder / "tokenizer_config.json", settings)
     write_json(folder / CONFIG, read_json(folder / CONFIG) | additions | special)
-    # The embedding's spare rows are no tokens.
+    # The embedding's spare rows are not tokens.
     spare = list(range(tokens, stored.config.padded_vocab_size))
     write_json(folder / "generation_config.json", {**special, "suppress_tokens": spare or None})

@@ -1,0 +1,84 @@
+"""Continue a prompt of text and media with a stored model. `models.generation` does the decoding."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from trapezia.data.manifest import is_media_dataset
+from trapezia.data.media.parts import MediaPart, guess_media_type, resolve_media_path
+from trapezia.data.sources import Source
+from trapezia.errors import UserError
+from trapezia.eval.media import LazyClip, LazyDocument, documents_of, laid_out, tokenised
+from trapezia.eval.options import SubjectOptions
+from trapezia.eval.subject import Subject, open_subject
+from trapezia.models.generation import Sampling, generate
+from trapezia.models.loading import locate
+from trapezia.models.media import Media
+
+
+class Continuation(NamedTuple):
+    prompt: str
+    text: str  # what the model added
+    tokens: list[int]  # the ids of that text
+
+
+def continue_prompt(
+    checkpoint: str | Path,
+    prompt: str = "",
+    *,
+    media: Sequence[str] = (),
+    data: str | None = None,
+    document: int = 0,
+    max_new_tokens: int = 100,
+    sampling: Sampling | None = None,
+    options: SubjectOptions | None = None,
+) -> Continuation:
+    """Continue a prompt until the end-of-text token or `max_new_tokens`. No `sampling` is greedy.
+
+    The model first reads document number `document` of `data` up to its last clip, then the `media` files,
+    and then the prompt. With none of the three it starts a new document.
+    """
+    if max_new_tokens < 1:
+        raise UserError(f"--max_new_tokens is {max_new_tokens}, and must be at least 1.")
+    files = [MediaPart(guess_media_type(path), path) for path in map(resolve_media_path, media)]
+    if document < 0 or (document and not data):
+        raise UserError("--document counts the documents of --data, from 0.")
+
+    subject = open_subject(locate(checkpoint), options or SubjectOptions(), str(checkpoint))
+    tokenizer = subject.tokenizer
+    end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    opening = _read_to_last_clip(data, document, subject) if data else []
+    opening = [*opening, *tokenised(files, tokenizer, "--media")]
+    ids = tokenizer.encode(prompt) or ([] if opening else end)
+    if unknown := sorted(symbol for symbol in set(prompt) if symbol.strip() and not tokenizer.encode(symbol)):
+        raise UserError(
+            f"The model's tokenizer cannot spell {' '.join(unknown[:10])}.", "Leave that out of the prompt."
+        )
+    with subject.computing():
+        row = laid_out(subject, [*opening, np.array(ids, np.int64)]) if opening else None
+        [new] = generate(
+            subject.model,
+            [ids if row is None else row.inputs[0].tolist()],
+            max_new_tokens=max_new_tokens,
+            stop_tokens=end,
+            sampling=sampling,
+            vocab_size=tokenizer.vocab_size,
+            intervention=subject.intervention,
+            media=[None if row is None else Media.of(row.media)],
+        )
+    # Decoded alone, a SentencePiece continuation would lose its leading space.
+    return Continuation(prompt, tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :], new)
+
+
+def _read_to_last_clip(data: str, number: int, subject: Subject) -> LazyDocument:
+    """Read one document of a list or of a prepared set, up to the end of its last clip."""
+    source = Path(data).expanduser() if is_media_dataset(data) else Source((data,))
+    documents = documents_of(source, subject, number + 1)
+    if len(documents) <= number:
+        raise UserError(f"--document is {number}, and {data} has only {len(documents):,}, from 0.")
+    clips = [place for place, part in enumerate(documents[-1]) if isinstance(part, LazyClip)]
+    if not clips:
+        raise UserError(f"Document {number} of {data} has no media.", "Choose another --document.")
+    return documents[-1][: clips[-1] + 1]
