@@ -10,8 +10,8 @@ import torch
 
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.kernels.damped import pairs
-from trapezia.kernels.damped.scan import underdamped
 from trapezia.kernels.damped.pairs import fused
+from trapezia.kernels.damped.scan import underdamped
 
 HEADS, HEAD_DIM, PAIRS = 2, 64, 16  # the paper's state-tracking layer
 

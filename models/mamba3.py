@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from trapezia.kernels.contract import ScanInputs, ScanState
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
 from trapezia.kernels.linear import Linear
 from trapezia.kernels.pieces import gate
 from trapezia.models.config import ModelConfig
-from trapezia.kernels.contract import Scan
 from trapezia.models.layers import RMSNorm, inverse_softplus, upcast
 from trapezia.models.media import Placement, placed
 from trapezia.models.mixer_base import FP32_BYTES, ScanMixer, TrainingSetup

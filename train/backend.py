@@ -18,7 +18,8 @@ from typing import Any, cast
 from trapezia.console import log, warn
 from trapezia.errors import MachineFault, UserError
 from trapezia.files import Format, draft_path, publish
-from trapezia.kernels.backends import FUSED, find_device_assembler
+from trapezia.kernels.backends import FUSED
+from trapezia.kernels.triton.limits import find_device_assembler
 from trapezia.models.backend import (
     CANDIDATES,
     DTYPES,

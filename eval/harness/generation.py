@@ -12,10 +12,9 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from trapezia.data.huggingface import TrapeziaTokenizer
 from trapezia.errors import UserError
 from trapezia.eval.subject import Subject
-from trapezia.models.generation import prompt_seed
+from trapezia.models.generation import Sampling, prompt_seed
 from trapezia.models.huggingface_cache import RecurrentGenerationMixin, advance_cache, read_cache
 from trapezia.models.intervention import Intervention
-from trapezia.models.sampling import Sampling
 from trapezia.models.streaming import prefill
 
 # A request has one answer, which is text.

@@ -19,8 +19,8 @@ from trapezia.errors import UserError, require
 from trapezia.eval.harness.suite import TASK_BATCH_SIZE, TASK_CONTEXT
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.subject import Subject, open_subject
+from trapezia.models.generation import Sampling
 from trapezia.models.loading import locate
-from trapezia.models.sampling import Sampling
 
 T = TypeVar("T")
 TokenRequest = tuple[Any, list[int], list[int]]  # the request's arguments, a context, a continuation

@@ -6,8 +6,7 @@ import torch
 from support.tiny_models import random_tokens, tiny_model
 from trapezia.errors import UserError
 from trapezia.models import streaming
-from trapezia.models.generation import _draw, generate
-from trapezia.models.sampling import Sampling
+from trapezia.models.generation import Sampling, _draw, generate
 
 PROMPTS = [random_tokens(1, length, seed=length)[0].tolist() for length in (1, 7, 70)]
 

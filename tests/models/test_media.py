@@ -254,7 +254,7 @@ def test_too_few_non_rotary_pairs_are_a_mistake_of_the_config(settings, message)
         ({}, 20, "trained on text alone"),
         ({**MEDIA, "media_pairs": 2}, 20, "have 3 frequencies"),
         ({**MEDIA, "picture_features": 5}, 20, "have 6 features"),
-        ({**MEDIA, "sound_features": 0}, 20, "have sound tokens"),
+        ({**MEDIA, "sound_features": 0}, 20, "have audio tokens"),
         (MEDIA, 18, "lies outside input_ids"),
     ],
 )
