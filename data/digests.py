@@ -1,4 +1,4 @@
-"""The SHA-256 of files, cached so that a large corpus is read only once.
+"""Compute the SHA-256 of files, with a cache, so that a large corpus is read only once.
 
 A cached digest is used while the file has the same inode, size, modification time and change time. No
 program can set the change time, so an edit that keeps the size and restores the date is still noticed.
@@ -28,11 +28,11 @@ NAMES_SHOWN = 3
 
 T = TypeVar("T")
 R = TypeVar("R")
-OnRead = Callable[[int], None]  # is told of each read's size, and may raise to stop the work
+OnRead = Callable[[int], None]  # It is told each read's size, and may raise to stop the work.
 
 
 def compute_digests(paths: Iterable[str | Path], check: Callable[[], None] = lambda: None) -> dict[str, str]:
-    """The SHA-256 of each file, by its absolute path and in order. `check` may raise to stop the work."""
+    """Return each file's SHA-256, by absolute path and in order. `check` may raise to stop the work."""
     statuses = {path: path.stat() for path in (Path(path).absolute() for path in paths)}
     if sum(status.st_size for status in statuses.values()) < BYTES_WORTH_CACHING:
         return read_digests(statuses, lambda _: check())
@@ -40,20 +40,20 @@ def compute_digests(paths: Iterable[str | Path], check: Callable[[], None] = lam
     digests = {path: cached.get(make_stamp(path, status), "") for path, status in statuses.items()}
     if missing := [path for path, digest in digests.items() if not digest]:
         size = sum(statuses[path].st_size for path in missing)
-        with _digest_reader(use_cache=True) as read:
+        with _open_hasher(use_cache=True) as read:
             digests |= zip(missing, read_in_threads(read, missing, "bytes checked", size, check), strict=True)
     return {str(path): digest for path, digest in digests.items()}
 
 
 def read_digests(paths: Iterable[Path], on_read: OnRead) -> dict[str, str]:
-    """As `file_digests`, for a worker that will read the files anyway. It only adds to the cache."""
+    """Compute the digests in this thread, for a worker that reads the files anyway. This fills the cache."""
     paths = list(paths)
-    with _digest_reader(sum(path.stat().st_size for path in paths) >= BYTES_WORTH_CACHING) as read:
+    with _open_hasher(sum(path.stat().st_size for path in paths) >= BYTES_WORTH_CACHING) as read:
         return {str(path): read(path, on_read) for path in paths}
 
 
 def describe_change(before: Mapping[str, str], after: Mapping[str, str]) -> str | None:
-    """What differs between two lists of digests, for a message. Names alone make no difference."""
+    """Say how two lists of digests differ, or return None. A file that was only renamed is no change."""
     if list(before.values()) == list(after.values()):
         return None
     old, new = set(before.values()), set(after.values())
@@ -76,7 +76,7 @@ def read_in_threads(
     total_bytes: int,
     check: Callable[[], None] = lambda: None,
 ) -> list[R]:
-    """Call `read` on each item, with a progress bar. An error or Ctrl-C ends them all."""
+    """Call `read` on each item in a pool of threads, with a progress bar. An error or Ctrl-C ends all."""
     lock, ended, readers = threading.Lock(), threading.Event(), ThreadPoolExecutor(READING_THREADS)
     with console.progress(title, total_bytes) as progress:
 
@@ -101,15 +101,15 @@ def read_in_threads(
 
 
 def cache_folder() -> Path:
-    """Beside the Hugging Face cache, which a cluster's login and compute nodes share."""
+    """Return our folder beside the Hugging Face cache, which a cluster's login and compute nodes share."""
     from huggingface_hub import constants
 
     return Path(constants.HF_ASSETS_CACHE, "trapezia")
 
 
 @contextmanager
-def _digest_reader(use_cache: bool) -> Iterator[Callable[[Path, OnRead], str]]:
-    """What it reads is added to the cache, also after an interruption, if the cache can be written."""
+def _open_hasher(use_cache: bool) -> Iterator[Callable[[Path, OnRead], str]]:
+    """Yield a function that hashes a file. Its results go to the cache on any exit, if that is writable."""
     lines: defaultdict[Path, list[str]] = defaultdict(list)
 
     def read(path: Path, on_read: OnRead) -> str:
@@ -128,14 +128,14 @@ def _digest_reader(use_cache: bool) -> Iterator[Callable[[Path, OnRead], str]]:
     finally:
         for folder, added in lines.items():
             with suppress(OSError):
-                _cache_of(folder).parent.mkdir(parents=True, exist_ok=True)
-                with _cache_of(folder).open("a", encoding="ascii") as cache:
+                _locate_cache(folder).parent.mkdir(parents=True, exist_ok=True)
+                with _locate_cache(folder).open("a", encoding="ascii") as cache:
                     cache.write("\n" + "\n".join(added))
 
 
 def _read_cache(folder: Path) -> Iterator[tuple[str, str]]:
-    """Any number of processes append to it, so a line may be torn. That file is then read again."""
-    with suppress(OSError), _cache_of(folder).open("rb") as cache:
+    """Yield a folder's (stamp, digest) pairs. Many processes append to the cache, so skip a torn line."""
+    with suppress(OSError), _locate_cache(folder).open("rb") as cache:
         for line in cache:
             with suppress(ValueError):
                 match json.loads(line):
@@ -143,10 +143,10 @@ def _read_cache(folder: Path) -> Iterator[tuple[str, str]]:
                         yield stamp, digest
 
 
-def _cache_of(folder: Path) -> Path:
+def _locate_cache(folder: Path) -> Path:
     return cache_folder() / "digests" / f"{hashlib.sha256(bytes(folder)).hexdigest()[:32]}.jsonl"
 
 
 def make_stamp(path: Path, status: os.stat_result) -> str:
-    """Changes with any edit. It leaves out the device, whose number differs from node to node."""
+    """Return a key that changes with any edit. It omits the device, whose number differs between nodes."""
     return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {path}"

@@ -19,7 +19,7 @@ MATCHING = ("lstrip", "rstrip", "single_word")
 
 
 class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
-    """Adds no BOS or EOS unless asked to, by `add_bos_token` or `add_eos_token`.
+    """Wraps a trapezia `Tokenizer`. It adds BOS or EOS only under `add_bos_token` or `add_eos_token`.
 
     By default the spelling of a token that was added later becomes that token, and that of a special token
     from pretraining stays text. With `split_special_tokens=False` both become tokens, and with True no
@@ -32,7 +32,7 @@ class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
     split_special_tokens: bool
 
     def __init__(self, settings_file: str | Tokenizer, **options: Any) -> None:
-        """`settings_file` lies in the tokenizer's folder, or is the tokenizer itself."""
+        """Load the tokenizer in the folder of `settings_file`, which may also be a `Tokenizer` itself."""
         own = (
             settings_file
             if isinstance(settings_file, Tokenizer)
@@ -75,11 +75,11 @@ class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
 
     def tokenize(self, text: str, **options: Any) -> list[str]:
         split = options.pop("split_special_tokens", self.split_special_tokens)
-        _refuse(options)
-        return self.convert_ids_to_tokens(self._tokenizer(split).encode(text))
+        _refuse_options(options)
+        return self.convert_ids_to_tokens(self._get_tokenizer(split).encode(text))
 
     def apply_chat_template(self, *arguments: Any, **options: Any) -> Any:
-        """The special tokens that a template spells become tokens."""
+        """Apply the template, with the special tokens that it spells encoded as tokens."""
         default, self.split_special_tokens = self.split_special_tokens, False
         try:
             return super().apply_chat_template(*arguments, **options)
@@ -95,11 +95,11 @@ class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
         return super().save_pretrained(save_directory, *arguments, **options)
 
     def save_vocabulary(self, save_directory: str, filename_prefix: str | None = None) -> tuple[str, ...]:
-        """In trapezia's own form, with the added tokens and today's BOS and EOS."""
+        """Save in trapezia's own form, with the added tokens and the current BOS and EOS."""
         if filename_prefix:
             raise UserError("filename_prefix would hide the tokenizer's files. Save it to its own folder.")
         folder = Path(save_directory)
-        own = replace(self._tokenizer(None), bos_id=self.bos_token_id, eos_id=self.eos_token_id)
+        own = replace(self._get_tokenizer(None), bos_id=self.bos_token_id, eos_id=self.eos_token_id)
         own.save(folder)
         write_loader(folder)
         return tuple(str(folder / name) for name in (SPECIAL_TOKENS, own.vocabulary.file_name))
@@ -108,8 +108,8 @@ class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
         self._tokenizers = {}
         return super()._add_tokens(new_tokens, special_tokens)
 
-    def _tokenizer(self, split_special_tokens: bool | None) -> Tokenizer:
-        """Ours, with the tokens that were added here."""
+    def _get_tokenizer(self, split_special_tokens: bool | None) -> Tokenizer:
+        """Return the trapezia tokenizer, extended by the tokens that were added through transformers."""
         if split_special_tokens not in self._tokenizers:
             own = self._pretrained
             pretrained = {*own.vocabulary.declared, own.bos_id, own.eos_id}
@@ -138,8 +138,8 @@ class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
         clean_up_tokenization_spaces: bool | None = None,
         **options: Any,
     ) -> str:
-        _refuse(options)
-        ids, own = [token_ids] if isinstance(token_ids, int) else token_ids, self._tokenizer(None)
+        _refuse_options(options)
+        ids, own = [token_ids] if isinstance(token_ids, int) else token_ids, self._get_tokenizer(None)
         special = {key: token.content for key, token in self._added_tokens_decoder.items() if token.special}
         if skip_special_tokens:
             text = own.decode(ids)
@@ -153,6 +153,6 @@ class TrapeziaTokenizer(ImportedByLoader, transformers.PreTrainedTokenizer):
         return self.clean_up_tokenization(text) if clean_up_tokenization_spaces else text
 
 
-def _refuse(options: dict[str, Any]) -> None:
+def _refuse_options(options: dict[str, Any]) -> None:
     if unknown := sorted(name for name, value in options.items() if value):
         raise UserError(f"This tokenizer does not support {' or '.join(unknown)}. Leave it out.")

@@ -1,4 +1,8 @@
-"""What a source holds, as a digest for each file. A hub data set is identified by its commit."""
+"""Identify a source by its content, so that a prepared set or a study notices when it changes.
+
+An identity maps each local file to its SHA-256, and each hub data set to its commit, in reading order. It is
+stored as sources.json, and `digests.describe_change` compares two.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from trapezia.data import hub
-from trapezia.data.containers import FORMATS, get_suffix
+from trapezia.data.archives import FORMATS, get_suffix
 from trapezia.data.digests import compute_digests, describe_change
-from trapezia.data.media.documents import Entry, list_quietly, lists_media, read_media_documents
+from trapezia.data.media.documents import Entry, lists_media, read_media_documents
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.reading import Reader, SourceFile
-from trapezia.data.sources import Source, is_local, parse_hub_split
+from trapezia.data.readers import Reader
+from trapezia.data.sources import Source, SourceFile, is_local, list_quietly, parse_hub_split
 from trapezia.errors import UserError, is_transient
 from trapezia.files import Format
 
@@ -21,7 +25,7 @@ UNREAD = "unread"  # A file past the budget decides no token, and is known by it
 
 
 def identify_source(source: Source, with_media: bool = False) -> dict[str, str]:
-    """A digest for each name, in reading order. Compare two with `digests.describe_change`.
+    """Return the identity of a whole source.
 
     The clips that a list of media names are included. `with_media` is `prepare`'s flag of that name.
     """
@@ -33,7 +37,7 @@ def identify_source(source: Source, with_media: bool = False) -> dict[str, str]:
         split = parse_hub_split(source, location)
         if split is None:
             identity |= identify_files(list_quietly(Source((location,))))
-        elif re.fullmatch("[0-9a-f]{40}", split.revision or ""):  # needs no network
+        elif re.fullmatch("[0-9a-f]{40}", split.revision or ""):  # A commit needs no network.
             identity[hub.DATASET_PREFIX + split.repository] = str(split.revision)
         else:
             identity |= identify_files(list_quietly(replace(source, locations=(location,))))
@@ -41,7 +45,7 @@ def identify_source(source: Source, with_media: bool = False) -> dict[str, str]:
 
 
 def identify_files(files: Sequence[SourceFile], digests: Mapping[str, str] | None = None) -> dict[str, str]:
-    """As `source_identity`, for listed files. If `digests` are given, any other local file is unread."""
+    """Return the identity of listed files. If `digests` are given, any other local file counts as unread."""
     if digests is None:
         digests = compute_digests(file.name for file in files if not file.is_remote)
     identity = {}
@@ -57,22 +61,24 @@ def identify_files(files: Sequence[SourceFile], digests: Mapping[str, str] | Non
 def identify_media(
     source: Source, files: Sequence[SourceFile], check: Callable[[], None] = lambda: None
 ) -> dict[str, str]:
-    """The lists, and then each clip that can be read."""
-    return compute_digests([*(file.name for file in files), *_clips(source, files, check)], check)
+    """Return the identity of lists of media: the lists, and then each clip that can be read."""
+    return compute_digests([*(file.name for file in files), *_list_clips(source, files, check)], check)
 
 
 def write_identity(folder: Path, identity: Mapping[str, str]) -> None:
+    """Store an identity as the folder's sources.json."""
     SOURCES_FORMAT.write(folder / SOURCES, {"files": identity})
 
 
 def read_identity(folder: Path) -> dict[str, str] | None:
+    """Read a folder's identity. One that was made by version 0.2 or earlier has none."""
     return SOURCES_FORMAT.read(folder / SOURCES)["files"] if (folder / SOURCES).is_file() else None
 
 
 def find_source_change(
     stored: Mapping[str, str], source: Source, is_media: bool, check: Callable[[], None]
 ) -> str | None:
-    """How the local files differ from those that were prepared. A location or a clip may be deleted."""
+    """Say how the local files differ from those that were prepared. A location or a clip may be deleted."""
     local = [location for location in source.locations if not parse_hub_split(source, location)]
     if not (left := tuple(filter(_holds_files, local))):
         return None
@@ -99,7 +105,7 @@ def _holds_files(location: str) -> bool:
         return False
 
 
-def _clips(source: Source, files: Sequence[SourceFile], check: Callable[[], None]) -> Iterator[Path]:
+def _list_clips(source: Source, files: Sequence[SourceFile], check: Callable[[], None]) -> Iterator[Path]:
     for entry in read_media_documents(files, source.text_field, Reader(source.encoding)):
         check()
         for part in entry.parts if isinstance(entry, Entry) else ():
@@ -108,7 +114,7 @@ def _clips(source: Source, files: Sequence[SourceFile], check: Callable[[], None
 
 
 def _is_readable(part: MediaPart) -> bool:
-    """If not, whatever decodes it says why."""
+    """Whether a clip can be opened. If it cannot, decoding it reports why."""
     try:
         part.check_file()
         part.path.open("rb").close()

@@ -1,4 +1,8 @@
-"""Tokenizers from a file, a folder or the hub, with explicit BOS and EOS."""
+"""Load a tokenizer from a file, a folder or the hub, and settle its BOS and EOS.
+
+A `Tokenizer` never adds either by itself. Whoever lays out a document does, so that preparation, training and
+evaluation agree. The two libraries that cut the text are wrapped in `vocabularies`.
+"""
 
 import hashlib
 import json
@@ -28,6 +32,8 @@ MAX_FILE_BYTES = 1 << 28
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """Turns text into ids and back. Tokenizers with one fingerprint cut any text alike."""
+
     name: str
     bos_id: int | None
     eos_id: int | None
@@ -45,7 +51,7 @@ class Tokenizer:
         return self.vocabulary.added if isinstance(self.vocabulary, Extended) else {}
 
     def with_added(self, tokens: Mapping[int, AddedToken]) -> "Tokenizer":
-        """With these in place of its own added tokens."""
+        """Return a copy that has these added tokens in place of its own."""
         base = self.vocabulary.base if isinstance(self.vocabulary, Extended) else self.vocabulary
         matched = [[key, asdict(tokens[key])] for key in sorted(tokens) if tokens[key].matched]
         return replace(
@@ -55,14 +61,14 @@ class Tokenizer:
         )
 
     def encode(self, text: str) -> list[int]:
-        """Adds no BOS or EOS, and a special token's spelling stays text."""
+        """Return a text's ids, with no BOS or EOS. A special token's spelling stays text."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         return self.vocabulary.encode(texts) if texts else []
 
     def encode_with_bytes(self, texts: Sequence[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each text's ids, and how many of the text's own UTF-8 bytes each stands for.
+        """Return each text's ids (tokens,), and how many of its own UTF-8 bytes each stands for (tokens,).
 
         What a lossy tokenizer drops counts towards the next token, or else the last. So the counts add up
         to the text's size, if it has any token.
@@ -80,14 +86,15 @@ class Tokenizer:
         return results
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Leaves out special tokens, and the ids of a padded embedding's spare rows."""
+        """Return the text, without special tokens or the ids of a padded embedding's spare rows."""
         return self.vocabulary.decode([token for token in map(int, ids) if token < self.vocab_size])
 
     def token_bytes(self, ids: Iterable[int]) -> list[int]:
-        """How many bytes of UTF-8 text each token stands for."""
+        """Return how many bytes of UTF-8 text each token stands for."""
         return [self.vocabulary.byte_count(int(token)) for token in ids]
 
     def save(self, folder: Path) -> None:
+        """Write the vocabulary's file unchanged, and special_tokens.json beside it."""
         with atomic_file(folder / self.vocabulary.file_name) as draft:
             draft.write_bytes(self.content)
         recorded = {"file": self.vocabulary.file_name, "bos_id": self.bos_id, "eos_id": self.eos_id}
@@ -101,11 +108,11 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if file.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{file} is over {MAX_FILE_BYTES >> 20} MB, too large to be a tokenizer.")
     content = file.read_bytes()
-    tokenizer = Tokenizer(str(name), None, None, _fingerprint(content), content, _parse(file, content))
+    tokenizer = replace(tokenizer_from_bytes(str(file), content), name=str(name))
     try:
-        if (recorded := _recorded(file.parent)).get("file") == file.name:
-            return _as_recorded(tokenizer, recorded)
-        return _as_configured(tokenizer, file)
+        if (recorded := _read_special_tokens(file.parent)).get("file") == file.name:
+            return _apply_special_tokens(tokenizer, recorded)
+        return _apply_settings(tokenizer, file)
     except UserError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -113,18 +120,19 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
 
 
 def tokenizer_from_bytes(name: str, content: bytes) -> Tokenizer:
-    """The tokenizer that a file with this content holds, with no BOS or EOS."""
-    return Tokenizer(name, None, None, _fingerprint(content), content, _parse(Path(name), content))
+    """Build the tokenizer that a file with this content holds, with no BOS or EOS."""
+    return Tokenizer(name, None, None, _fingerprint(content), content, _parse_vocabulary(Path(name), content))
 
 
 def symbol_tokenizer(name: str, symbols: str) -> Tokenizer:
-    """A token for each character, in order."""
+    """Build a tokenizer with one token for each character of `symbols`, in order."""
     vocabulary = {symbol: token for token, symbol in enumerate(symbols)}
     fields = {"model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "decoder": {"type": "Fuse"}}
     return tokenizer_from_bytes(name, json.dumps(fields).encode())
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Whether a folder holds a tokenizer.json or a tokenizer.model."""
     return any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
@@ -134,6 +142,7 @@ def stage_tokenizer(name: str | Path) -> None:
 
 
 def is_tokenizer_staged(name: str | Path) -> bool:
+    """Whether a tokenizer loads with no network."""
     if not hub.is_repository_name(str(name)):
         return Path(name).expanduser().exists()
     return hub.find_cached_model(str(name), VOCABULARY_FILES) is not None
@@ -144,6 +153,7 @@ def _fingerprint(content: bytes) -> str:
 
 
 def _locate(name: str) -> Path:
+    """Return the vocabulary's file, which is downloaded if `name` is a hub model."""
     path = Path(name).expanduser()
     if hub.is_repository_name(name):
         path = hub.download_tokenizer(name, VOCABULARY_FILES, CONFIG_FILES)
@@ -151,16 +161,17 @@ def _locate(name: str) -> Path:
         return path
     if not path.is_dir():
         raise UserError(
-            f"The tokenizer {name} does not exist. Name a SentencePiece .model, a tokenizer.json, a folder "
-            "that holds one, or a hub model as OWNER/NAME."
+            f"The tokenizer {name} does not exist.",
+            "Name a SentencePiece .model, a tokenizer.json, a folder that holds one, or a hub model as "
+            "OWNER/NAME.",
         )
-    for file_name in (_recorded(path).get("file"), *VOCABULARY_FILES):
+    for file_name in (_read_special_tokens(path).get("file"), *VOCABULARY_FILES):
         if file_name and (path / file_name).is_file():
             return path / file_name
     raise UserError(f"{name} holds neither {' nor '.join(VOCABULARY_FILES)}.")
 
 
-def _parse(file: Path, content: bytes) -> Vocabulary:
+def _parse_vocabulary(file: Path, content: bytes) -> Vocabulary:
     # A SentencePiece model is a protocol buffer, which begins with a newline and a small length.
     start = content[:64].decode(json.detect_encoding(content), errors="ignore").lstrip()
     try:
@@ -172,25 +183,25 @@ def _parse(file: Path, content: bytes) -> Vocabulary:
         raise UserError(f"{file} is neither a SentencePiece model nor a tokenizer.json ({cause}).") from error
 
 
-def _recorded(folder: Path) -> dict:
+def _read_special_tokens(folder: Path) -> dict:
     path = folder / SPECIAL_TOKENS
     return SPECIAL_TOKENS_FORMAT.read(path) if path.is_file() else {}
 
 
-def _as_recorded(tokenizer: Tokenizer, recorded: Mapping[str, Any]) -> Tokenizer:
-    """With the special and added tokens that `save` wrote."""
+def _apply_special_tokens(tokenizer: Tokenizer, recorded: Mapping[str, Any]) -> Tokenizer:
+    """Give a tokenizer the special and added tokens that `save` wrote."""
     added = {int(key): AddedToken(**fields) for key, fields in recorded.get("added_tokens", {}).items()}
     return replace(tokenizer.with_added(added), bos_id=recorded.get("bos_id"), eos_id=recorded.get("eos_id"))
 
 
-def _as_configured(tokenizer: Tokenizer, file: Path) -> Tokenizer:
-    """With the BOS and EOS that transformers' settings beside the file name, or else the file's own."""
+def _apply_settings(tokenizer: Tokenizer, file: Path) -> Tokenizer:
+    """Give a tokenizer the BOS and EOS of transformers' settings beside its file, or else the file's own."""
     vocabulary = tokenizer.vocabulary
     settings, listed = _read_settings(file)
     ids, added = {}, {}
     for role in ("bos", "eos"):
         if f"{role}_token" not in settings:
-            ids[role] = _usual_id(role, vocabulary)
+            ids[role] = _find_default_id(role, vocabulary)
         elif token := settings[f"{role}_token"]:
             spelling = token["content"] if isinstance(token, dict) else token
             ids[role] = vocabulary.id_of(spelling)
@@ -200,7 +211,7 @@ def _as_configured(tokenizer: Tokenizer, file: Path) -> Tokenizer:
 
 
 def _read_settings(file: Path) -> tuple[dict[str, Any], dict[str, int]]:
-    """The settings for a vocabulary's file, and the ids that they give to added tokens."""
+    """Read transformers' settings for a vocabulary's file, and the ids that they give to added tokens."""
     if file.name not in VOCABULARY_FILES and has_tokenizer(file.parent) and file.suffix == ".model":
         return {}, {}  # They are another tokenizer's.
     paths = map(file.with_name, CONFIG_FILES)
@@ -214,7 +225,8 @@ def _read_settings(file: Path) -> tuple[dict[str, Any], dict[str, int]]:
     return settings, {spelling: int(key) for spelling, key in listed.items()}
 
 
-def _usual_id(role: str, vocabulary: Vocabulary) -> int | None:
+def _find_default_id(role: str, vocabulary: Vocabulary) -> int | None:
+    """Find the "bos" or "eos" token of a vocabulary whose settings do not name it."""
     if isinstance(vocabulary, SentencePiece):
         token_id = getattr(vocabulary.processor, f"{role}_id")()
         return token_id if token_id >= 0 else None

@@ -1,4 +1,4 @@
-"""Training a SentencePiece model that gives back any text exactly."""
+"""Train a SentencePiece model that gives back any text exactly."""
 
 import io
 import random
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trapezia import console
-from trapezia.data.decoding import BadRecord
+from trapezia.data.formats import BadRecord
 from trapezia.data.sources import Source, read_pieces
 from trapezia.data.tokenizer import load_tokenizer
 from trapezia.data.vocabularies import SPACE_MARK, SentencePiece
@@ -20,7 +20,7 @@ from trapezia.files import atomic_file
 
 PASSAGE_CHARACTERS = 1000
 DEFAULT_SAMPLE_CHARACTERS = 50_000_000
-READ_PER_SAMPLED = 100  # bounds the time spent on a corpus of terabytes
+READ_PER_SAMPLED = 100  # This bounds the time spent on a corpus of terabytes.
 RESERVED_IDS = 3 + 256  # <unk>, <s>, </s> and the bytes
 # SentencePiece writes a space as U+2581, so a real U+2581 would come back as a space. The model's own
 # rules exchange it for a noncharacter and back, and escape the noncharacters in turn.
@@ -30,11 +30,14 @@ ESCAPES = {"2581": "FDD0", "FDD0": "FDD1 FDD0", "FDD1": "FDD1 FDD1"}
 def train_tokenizer(
     source: Source, out: Path, vocab_size: int, sample_characters: int, skip_bad: bool = False
 ) -> dict[str, Any]:
-    """Write a model, and describe it. The same text and size always give the same file."""
+    """Train a model on a sample of the source, write it to `out` and return a summary of it.
+
+    The same text and size always give the same file.
+    """
     _check_vocab_size(vocab_size)
     if out.is_dir() or out.suffix.lower() != ".model":
         raise UserError(f"--out is {out}, and should be a file whose name ends in .model.")
-    passages = sample_passages(_texts(source, skip_bad), sample_characters)
+    passages = sample_passages(_read_texts(source, skip_bad), sample_characters)
     if not passages:
         raise UserError(f"{' '.join(source.locations)} holds no text.")
     characters = sum(map(len, passages))
@@ -51,10 +54,10 @@ def train_tokenizer(
 
 
 def sample_passages(texts: Iterable[str], characters: int) -> list[str]:
-    """About `characters` of text, drawn evenly in one pass."""
+    """Draw about `characters` of text evenly from the texts, by reservoir sampling."""
     room, draw = max(1, characters // PASSAGE_CHARACTERS), random.Random(0)
     sample: list[str] = []
-    for seen, passage in enumerate(islice(_passages(texts), room * READ_PER_SAMPLED)):
+    for seen, passage in enumerate(islice(_split_passages(texts), room * READ_PER_SAMPLED)):
         if seen < room:
             sample.append(passage)
         elif (place := draw.randrange(seen + 1)) < room:
@@ -63,7 +66,7 @@ def sample_passages(texts: Iterable[str], characters: int) -> list[str]:
 
 
 def train_sentencepiece(passages: list[str], vocab_size: int) -> bytes:
-    """A BPE model with byte fallback, which keeps all white space and normalises nothing."""
+    """Train a BPE model with byte fallback, which keeps all white space and normalises nothing."""
     model = _train(passages, vocab_size)
     if SentencePiece(model).id_of(SPACE_MARK) is None:
         # A rare space falls back to the bytes of its mark, which decode to the mark. The model records
@@ -99,7 +102,7 @@ def _train(passages: list[str], vocab_size: int, **options: Any) -> bytes:
                 **options,
             )
         except (RuntimeError, ValueError) as error:
-            raise _explained(str(error), vocab_size) from error
+            raise _explain_error(str(error), vocab_size) from error
     return model.getvalue()
 
 
@@ -111,20 +114,20 @@ def _check_vocab_size(vocab_size: int) -> None:
         )
 
 
-def _texts(source: Source, skip_bad: bool) -> Iterator[str]:
+def _read_texts(source: Source, skip_bad: bool) -> Iterator[str]:
     with console.progress("reading documents", None) as progress:
         for piece in read_pieces(source):
             if isinstance(piece, BadRecord):
                 if not skip_bad:
-                    raise UserError(f"{piece.cause}. Fix it, or add --skip_bad.")
+                    raise UserError(f"{piece.cause}.", "Fix it, or add --skip_bad.")
                 console.warn(f"Skipped {piece.cause}.")
             elif not piece.is_blank:
                 progress.advance(int(piece.is_last))
                 yield piece.text
 
 
-def _passages(texts: Iterable[str]) -> Iterator[str]:
-    """Texts in short stretches, cut before a space where there is one."""
+def _split_passages(texts: Iterable[str]) -> Iterator[str]:
+    """Cut texts into short passages, before a space where there is one."""
     for text in texts:
         start = 0
         while start < len(text):
@@ -135,7 +138,8 @@ def _passages(texts: Iterable[str]) -> Iterator[str]:
             start = end
 
 
-def _explained(message: str, vocab_size: int) -> UserError:
+def _explain_error(message: str, vocab_size: int) -> UserError:
+    """Reword an error of SentencePiece's trainer."""
     if most := re.search(r"value <= (\d+)", message):
         return UserError(
             f"--vocab_size is {vocab_size}, and this text gives at most {most[1]}. Lower it, or add text."

@@ -1,4 +1,4 @@
-"""SentencePiece and `tokenizers` behind one interface, and tokens added to either.
+"""Put SentencePiece and `tokenizers` behind one interface, and add tokens to either.
 
 Neither library ever adds or recognises a special token.
 """
@@ -37,6 +37,8 @@ class AddedToken:
 
 
 class Vocabulary(Protocol):
+    """What a `Tokenizer` needs from the library that cuts its text."""
+
     file_name: str
     size: int
 
@@ -44,23 +46,31 @@ class Vocabulary(Protocol):
     def declared(self) -> Mapping[int, AddedToken]:
         """The special and added tokens, by id."""
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the ids of each text."""
 
-    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]: ...
+    def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Return the ids of each text as an array (tokens,)."""
 
     def token_ends(self, text: str) -> list[int]:
-        """The character of `text` at which each of its tokens ends."""
+        """Return the index in `text` at which each of its tokens ends."""
 
-    def decode(self, ids: list[int]) -> str: ...
+    def decode(self, ids: list[int]) -> str:
+        """Return the text of the ids, without special tokens."""
 
-    def id_of(self, token: str) -> int | None: ...
+    def id_of(self, token: str) -> int | None:
+        """Return the id of a token's spelling, or None if the vocabulary lacks it."""
 
-    def token_of(self, token_id: int) -> str | None: ...
+    def token_of(self, token_id: int) -> str | None:
+        """Return the spelling of an id, or None if the vocabulary lacks it."""
 
-    def byte_count(self, token_id: int) -> int: ...
+    def byte_count(self, token_id: int) -> int:
+        """Return how many bytes of UTF-8 text a token stands for."""
 
 
 class SentencePiece:
+    """The vocabulary of a SentencePiece model."""
+
     file_name = "tokenizer.model"
 
     def __init__(self, content: bytes) -> None:
@@ -79,7 +89,7 @@ class SentencePiece:
         return self.processor.encode(list(texts), num_threads=1)
 
     def encode_arrays(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Making a Python integer of every id would cost a twentieth of the tokenising."""
+        # Making a Python integer of every id would cost a twentieth of the tokenising.
         return self.processor.encode(list(texts), num_threads=1, return_type="numpy")
 
     def token_ends(self, text: str) -> list[int]:
@@ -99,11 +109,15 @@ class SentencePiece:
         if self.processor.is_control(token_id):
             return 0
         return (
-            1 if self.processor.is_unknown(token_id) else _piece_bytes(self.processor.id_to_piece(token_id))
+            1
+            if self.processor.is_unknown(token_id)
+            else _count_piece_bytes(self.processor.id_to_piece(token_id))
         )
 
 
 class HuggingFace:
+    """The vocabulary of a tokenizer.json."""
+
     file_name = "tokenizer.json"
 
     def __init__(self, content: bytes) -> None:
@@ -133,7 +147,7 @@ class HuggingFace:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         encoded = self._encode(texts)
         for index, text in enumerate(texts):
-            if len(spans := self._spans(text)) > 1:
+            if len(spans := self._split_text(text)) > 1:
                 parts = [text[start:end] for start, end in spans]
                 encoded[index] = [token for ids in self._encode(parts) for token in ids]
         return encoded
@@ -144,11 +158,12 @@ class HuggingFace:
     def token_ends(self, text: str) -> list[int]:
         return [
             start + end
-            for start, stop in self._spans(text)
+            for start, stop in self._split_text(text)
             for _, end in self._tokenizer.encode(text[start:stop], add_special_tokens=False).offsets
         ]
 
-    def _spans(self, text: str) -> list[tuple[int, int]]:
+    def _split_text(self, text: str) -> list[tuple[int, int]]:
+        """Cut a text inside each special token's spelling, so that the spelling stays text."""
         cuts = [match.start() + 1 for match in self._spellings.finditer(text)] if self._spellings else []
         return list(pairwise([0, *cuts, len(text)]))
 
@@ -157,7 +172,7 @@ class HuggingFace:
 
     @cached_property
     def _spellings(self) -> re.Pattern[str] | None:
-        """Special tokens that the model itself matches in text, as Unigram does. Text is cut inside them."""
+        """A pattern of the special tokens that the model itself would match in text, as Unigram does."""
         unknown = getattr(self._tokenizer.model, "unk_token", None)
         special = {
             key: token.content
@@ -183,7 +198,7 @@ class HuggingFace:
         if added := self._added.get(token_id):
             return 0 if added.special else len(added.content.encode())
         piece = self._tokenizer.id_to_token(token_id) or ""
-        return len(piece) if self._is_byte_level else _piece_bytes(piece)
+        return len(piece) if self._is_byte_level else _count_piece_bytes(piece)
 
 
 class Extended:
@@ -212,18 +227,18 @@ class Extended:
 
     def token_ends(self, text: str) -> list[int]:
         ends = []
-        for start, stop, key in self._spans(text):
+        for start, stop, key in self._split_text(text):
             ends += [start + end for end in self.base.token_ends(text[start:stop])] if key is None else [stop]
         return ends
 
     def _encode(self, text: str) -> list[int]:
         ids = []
-        for start, stop, key in self._spans(text):
+        for start, stop, key in self._split_text(text):
             ids += self.base.encode([text[start:stop]])[0] if key is None else [key]
         return ids
 
-    def _spans(self, text: str) -> Iterator[tuple[int, int, int | None]]:
-        """The stretches of a text, each with the id of the added token that it spells, or None."""
+    def _split_text(self, text: str) -> Iterator[tuple[int, int, int | None]]:
+        """Yield each stretch of a text as (start, end, the id of the added token that it spells or None)."""
         start = 0
         for match in self._pattern.finditer(text) if self._matched else ():
             assert match.lastindex is not None
@@ -253,5 +268,5 @@ class Extended:
         return self.base.byte_count(token_id) if token_id < self.base.size else 0
 
 
-def _piece_bytes(piece: str) -> int:
+def _count_piece_bytes(piece: str) -> int:
     return 1 if BYTE_PIECE.fullmatch(piece) else len(piece.replace(SPACE_MARK, " ").encode())

@@ -1,4 +1,7 @@
-"""Open one local file with FFmpeg, and give its decoded frames on one clock."""
+"""Open one local file with FFmpeg, and yield its decoded video and audio frames on one clock.
+
+A file that is truncated, damaged or over a limit is refused, and is never read as a shorter one.
+"""
 
 import math
 import mmap
@@ -10,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trapezia.data.media.parts import MOST_PIXELS, MOST_SECONDS, MediaPart, explain_read_error
-from trapezia.data.media.truncation import is_cut_short
+from trapezia.data.media.parts import MAX_PIXELS, MAX_SECONDS, MediaPart, explain_read_error
+from trapezia.data.media.truncation import is_truncated
 from trapezia.errors import UserError, is_transient, require
 
 # FFmpeg's names. None of these opens another file, as its playlist and concat demuxers do.
@@ -25,46 +28,46 @@ BROADCAST = ("mpegts", "mpeg", "mp3", "aac", "ac3", "eac3", "h264", "hevc")  # T
 MP3_FILLER = re.compile(rb"ID3|TAG|LYRICS|APETAGEX|\0*\Z")  # tags and padding, which the demuxer lets through
 # FFmpeg's probe wants a line break after the magic number, where the format allows any space.
 ONE_LINE_NETPBM = re.compile(rb"P[1-6][ \t]+\d+\s+\d+\s")
-PIXEL_LIMIT = {"max_pixels": str(MOST_PIXELS)}
+PIXEL_LIMIT = {"max_pixels": str(MAX_PIXELS)}
 RUN_UP_SECONDS = 1.0  # decoded around a part, so that the decoders and the resampler have settled
 RESTART_SECONDS = 0.5  # A longer step back in time begins a new recording.
 
 
 @dataclass(frozen=True)
-class Timed:
+class RawFrame:
     """A PyAV frame, with its start and end in seconds from the part's start."""
 
     frame: Any
     start: float
     end: float
-    is_sound: bool
+    is_audio: bool
 
 
 class _Track:
     """One stream's decoder, and where it has got to on the file's clock."""
 
     def __init__(self, stream: Any, path: Path) -> None:
-        self.stream, self.is_sound = stream, stream.type == "audio"
-        self.decoder = _decoder(stream, path)
+        self.stream, self.is_audio = stream, stream.type == "audio"
+        self.decoder = _open_decoder(stream, path)
         self.first_start: float | None = None
         self.last_start = self.last_end = self.seconds = 0.0
         self.restarts = 0
-        self._is_avi_picture = stream.container.format.name == "avi" and not self.is_sound
+        self._is_avi_video = stream.container.format.name == "avi" and not self.is_audio
         self._delay: int | None = None
 
-    def times(self, frame: Any) -> tuple[float, float]:
-        """The start and end that the file gives a frame. One without a time follows the last."""
-        unit, stamp = self.stream.time_base, self._stamp(frame)
+    def get_times(self, frame: Any) -> tuple[float, float]:
+        """Return the start and end that the file gives a frame. A frame with no time follows the last."""
+        unit, stamp = self.stream.time_base, self._get_timestamp(frame)
         start = self.last_end if stamp is None else float(stamp * unit)
-        if self.is_sound:
+        if self.is_audio:
             return start, start + frame.samples / frame.sample_rate
         if frame.duration:
             return start, start + float(frame.duration * unit)
         return start, start + float(1 / (self.stream.guessed_rate or 25))
 
-    def _stamp(self, frame: Any) -> int | None:
-        """AVI has decoding times alone. FFmpeg's guesses at the others are out of order among B-frames."""
-        if not self._is_avi_picture:
+    def _get_timestamp(self, frame: Any) -> int | None:
+        """Return when a frame is shown. AVI stores only decoding times, and FFmpeg misorders its B-frames."""
+        if not self._is_avi_video:
             return frame.pts
         if frame.dts is None:
             return None
@@ -76,27 +79,27 @@ class _Track:
 class Recording:
     """The streams of an open file that a part uses."""
 
-    def __init__(self, part: MediaPart, container: Any, with_sound: bool) -> None:
+    def __init__(self, part: MediaPart, container: Any, with_audio: bool) -> None:
         self._part, self._container = part, container
         self.demuxer = container.format.name.split(",")[0]
-        picture, sound = _default_stream(container.streams.video), _default_stream(container.streams.audio)
+        video, audio = _choose_stream(container.streams.video), _choose_stream(container.streams.audio)
         # Both count, whichever is used, so that a time means the same in an audio and a video part.
-        starts = [
-            float(s.start_time * s.time_base) for s in (picture, sound) if s and s.start_time is not None
-        ]
+        starts = [float(s.start_time * s.time_base) for s in (video, audio) if s and s.start_time is not None]
         self._origin = min(starts, default=0.0)
-        sound = sound if with_sound else None
-        wanted = {"image": [picture], "audio": [sound], "video": [picture, sound]}[part.type]
+        audio = audio if with_audio else None
+        wanted = {"image": [video], "audio": [audio], "video": [video, audio]}[part.type]
         self._tracks = {stream.index: _Track(stream, part.path) for stream in wanted if stream}
         if not self._tracks:
-            lacking = {"image": "picture", "audio": "sound", "video": "picture or sound"}[part.type]
-            lacking = lacking if with_sound else "picture"
-            raise UserError(f"{part.path} has no {lacking}. Check the part's type, which is {part.type}.")
+            lacking = {"image": "image", "audio": "audio", "video": "video or audio"}[part.type]
+            raise UserError(
+                f"{part.path} has no {lacking if with_audio else 'image or video'}.",
+                f"Check the part's type, which is {part.type}.",
+            )
         self._shifts = [-self._origin]  # from the file's times to the clock, after each restart
         self._reached = 0.0
 
-    def frames(self) -> Iterator[Timed]:
-        """In time order within each stream. Some may lie before the part's start or after its end."""
+    def frames(self) -> Iterator[RawFrame]:
+        """Yield the frames, in time order within each stream. Some may lie just outside the part's span."""
         start, end = self._part.span
         self._check_length(min(end, (self._container.duration or 0) / 1e6) - start)
         for stream in self._container.streams:
@@ -111,17 +114,18 @@ class Recording:
             for frame in self._decode(track, packet):
                 begins, ends = self._place(track, frame)
                 self._check_length(min(ends, end) - start)
-                yield Timed(frame, begins - start, ends - start, track.is_sound)
-                if begins >= end + (RUN_UP_SECONDS if track.is_sound else 0):
+                yield RawFrame(frame, begins - start, ends - start, track.is_audio)
+                if begins >= end + (RUN_UP_SECONDS if track.is_audio else 0):
                     unfinished.pop(packet.stream.index, None)
             if not unfinished:
                 return
         self._check_ending()
 
     def _seek(self, seconds: float) -> None:
+        """Go to the last key frame that is shown at or before a time."""
         stream = next(iter(self._tracks.values())).stream
         first, target = stream.start_time or 0, math.floor((self._origin + seconds) / stream.time_base)
-        # A seek to before the first picture would land on it, and skip the sound until then.
+        # A seek to before the first frame would land on it, and skip the audio until then.
         if target < first or seconds >= (self._container.duration or 0) / 1e6:
             return
         self._container.seek(target, stream=stream)
@@ -132,6 +136,7 @@ class Recording:
         self._container.seek(target, stream=stream)
 
     def _decode(self, track: _Track, packet: Any) -> list[Any]:
+        """Return a packet's frames. Only a capture's first packets and an MP3's tags may fail to decode."""
         av = require("av", "media")
         try:
             frames = track.decoder.decode(packet)
@@ -145,13 +150,13 @@ class Recording:
         if self.demuxer == "mp3" and MP3_FILLER.match(bytes(packet)):
             return []
         raise UserError(
-            f"{self._part.path} is truncated or damaged: its {'sound' if track.is_sound else 'picture'} "
+            f"{self._part.path} is truncated or damaged: its {'audio' if track.is_audio else 'video'} "
             f"cannot be decoded at {self._reached:.1f} s ({cause}). Copy it again, or re-encode it."
         )
 
     def _place(self, track: _Track, frame: Any) -> tuple[float, float]:
-        """Files joined end to end start their times again. Each piece is put after the one before."""
-        start, end = track.times(frame)
+        """Return a frame's start and end on the clock. Where joined files restart their times, it goes on."""
+        start, end = track.get_times(frame)
         if track.first_start is None:
             track.first_start = start
         elif start < track.last_start - RESTART_SECONDS:
@@ -164,17 +169,18 @@ class Recording:
         return start + shift, end + shift
 
     def _check_length(self, seconds: float) -> None:
-        if seconds > MOST_SECONDS:
+        if seconds > MAX_SECONDS:
             raise UserError(
-                f"{self._part.path} lasts longer than the limit of {MOST_SECONDS // 3600} hours. "
+                f"{self._part.path} lasts longer than the limit of {MAX_SECONDS // 3600} hours. "
                 "Give the part a start and an end."
             )
 
     def _check_ending(self) -> None:
+        """Refuse a file that ended without an error, but gave less than it states."""
         path = self._part.path
         for track in self._tracks.values():
-            if track.first_start is None and not track.is_sound and not self._part.start:
-                raise UserError(f"{path} has a picture of which no frame can be decoded. Re-encode it.")
+            if track.first_start is None and not track.is_audio and not self._part.start:
+                raise UserError(f"{path} has no frame that can be decoded. Re-encode it.")
         # FLAC counts its samples, and its demuxer passes in silence over frames that are damaged or absent.
         if self.demuxer == "flac" and (stated := (self._container.duration or 0) / 1e6):
             [track] = self._tracks.values()
@@ -186,8 +192,8 @@ class Recording:
 
 
 @contextmanager
-def open_recording(part: MediaPart, with_sound: bool = True) -> Iterator[Recording]:
-    """FFmpeg gets an open file with no name and may use no protocol, so it can reach nothing else."""
+def open_recording(part: MediaPart, with_audio: bool = True) -> Iterator[Recording]:
+    """Open a part's file. FFmpeg gets it with no name and may use no protocol, so it reaches nothing else."""
     av = require("av", "media")
     part.check_file()
     try:
@@ -199,9 +205,9 @@ def open_recording(part: MediaPart, with_sound: bool = True) -> Iterator[Recordi
             container = av.open(
                 file, "r", demuxer, options=PIXEL_LIMIT, container_options=allowed, metadata_errors="ignore"
             )
-            recording = Recording(part, stack.enter_context(container), with_sound)
+            recording = Recording(part, stack.enter_context(container), with_audio)
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                if is_cut_short(data, recording.demuxer):
+                if is_truncated(data, recording.demuxer):
                     raise UserError(f"{part.path} is truncated: its last part is missing. Copy it again.")
             yield recording
     except (av.FFmpegError, OSError) as error:
@@ -213,33 +219,34 @@ def open_recording(part: MediaPart, with_sound: bool = True) -> Iterator[Recordi
         ) from error
 
 
-def _default_stream(streams: tuple[Any, ...]) -> Any:
-    """As players choose: one marked as the default, then the largest picture or most channels."""
+def _choose_stream(streams: tuple[Any, ...]) -> Any:
+    """Choose as players do: a stream marked as the default, then the largest frame or the most channels."""
 
-    def merit(stream: Any) -> tuple[bool, int]:
+    def rank(stream: Any) -> tuple[bool, int]:
         decoder = stream.codec_context
         size = decoder and (decoder.channels if stream.type == "audio" else decoder.width * decoder.height)
-        return _is_marked(stream, "default"), size or 0
+        return _has_disposition(stream, "default"), size or 0
 
-    return max((s for s in streams if not _is_marked(s, "attached_pic")), key=merit, default=None)
+    return max((s for s in streams if not _has_disposition(s, "attached_pic")), key=rank, default=None)
 
 
-def _is_marked(stream: Any, disposition: str) -> bool:
+def _has_disposition(stream: Any, disposition: str) -> bool:
     return bool(stream.disposition & type(stream.disposition)[disposition])
 
 
-def _decoder(stream: Any, path: Path) -> Any:
+def _open_decoder(stream: Any, path: Path) -> Any:
+    """Return a stream's decoder, set to stop at damage and at frames over the pixel limit."""
     decoder = stream.codec_context
     if decoder is None:
         raise UserError(f"{path} has {stream.type} in a codec that FFmpeg cannot decode. Re-encode it.")
     if stream.type == "video":
-        if any(_is_marked(other, "dependent") for other in stream.container.streams.video):
+        if any(_has_disposition(other, "dependent") for other in stream.container.streams.video):
             raise UserError(f"{path} is stored as tiles, which are not read. Convert it to JPEG or PNG.")
         # Past the limit, FFmpeg's probe may report no size at all.
-        if not 0 < decoder.width * decoder.height <= MOST_PIXELS:
+        if not 0 < decoder.width * decoder.height <= MAX_PIXELS:
             raise UserError(
-                f"{path} has a picture that is damaged, of a kind that FFmpeg does not read, or larger than "
-                f"the limit of {MOST_PIXELS:,} pixels. Re-encode it, smaller if need be."
+                f"{path} has an image that is damaged, of a kind that FFmpeg does not read, or larger than "
+                f"the limit of {MAX_PIXELS:,} pixels. Re-encode it, smaller if need be."
             )
         if {key.lower(): value for key, value in stream.metadata.items()}.get("alpha_mode") == "1":
             # FFmpeg's own decoders drop WebM's alpha.

@@ -1,4 +1,4 @@
-"""One picture, sound or video in a document: which file, and which span of it."""
+"""One image, audio recording or video in a document: which file it is, and which span of it."""
 
 import math
 import os
@@ -13,9 +13,9 @@ from trapezia.errors import MachineFault, UserError, is_transient
 MediaType = Literal["image", "audio", "video"]
 MEDIA_TYPES: tuple[MediaType, ...] = get_args(MediaType)
 
-MOST_BYTES = 64 << 30
-MOST_PIXELS = 1 << 27
-MOST_SECONDS = 12 * 3600
+MAX_BYTES = 64 << 30
+MAX_PIXELS = 1 << 27
+MAX_SECONDS = 12 * 3600
 
 IMAGE_SUFFIXES = ".avif .bmp .heic .jfif .jp2 .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
 AUDIO_SUFFIXES = ".aac .ac3 .aif .aiff .amr .au .flac .m4a .m4b .mka .mp3 .oga .ogg .opus .sph .wav .wma"
@@ -27,7 +27,10 @@ URL = re.compile(r"[a-z][a-z0-9+.-]+://|data:\w+/", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class MediaPart:
-    """`start` and `end` are seconds on the file's clock. The part's own clock begins at `start`."""
+    """A local media file, or a span of one.
+
+    `start` and `end` are seconds on the file's clock. The times of the part's tokens count from `start`.
+    """
 
     type: MediaType
     path: Path
@@ -50,10 +53,11 @@ class MediaPart:
 
     @property
     def span(self) -> tuple[float, float]:
+        """The start and the end in seconds, which are 0 and infinity if they were not given."""
         return self.start or 0.0, math.inf if self.end is None else self.end
 
     def check_file(self) -> os.stat_result:
-        """Refuse what can be refused without opening the file."""
+        """Refuse a file that is missing, empty, too large or not a regular one, and return its status."""
         try:
             status = self.path.stat()
         except (FileNotFoundError, NotADirectoryError, ValueError) as error:
@@ -66,13 +70,13 @@ class MediaPart:
             raise UserError(f"{self.path} is not a regular file. Media paths name local files.")
         if status.st_size == 0:
             raise UserError(f"{self.path} is empty. Copy it again.")
-        if status.st_size > MOST_BYTES:
-            raise UserError(f"{self.path} is larger than the limit of {MOST_BYTES >> 30} GiB. Split it.")
+        if status.st_size > MAX_BYTES:
+            raise UserError(f"{self.path} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it.")
         return status
 
 
 def resolve_media_path(text: str, folder: Path = Path()) -> Path:
-    """The file that a user's words name, counted from `folder`."""
+    """Return the absolute path that a user wrote, counted from `folder`. A URL is refused."""
     if URL.match(text.strip()):
         raise UserError(f"{text[:200]} is a URL, and media paths are local files only. Download it first.")
     # Path.expanduser would raise on a name such as ~draft.mp4.
@@ -80,7 +84,7 @@ def resolve_media_path(text: str, folder: Path = Path()) -> Path:
 
 
 def guess_media_type(path: Path) -> MediaType:
-    """A guess from the name. A video part takes whatever picture and sound the file has."""
+    """Guess the type from the extension. The default is video, which takes whatever streams a file has."""
     suffix = path.suffix.lower()
     if suffix in IMAGE_SUFFIXES.split():
         return "image"
@@ -88,5 +92,6 @@ def guess_media_type(path: Path) -> MediaType:
 
 
 def explain_read_error(path: Path, error: OSError) -> UserError:
+    """Word an error of the system, as a `MachineFault` if another attempt may not meet it."""
     kind = MachineFault if is_transient(error) else UserError
     return kind(f"{path} cannot be read: {error.strerror}.")

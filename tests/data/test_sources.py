@@ -14,12 +14,13 @@ import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-import zstandard
 
 from support.prepared import plain_ids, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer
-from trapezia.data import containers, decoding, json_rows
-from trapezia.data.decoding import BadRecord
+from trapezia.data import archives, formats
+from trapezia.data.archives import zstd
+from trapezia.data.formats import BadRecord
+from trapezia.data.readers import Reader
 from trapezia.data.sources import (
     Source,
     describe_source,
@@ -28,7 +29,7 @@ from trapezia.data.sources import (
     read_pieces,
     read_records,
 )
-from trapezia.errors import UserError
+from trapezia.errors import UserError, is_transient
 
 TEXTS = ["Plain, first; text", 'She said “café” – "twice".\n\n  And\tleft | €5 ', "text"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -100,9 +101,11 @@ LAYOUTS = {
     "file.arrow": columnar(pyarrow.feather.write_feather),
     "stream.arrow": columnar(arrow_stream),
     "a.jsonl.gz": gzip.compress(lines(ROWS[:1]).encode()) + gzip.compress(lines(ROWS[1:]).encode()),
-    "a.json.ZST": zstandard.compress(lines(ROWS[:1]).encode()) + zstandard.compress(lines(ROWS[1:]).encode()),
+    "a.json.ZST": zstd.compress(lines(ROWS[:1]).encode()) + zstd.compress(lines(ROWS[1:]).encode()),
     "a.csv.bz2": bz2.compress(table().encode()),
     "a.csv.xz": lzma.compress(table().encode()),
+    "padded.jsonl.xz": b"".join(lzma.compress(lines([row]).encode()) + bytes(8) for row in ROWS),
+    "parallel.jsonl.bz2": b"".join(bz2.compress(lines([row]).encode()) for row in ROWS),
     "a.parquet.gz": gzip.compress(PARQUET),
     "unpacked.jsonl.gz": lines(),
     "mixed.zip": zipped(
@@ -144,7 +147,7 @@ def test_every_encoding_and_line_end_gives_the_same_text_and_only_utf8_needs_no_
 @pytest.mark.parametrize("block", [53, 64, 101])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
 def test_where_blocks_end_does_not_matter(tmp_path, monkeypatch, block, encoding):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
+    monkeypatch.setattr(formats, "BLOCK_BYTES", block)
     contents = {"a.jsonl": lines(ROWS * 20), "b.json": json.dumps(ROWS * 20, indent=1), "c.csv": table()}
     for name, content in contents.items():
         saved(tmp_path, name, content.replace("\n", "\r\n").encode(encoding))
@@ -191,9 +194,9 @@ def test_a_line_of_a_document_is_not_taken_for_the_header(tmp_path):
 
 def test_a_whole_file_is_utf8(tmp_path):
     for encoding in "utf-8", "utf-8-sig":
-        assert decoding.read_text(saved(tmp_path, "prompt", "café\r\n".encode(encoding))) == "café\n"
+        assert formats.read_text(saved(tmp_path, "prompt", "café\r\n".encode(encoding))) == "café\n"
     with pytest.raises(UserError, match="prompt, line 2: it is not UTF-8"):
-        decoding.read_text(saved(tmp_path, "prompt", "a\ncafé".encode("cp1252")))
+        formats.read_text(saved(tmp_path, "prompt", "a\ncafé".encode("cp1252")))
 
 
 def test_real_books_give_the_same_tokens_when_named_or_converted(tmp_path, cli, shared, utf8_books):
@@ -220,6 +223,7 @@ def test_real_web_files_read_as_their_own_libraries_read_them(shared):
 
 
 MANY = lines([{"text": text} for text in tiny_documents(300)]).encode()
+WITH_CHECKSUM = {zstd.CompressionParameter.checksum_flag: 1}
 FAULTS = {
     "line.jsonl": (
         lines(ROWS[:1]) + '\n{"text": "cut\n' + lines(ROWS[1:]),
@@ -248,7 +252,7 @@ FAULTS = {
     "cut.parquet": (PARQUET[:-20], "truncated", 0),
     "cut.arrow": (columnar(arrow_stream)[:-40], "truncated", 0),
     "cut.jsonl.gz": (gzip.compress(MANY)[:-4], "after line 300: it is truncated", 300),
-    "cut.jsonl.zst": (zstandard.ZstdCompressor(write_checksum=True).compress(MANY)[:-2], "truncated", 300),
+    "cut.jsonl.zst": (zstd.compress(MANY, options=WITH_CHECKSUM)[:-2], "truncated", 300),
     "cut.zip": (LAYOUTS["mixed.zip"][:-30], "truncated", 0),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull", 0),
     "books.tar.gz": (gzip.compress(b"x"), ".tar files are not read", 0),
@@ -265,12 +269,32 @@ def test_a_fault_is_named_with_its_place_and_costs_only_what_it_broke(tmp_path, 
     assert (is_bad.count(True), is_bad.count(False)) == (1, intact)
 
 
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("zst", zstd), ("bz2", bz2), ("xz", lzma)])
+def test_damage_in_a_later_compressed_frame_does_not_end_the_file_in_silence(tmp_path, suffix, module):
+    frame = module.compress(lines().encode())
+    for broken in frame[:3] + bytes(12) + frame[15:] + frame, frame[:3]:
+        with pytest.raises(UserError, match="after line 3: it is truncated or damaged"):
+            texts_of(saved(tmp_path, f"a.jsonl.{suffix}", frame + broken))
+
+
+def test_a_failing_disk_under_a_zip_is_no_bad_record():
+    class Failing(io.BytesIO):
+        def readinto(self, buffer):
+            if self.tell():
+                raise OSError(errno.EIO, "Input/output error")
+            return super().readinto(buffer)
+
+    stream = io.BufferedReader(Failing(LAYOUTS["mixed.zip"]), 64)
+    with pytest.raises(UserError, match=r"a\.zip cannot be read") as caught:
+        list(Reader().pieces("a.zip", stream, None))
+    assert is_transient(caught.value)
+
+
 @pytest.mark.parametrize(
     ("name", "layout"), [("a.jsonl", '{"text": "%s"}\n"b"'), ("a.json", '["%s"]'), ("a.csv", "text\n%s")]
 )
 def test_a_record_over_the_limit_is_refused_without_being_held(tmp_path, monkeypatch, name, layout):
-    for module in decoding, json_rows:
-        monkeypatch.setattr(module, "MAX_RECORD_CHARACTERS", 500_000)
+    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 500_000)
     path = saved(tmp_path, name, layout % ("a" * 20_000_000))
     tracemalloc.start()
     try:
@@ -283,7 +307,7 @@ def test_a_record_over_the_limit_is_refused_without_being_held(tmp_path, monkeyp
 
 EXPLODING = {
     "a.txt.gz": gzip.compress,
-    "a.jsonl.zst": zstandard.compress,
+    "a.jsonl.zst": zstd.compress,
     "a.csv.bz2": bz2.compress,
     "a.zip": lambda content: zipped({"a.txt": content}),
     "small parts.zip": lambda content: zipped(
@@ -295,13 +319,13 @@ EXPLODING = {
 
 @pytest.mark.parametrize("name", EXPLODING)
 def test_an_archive_that_explodes_is_refused(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(containers, "FREE_EXPANSION_BYTES", 400_000)
+    monkeypatch.setattr(archives, "FREE_EXPANSION_BYTES", 400_000)
     with pytest.raises(UserError, match=f"{name}.*limit of 250 times its size"):
         texts_of(saved(tmp_path, name, EXPLODING[name](b"a " * 2_000_000)))
 
 
 def test_real_text_is_within_the_limit_from_its_first_byte(tmp_path, monkeypatch):
-    monkeypatch.setattr(containers, "FREE_EXPANSION_BYTES", 0)
+    monkeypatch.setattr(archives, "FREE_EXPANSION_BYTES", 0)
     path = saved(tmp_path, "a.zip", zipped({"b.jsonl.xz": lzma.compress(MANY), "a.jsonl": MANY}))
     assert texts_of(path) == tiny_documents(300) * 2
 

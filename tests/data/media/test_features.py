@@ -11,8 +11,7 @@ from PIL import Image
 from support.media_files import tone, write_sound
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.media.pinning import FILES, locate_encoder, pin_encoders
-from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.media.recipe import ENCODER_FILES, MediaRecipe, locate_encoder, pin_encoders
 from trapezia.errors import UserError
 
 DINO, WHISPER = "facebook/dinov2-small", "openai/whisper-tiny"
@@ -44,7 +43,7 @@ def test_one_sample_is_a_token(tmp_path):
 
 def test_a_folder_is_pinned_by_its_content(tmp_path):
     (folder := tmp_path / "model@2").mkdir()
-    for name in FILES:
+    for name in ENCODER_FILES:
         (folder / name).write_text('{"model_type": "bert"}')
     recipe = pin_encoders(MediaRecipe(picture_encoder=str(folder)))
     assert recipe.picture_encoder.startswith(f"{folder}@")
@@ -127,7 +126,7 @@ def test_a_real_video_through_both_encoders(shared, frozen):
 def test_damaged_weights_are_named(tmp_path):
     from safetensors.torch import save_file
 
-    for name in FILES[:2]:
+    for name in ENCODER_FILES[:2]:
         shutil.copy(locate_encoder(DINO)[0] / name, tmp_path)
     save_file({"layernorm.bias": torch.zeros(384)}, weights := tmp_path / "model.safetensors")
     with pytest.raises(UserError, match="lacks weights"):

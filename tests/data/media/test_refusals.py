@@ -15,7 +15,7 @@ from PIL import Image
 
 from support.media_files import grey, noise, tone, write_sound, write_video, writing
 from trapezia.data.media.encoding import Encoder
-from trapezia.data.media.parts import MOST_BYTES, MediaPart, guess_media_type, resolve_media_path
+from trapezia.data.media.parts import MAX_BYTES, MediaPart, guess_media_type, resolve_media_path
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import MachineFault, UserError
 
@@ -78,6 +78,19 @@ def test_a_cut_file_is_named(tmp_path, name):
         refusal(path)
 
 
+@pytest.mark.parametrize(("channels", "count"), [(1, 16_000), (2, 16_000), (2, 32_000)])
+def test_a_cut_sphere_file(tmp_path, channels, count):
+    header = (
+        f"NIST_1A\n   1024\nsample_count -i {count}\nchannel_count -i {channels}\nsample_rate -i 16000\n"
+        "sample_n_bytes -i 2\nsample_byte_format -s2 01\nend_head\n"
+    )
+    whole = header.encode().ljust(1024) + (HISS[: 16_000 * channels] * 2**15).astype("<i2").tobytes()
+    (path := tmp_path / "a.sph").write_bytes(whole)
+    assert sum(len(tokens) for _, tokens in read(path)) == 25
+    path.write_bytes(whole[:-4000])
+    assert "truncated" in refusal(path)
+
+
 def test_a_flac_file_cut_between_frames(tmp_path):
     path = make(tmp_path / "a.flac")
     whole = path.read_bytes()
@@ -138,8 +151,8 @@ def test_what_is_not_a_media_file(tmp_path):
         for name in ("a.mp4", "a.jpg", "a.mp3"):
             (tmp_path / name).write_bytes(content)
             assert cause in refusal(tmp_path / name)
-    assert "has no sound" in refusal(write_video(tmp_path / "a.mkv", [grey(0)]).rename(tmp_path / "a.mka"))
-    assert "has no picture" in refusal(make(tmp_path / "a.wav").rename(tmp_path / "a.png"))
+    assert "has no audio" in refusal(write_video(tmp_path / "a.mkv", [grey(0)]).rename(tmp_path / "a.mka"))
+    assert "has no image" in refusal(make(tmp_path / "a.wav").rename(tmp_path / "a.png"))
 
 
 def test_samples_that_are_not_numbers(tmp_path):
@@ -196,7 +209,7 @@ def test_urls_are_refused(tmp_path, server):
 
 def test_limits(tmp_path):
     with (tmp_path / "huge.mp4").open("wb") as sparse:
-        sparse.truncate(MOST_BYTES + 1)
+        sparse.truncate(MAX_BYTES + 1)
     assert "limit of 64 GiB" in refusal(tmp_path / "huge.mp4")
     (tmp_path / "huge.mp4").unlink()
 
