@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from trapezia.data.decoding import BadRecord
+from trapezia.data.formats import BadRecord
 from trapezia.data.media.documents import lists_media, parse_content, read_media_documents
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.sources import Source, list_files
