@@ -124,7 +124,7 @@ def decompress(stream: io.BufferedReader, limit: ExpansionLimit) -> io.BufferedR
     """Return a stream of the unpacked bytes, or the same stream if it is not compressed."""
     if (chunks := _unpack(stream)) is None:
         return stream
-    unpacked = io.BufferedReader(_ChunkStream(chunks, limit))
+    unpacked: io.BufferedReader = io.BufferedReader(_ChunkStream(chunks, limit))
     if _unpack(unpacked) is not None:
         raise UnreadableFile(NESTED)
     return unpacked

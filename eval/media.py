@@ -15,15 +15,15 @@ import torch
 
 from trapezia import console
 from trapezia.data.batch import Batch
-from trapezia.data.decoding import BadRecord
 from trapezia.data.digests import compute_digests
+from trapezia.data.formats import BadRecord
 from trapezia.data.media.clips import Clip, lay_out
 from trapezia.data.media.dataset import MediaDataset, open_media_dataset
-from trapezia.data.media.documents import list_quietly, read_media_documents
+from trapezia.data.media.documents import read_media_documents
 from trapezia.data.media.parts import MediaPart, explain_read_error
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.data.reading import Reader
-from trapezia.data.sources import Source
+from trapezia.data.readers import Reader
+from trapezia.data.sources import Source, list_quietly
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.corpora import count_token_bytes

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from trapezia.data.hub_datasets import HELD_OUT
+from trapezia.data.hub import HELD_OUT
 from trapezia.data.sources import Source, is_local, parse_hub_split
 from trapezia.errors import UserError
 from trapezia.settings import setting

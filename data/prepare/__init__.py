@@ -16,11 +16,9 @@ from pathlib import Path
 
 from trapezia import console
 from trapezia.data.identity import find_source_change, read_identity
-from trapezia.data.local_files import make_absolute
 from trapezia.data.manifest import MANIFEST, Manifest, is_prepared
-from trapezia.data.media.documents import list_quietly, lists_media
-from trapezia.data.media.pinning import pin_encoders
-from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.media.documents import lists_media
+from trapezia.data.media.recipe import MediaRecipe, pin_encoders
 from trapezia.data.prepare.adoption import AdoptionEncoder
 from trapezia.data.prepare.pipeline import (
     SourceEncoder,
@@ -38,7 +36,7 @@ from trapezia.data.prepare.request import (
 from trapezia.data.prepare.shards import read_join
 from trapezia.data.prepare.text import TextEncoder
 from trapezia.data.sampler import open_set
-from trapezia.data.sources import is_local, stage
+from trapezia.data.sources import is_local, list_quietly, make_absolute, stage
 from trapezia.errors import UserError, is_transient
 from trapezia.stopping import StopRequest, stop_requests
 

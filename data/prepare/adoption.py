@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from trapezia import console
+from trapezia.data.archives import COMPRESSED_SUFFIXES, FORMATS
 from trapezia.data.checksums import Checksums
-from trapezia.data.containers import COMPRESSED_SUFFIXES, FORMATS
 from trapezia.data.digests import make_stamp
 from trapezia.data.identity import identify_files, write_identity
 from trapezia.data.manifest import TOKEN_TYPES, Shard
@@ -22,8 +22,7 @@ from trapezia.data.prepare.pipeline import SourceEncoder, Task, Worker
 from trapezia.data.prepare.request import ADOPTED_VALIDATION
 from trapezia.data.prepare.shards import Chunk, ShardPlan, remove_other_tables
 from trapezia.data.prepare.splits import Splits, TokenFile, choose_splits, warn_of_unread
-from trapezia.data.reading import SourceFile
-from trapezia.data.sources import flatten_groups
+from trapezia.data.sources import SourceFile, flatten_groups
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.files import atomic_file

@@ -12,7 +12,6 @@ import numpy as np
 from trapezia.data.aperture.policies import compress
 from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.checksums import compute_checksums
-from trapezia.data.local_files import make_absolute
 from trapezia.data.manifest import COMPRESSION_PLAN, WORK, MediaManifest, is_prepared
 from trapezia.data.media.clips import Clip
 from trapezia.data.media.dataset import MediaDataset, open_media_dataset
@@ -35,6 +34,7 @@ from trapezia.data.prepare.request import (
     has_saved_work,
 )
 from trapezia.data.prepare.shards import Chunk, ShardPlan
+from trapezia.data.sources import make_absolute
 from trapezia.errors import UserError
 from trapezia.files import Format
 from trapezia.stopping import stop_requests

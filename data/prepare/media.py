@@ -19,8 +19,8 @@ import torch
 
 from trapezia import console
 from trapezia.data.checksums import read_blocks
-from trapezia.data.decoding import BadRecord
 from trapezia.data.digests import describe_change
+from trapezia.data.formats import BadRecord
 from trapezia.data.identity import identify_media, read_identity, write_identity
 from trapezia.data.manifest import WORK, Manifest, MediaShard
 from trapezia.data.media.clips import Clip, Codec
@@ -54,8 +54,8 @@ from trapezia.data.prepare.shards import (
     rewrite_shards,
 )
 from trapezia.data.prepare.splits import choose_validation_size
-from trapezia.data.reading import Reader, SourceFile
-from trapezia.data.sources import FileGroup, Source, flatten_groups
+from trapezia.data.readers import Reader
+from trapezia.data.sources import FileGroup, Source, SourceFile, flatten_groups
 from trapezia.errors import MachineFault, UserError, is_transient
 from trapezia.files import atomic_file
 from trapezia.lock import LOCK_NAME, lock_folder

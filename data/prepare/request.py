@@ -19,8 +19,15 @@ from trapezia.data.identity import SOURCES
 from trapezia.data.manifest import COMPRESSION_PLAN, TOKEN_TYPES, WORK, is_media_dataset
 from trapezia.data.media.parts import SUFFIXES
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.data.reading import SourceFile
-from trapezia.data.sources import FileGroup, Source, describe_source, flatten_groups, is_local, list_groups
+from trapezia.data.sources import (
+    FileGroup,
+    Source,
+    SourceFile,
+    describe_source,
+    flatten_groups,
+    is_local,
+    list_groups,
+)
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
 from trapezia.errors import UserError
 from trapezia.files import Format, draft_path, glob_paths, publish

@@ -27,7 +27,7 @@ from trapezia import console
 from trapezia.data.checksums import TABLES, Checksums, read_blocks, table_path
 from trapezia.data.digests import OnRead, read_in_threads
 from trapezia.data.manifest import WORK
-from trapezia.data.reading import SourceFile
+from trapezia.data.sources import SourceFile
 from trapezia.errors import UserError
 from trapezia.files import Format, atomic_file, sync
 from trapezia.lock import Lock, lock_folder

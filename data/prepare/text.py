@@ -15,13 +15,12 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from trapezia import console
+from trapezia.data.archives import COMPRESSED_SUFFIXES, FORMATS
 from trapezia.data.checksums import Checksums
-from trapezia.data.containers import COMPRESSED_SUFFIXES, FORMATS
-from trapezia.data.decoding import BadRecord
 from trapezia.data.digests import READING_THREADS, compute_digests, describe_change, read_digests
+from trapezia.data.formats import BadRecord
 from trapezia.data.identity import identify_files, read_identity, write_identity
 from trapezia.data.manifest import TOKEN_TYPES, WORK, Shard, token_type
-from trapezia.data.pieces import Piece
 from trapezia.data.prepare.pipeline import SourceEncoder, Task, Worker, fill_shards, schedule_tasks
 from trapezia.data.prepare.request import allow_changes, are_changes_allowed, explain_change
 from trapezia.data.prepare.shards import (
@@ -40,9 +39,14 @@ from trapezia.data.prepare.shards import (
     rewrite_shards,
 )
 from trapezia.data.prepare.splits import Splits, TokenFile, choose_splits, divide_by_size, warn_of_unread
-from trapezia.data.reading import Reader, SourceFile
-from trapezia.data.sources import FileGroup, flatten_groups, is_papers_corpus
-from trapezia.data.token_estimates import estimate_tokens_per_byte
+from trapezia.data.readers import Piece, Reader
+from trapezia.data.sources import (
+    FileGroup,
+    SourceFile,
+    estimate_tokens_per_byte,
+    flatten_groups,
+    is_papers_corpus,
+)
 from trapezia.errors import UserError
 from trapezia.lock import LOCK_NAME, lock_folder
 

@@ -21,11 +21,10 @@ from trapezia.console import duration, progress
 from trapezia.data.aperture.similarity import GOLDEN
 from trapezia.data.aperture.streaming import Compressor
 from trapezia.data.aperture.support import Support
+from trapezia.data.media.decoding import RATE, Frame
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart, guess_media_type, resolve_media_path
-from trapezia.data.media.pictures import Frame
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.data.media.sound import RATE
 from trapezia.errors import UserError
 from trapezia.eval.plotting import INK, WIDTH, figure_file
 from trapezia.tables import Table

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trapezia.data.local_files import make_absolute
 from trapezia.data.media.parts import MediaPart
-from trapezia.data.sources import Source
+from trapezia.data.sources import Source, make_absolute
 from trapezia.errors import UserError
 from trapezia.eval.choice.questions import CHOICE_TEMPLATE, Question, read_questions
 from trapezia.eval.evaluator import Evaluator

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trapezia.data.columns import match_columns
-from trapezia.data.decoding import BadRecord, find_invalid
-from trapezia.data.local_files import list_local_files
+from trapezia.data.formats import NOT_UNICODE, BadRecord, find_invalid, match_columns
 from trapezia.data.media.documents import parse_content
 from trapezia.data.media.parts import MEDIA_TYPES, MediaPart, resolve_media_path
-from trapezia.data.reading import NOT_UNICODE, Reader
+from trapezia.data.readers import Reader
+from trapezia.data.sources import list_local_files
 from trapezia.errors import UserError, is_transient
 from trapezia.eval.job import spread
 

@@ -12,13 +12,12 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.command import Result, command
 from trapezia.config import list_settings
 from trapezia.data import prepare as preparation
-from trapezia.data.local_files import make_absolute
 from trapezia.data.manifest import TOKEN_TYPES, Manifest
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.media.stream_tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamFolder, StreamRequest
 from trapezia.data.prepare.request import BUDGET_FIELDS, Request
 from trapezia.data.sampler import verify_set
-from trapezia.data.sources import Source
+from trapezia.data.sources import Source, make_absolute
 from trapezia.data.tokenizer_training import DEFAULT_SAMPLE_CHARACTERS, train_tokenizer
 from trapezia.errors import UserError
 from trapezia.stopping import stop_requests

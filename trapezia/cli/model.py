@@ -56,7 +56,7 @@ def generate(args: Namespace) -> Result:
 
 
 def _read_prompt(args: Namespace) -> str:
-    from trapezia.data.decoding import read_text
+    from trapezia.data.formats import read_text
 
     if args.prompt_file is None:
         return args.prompt or ""

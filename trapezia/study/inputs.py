@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from trapezia.data import hub, sources
-from trapezia.data.local_files import list_local_files
 from trapezia.data.media.parts import resolve_media_path
+from trapezia.data.sources import list_local_files
 from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer, stage_tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.books import book_source

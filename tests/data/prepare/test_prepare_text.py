@@ -15,7 +15,8 @@ import tokenizers
 from support.prepared import plain_ids, snapshot, stored_documents, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
 from trapezia.cli.data import parse_count
-from trapezia.data import digests, pieces
+from trapezia.data import digests
+from trapezia.data import readers as pieces
 from trapezia.data.dataset import open_dataset
 from trapezia.data.prepare import shards
 from trapezia.data.prepare import text as text_sets

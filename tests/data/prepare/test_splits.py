@@ -11,7 +11,8 @@ import tokenizers
 from support.mock_hub import connected, running_hub
 from support.prepared import plain_ids, snapshot, stored_documents, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
-from trapezia.data import checksums, pieces
+from trapezia.data import checksums
+from trapezia.data import readers as pieces
 from trapezia.data.prepare import splits
 from trapezia.data.prepare import text as text_sets
 
