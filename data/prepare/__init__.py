@@ -46,6 +46,9 @@ def prepare(request: Request, out: str | Path, workers: int | None = None) -> Ma
 
     The same call continues an unfinished preparation, and does whatever no `prepare_part` has done. It leaves
     a finished set as it is, but refuses one that was made with other settings or from other sources.
+
+    Worker processes import the main module again, so a script must call this under
+    `if __name__ == "__main__":`. A notebook needs nothing.
     """
     with stop_requests() as stop:
         encoder = _make_encoder(request, out, workers, stop)

@@ -178,8 +178,10 @@ def run_pipeline(encoder: DatasetEncoder) -> None:
     """Make a whole data set, keeping whatever parts or earlier attempts have done."""
     encoder.claim_folder()
     with lock_folder(encoder.out / WORK):
-        if is_prepared(encoder.out):  # Another process has just finished it.
-            return
+        if is_prepared(encoder.out):
+            raise UserError(
+                f"Another process has just finished {encoder.out}.", "Run this again to check it."
+            )
         shards = encoder.plan()
         if read_join(encoder.out) is None:
             encoder.encode_shards(shards, None)

@@ -83,7 +83,7 @@ def _with_mass(mass):
         (lambda: (_with_mass(-1), np.array([2])), "mass is -"),
         (lambda: (tiny_clip(level=np.nan), np.array([2])), "not finite"),
         (lambda: (tiny_clip(recipe=replace(RECIPE, time_periods=(1, 9))), np.array([2])), "frequency bank"),
-        (lambda: (Clip(tiny_clip().sound), np.array([2])), "picture has 5 features"),
+        (lambda: (Clip(tiny_clip().sound), np.array([2])), "image has 5 features"),
         (lambda: (np.array([2]), tiny_clip()), "must end with text"),
         (lambda: (np.array([5, 9999]),), "id 9,999"),
         (lambda: (np.array([-1, 2]),), "id -1"),

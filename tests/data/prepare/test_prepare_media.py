@@ -20,8 +20,9 @@ from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.media.encoding import Encoder
 from trapezia.data.media.parts import MediaPart
 from trapezia.data.prepare import media, shards
+from trapezia.data.prepare.compression import compress_dataset
 from trapezia.data.sampler import Sampler
-from trapezia.errors import MachineFault
+from trapezia.errors import MachineFault, UserError
 from trapezia.lock import lock_folder
 
 
@@ -274,6 +275,18 @@ def test_compression_keeps_the_text_the_split_and_all_of_the_support(compress, t
                     assert (total(ours.support).moments - total(theirs.support).moments).abs().max() < 1e-13
                     content = [each.support.mass.float() @ each.features for each in (ours, theirs)]
                     torch.testing.assert_close(*content)
+
+
+def test_the_library_compresses_only_budgets_and_gives_torch_its_threads_back(tmp_path):
+    folder, threads = tiny_media_dataset(tmp_path, documents=10), torch.get_num_threads()
+    with pytest.raises(UserError, match=r"cannot change media\.time_periods"):
+        compress_dataset(folder, tmp_path / "small", {"picture_tokens": 2, "time_periods": (1.0, 9.0)})
+    torch.set_num_threads(2)
+    try:
+        compress_dataset(folder, tmp_path / "small", {"picture_tokens": 2})
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_compression_continues_after_a_stop(compress, tmp_path, monkeypatch, cli):

@@ -18,9 +18,12 @@ from trapezia.cli.data import parse_count
 from trapezia.data import digests
 from trapezia.data import readers as pieces
 from trapezia.data.dataset import open_dataset
-from trapezia.data.prepare import shards
+from trapezia.data.prepare import prepare, prepare_part, shards
 from trapezia.data.prepare import text as text_sets
+from trapezia.data.prepare.request import Request
 from trapezia.data.prepare.text import TextEncoder
+from trapezia.data.sources import Source
+from trapezia.errors import UserError
 from trapezia.lock import lock_folder
 
 EOS = 2
@@ -67,6 +70,32 @@ def test_the_tokens_are_the_documents_each_with_eos_and_training_keeps_their_ord
     dataset = open_dataset(tmp_path / "out")
     read = [dataset.read(split, 0, dataset.tokens(split)) for split in ("validation", "train")]
     assert np.concatenate(read).tolist() == stored_ids(tmp_path / "out")
+
+
+def test_the_library_takes_relative_paths_and_writes_what_the_command_does(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    request = Request(Source(("text",)), str(corpus.model))
+    assert prepare_part(request, "library", 1, 2) > 0
+    assert prepare(request, "library").fingerprint == corpus.prepare("command").json["fingerprint"]
+    assert snapshot(tmp_path / "library") == snapshot(tmp_path / "command")
+    with pytest.raises(UserError, match="lies inside --out"):
+        prepare(request, "text")
+    with pytest.raises(UserError, match="no part 2 of 2"):
+        prepare_part(request, "other", 2, 2)
+
+
+def test_a_set_that_is_finished_while_another_process_starts_is_not_touched(corpus, tmp_path, monkeypatch):
+    claim_folder = TextEncoder.claim_folder
+
+    def claim_and_be_overtaken(encoder):
+        claim_folder(encoder)
+        monkeypatch.setattr(TextEncoder, "claim_folder", claim_folder)
+        prepare(encoder.request, encoder.out)
+
+    monkeypatch.setattr(TextEncoder, "claim_folder", claim_and_be_overtaken)
+    assert "has just finished" in corpus.prepare("out").error
+    assert corpus.prepare("out").status == corpus.prepare("clean").status == 0
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "clean")
 
 
 def test_bos_is_added_only_on_request_and_recorded(corpus, tmp_path):
@@ -301,7 +330,7 @@ def test_dots_in_names_do_not_make_the_estimate_read_every_file(corpus, tmp_path
     for author, text in zip(("austen", "bronte", "carroll"), corpus.texts, strict=False):
         (tmp_path / f"works.{author}.txt").write_text(text, encoding="utf-8")
     sampled = []
-    monkeypatch.setattr(text_sets, "tokens_per_byte", lambda file, *_: sampled.append(file) or 0.3)
+    monkeypatch.setattr(text_sets, "estimate_tokens_per_byte", lambda file, *_: sampled.append(file) or 0.3)
     assert corpus.prepare("out", source=tmp_path / "works.*").json["documents"] == 3 and len(sampled) == 1
 
 
