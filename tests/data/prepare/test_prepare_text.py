@@ -15,8 +15,7 @@ import tokenizers
 from support.prepared import plain_ids, snapshot, stored_documents, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
 from trapezia.cli.data import parse_count
-from trapezia.data import digests
-from trapezia.data import readers as pieces
+from trapezia.data import digests, readers
 from trapezia.data.dataset import open_dataset
 from trapezia.data.prepare import prepare, prepare_part, shards
 from trapezia.data.prepare import text as text_sets
@@ -354,8 +353,8 @@ def test_validation_never_takes_all_the_text(corpus, tmp_path):
 def test_a_long_document_gives_the_tokens_that_it_would_whole(
     corpus, tmp_path, monkeypatch, cli, shared, kind
 ):
-    monkeypatch.setattr(pieces, "WHOLE_CHARACTERS", 5000)
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 300)
+    monkeypatch.setattr(readers, "WHOLE_CHARACTERS", 5000)
+    monkeypatch.setattr(readers, "PIECE_CHARACTERS", 300)
     text = (shared / "data/books/test/174.txt").read_text()[:40_000]
     if kind == "byte level":
         model, plain = tmp_path / "tokenizer.json", tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)

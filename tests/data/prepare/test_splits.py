@@ -11,8 +11,7 @@ import tokenizers
 from support.mock_hub import connected, running_hub
 from support.prepared import plain_ids, snapshot, stored_documents, stored_ids
 from support.tiny_data import tiny_documents, tiny_tokenizer, write_jsonl
-from trapezia.data import checksums
-from trapezia.data import readers as pieces
+from trapezia.data import checksums, readers
 from trapezia.data.prepare import splits
 from trapezia.data.prepare import text as text_sets
 
@@ -35,8 +34,8 @@ def prepare(tmp_path, cli, monkeypatch):
     monkeypatch.setattr(text_sets, "MIN_SHARD_BYTES", 1)
     monkeypatch.setattr(text_sets, "BATCH_CHARACTERS", 2000)
     monkeypatch.setattr(checksums, "READ_BYTES", 1000)
-    monkeypatch.setattr(pieces, "WHOLE_CHARACTERS", 3000)
-    monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 1000)
+    monkeypatch.setattr(readers, "WHOLE_CHARACTERS", 3000)
+    monkeypatch.setattr(readers, "PIECE_CHARACTERS", 1000)
     words = {"</s>" if number == 2 else f"w{number}": number for number in range(5 * WORDS)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
