@@ -5,7 +5,6 @@ Run it after you add a setting or edit its help. A test fails until you have.
 
 import re
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 from trapezia.config import Setting, list_settings
 from trapezia.data.media.recipe import MediaRecipe
@@ -20,13 +19,9 @@ TABLE = re.compile(r"^<!-- keys: (\w+) (.+) -->\n(?:\|.*\n)*", re.MULTILINE)
 
 
 def format_row(setting: Setting) -> str:
-    choices = [
-        f"`{str(choice).lower()}`"
-        for kind in (setting.type, *get_args(setting.type))
-        if get_origin(kind) is Literal
-        for choice in get_args(kind)
-    ]
-    allowed = ", ".join(choices) or setting.bounds_text
+    choices = ", ".join(f"`{str(choice).lower()}`" for choice in setting.choices)
+    is_only_a_sign = setting.bounds in ({"ge": 0}, {"gt": 0}, {"ge": 1})  # not worth the reader's time
+    allowed = choices or ("" if is_only_a_sign else setting.bounds_text)
     meaning = f"{setting.help} ({allowed})" if allowed else setting.help
     return f"| `{setting.key}` | {setting.default_text} | {meaning} |\n"
 

@@ -1,11 +1,15 @@
 """What the manual of 0.2.0 showed still works. To drop an entry, add an upgrade step to CHANGELOG.md."""
 
 import pkgutil
+import runpy
+from pathlib import Path
 
 import pytest
 
 from support.manual import shell_commands
+from support.tiny_checkpoints import tiny_checkpoint
 from trapezia.cli.main import parse
+from trapezia.eval.results import read_result
 
 # Modules below `trapezia`, each with the names that were shown.
 NAMES = {
@@ -102,6 +106,48 @@ trapezia train --config tiny --data.path prepared --run_dir run --steps 1000 --d
   --validation.every 500 --validation.tokens 32768 --stop_at 500
 trapezia verify sets/books
 """
+ENDINGS = """
+import sys
+from pathlib import Path
+
+import torch
+
+from trapezia.eval.job import Job, Summary, in_batches
+from trapezia.eval.options import SubjectOptions
+from trapezia.eval.results import fingerprint
+from trapezia.eval.runner import run_job
+from trapezia.eval.subject import open_subject
+from trapezia.models.loading import locate
+from trapezia.models.streaming import prefill
+from trapezia.tables import Table
+
+TEXTS = ["The end.", "And then the"]
+
+
+def measure(subject, texts):
+    for text in texts:
+        hidden, _ = prefill(subject.model, torch.tensor([subject.tokenizer.encode(text)]))
+        yield {"eos": subject.model.logits(hidden)[0].softmax(-1)[subject.tokenizer.eos_id].item()}
+
+
+def summarise(records, folder):
+    rows = [[record["item"], f"{record['eos']:.4f}"] for record in records]
+    return Summary({"texts": len(rows)}, [Table("Chance of ending", ["text", "EOS"], rows)])
+
+
+job = Job(
+    evaluator="endings",
+    name="endings",
+    protocol={},
+    data={"source": "endings.py", "fingerprint": fingerprint(TEXTS)},
+    batches=in_batches(((text, text) for text in TEXTS), 8),
+    measure=lambda subject, texts: list(measure(subject, texts)),
+    summarise=summarise,
+)
+subject = open_subject(locate(sys.argv[1]), SubjectOptions())
+if result := run_job(job, subject, Path(sys.argv[2])):  # None on ranks but the first
+    print(*result.tables)
+"""
 
 
 @pytest.mark.parametrize("module", NAMES)
@@ -113,3 +159,16 @@ def test_its_python_names_resolve(module):
 @pytest.mark.parametrize("words", list(shell_commands(COMMANDS)), ids=lambda words: " ".join(words[:2]))
 def test_its_commands_parse(words):
     parse(words)
+
+
+def test_its_evaluator_script_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("endings.py").write_text(ENDINGS)
+    model = tiny_checkpoint(tmp_path / "model")
+    monkeypatch.setattr("sys.argv", ["endings.py", "model", "result"])
+    texts = runpy.run_path("endings.py")["TEXTS"]
+    chances = (model.next_logits(model.tokenizer.encode(text)).softmax(-1) for text in texts)
+    expected = [chance[model.tokenizer.eos_id].item() for chance in chances]
+    assert [record["eos"] for record in read_result(Path("result")).records] == pytest.approx(
+        expected, rel=1e-3
+    )
