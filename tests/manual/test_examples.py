@@ -10,13 +10,13 @@ import torch
 
 from support.manual import ROOT, code_blocks, example, shell_commands
 from support.scan_cases import problem
+from support.tiny_checkpoints import tiny_checkpoint, tiny_run, write_books
 from support.tiny_data import tiny_dataset
-from support.tiny_checkpoints import tiny_checkpoint, write_books
-from trapezia.models import mixer
-from trapezia.train import optim
 from trapezia.kernels import backends
 from trapezia.kernels.conformance import random_scan
 from trapezia.kernels.scan import scan
+from trapezia.models import mixer
+from trapezia.train import optim
 
 
 @pytest.fixture(autouse=True)
@@ -64,9 +64,13 @@ def test_the_evaluator(cli):
 
 
 def test_evaluating_in_python():
-    tiny_checkpoint(Path("runs/rotary"))
+    for name in "plain", "rotary":
+        tiny_run(Path("runs", name), [1])
+        Path("runs", name, "config.yaml").write_text(f"{{seed: 1, steps: 1, arm: {name}}}")
     write_books(Path("books.jsonl"), 150)
-    assert runpy.run_path(save("score_books.py"))["result"].summary["perplexity"]["128"] > 1
+    assert "perplexity/128" in [
+        row["measure"] for row in runpy.run_path(save("score_books.py"))["report"].rows
+    ]
 
 
 def test_the_built_in_mixer(cli, built_in):

@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 
-from support.manual import PAGES, ROOT, code_blocks, shell_commands
+from support.manual import PAGES, ROOT, code_blocks, example, shell_commands
 from trapezia.cli.main import COMMANDS, parse
 from trapezia.config import list_settings
 
@@ -43,7 +43,9 @@ def test_the_index_links_to_every_page_and_every_image_is_shown():
 
 
 @each_page
-def test_every_command_parses(page):
+def test_every_command_parses(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my_evals.py").write_text(example("my_evals.py"))  # It declares its own flags.
     for script in code_blocks(page, "sh"):
         for words in shell_commands(script):
             parse(words)
@@ -63,6 +65,16 @@ def test_every_source_file_and_python_name_exists(page):
     # A name with one dot is a stored format.
     for name in re.findall(r"`(trapezia(?:\.\w+){2,})", prose(page)):
         pkgutil.resolve_name(name)
+
+
+def test_each_stop_of_the_architectures_tours_names_what_its_file_holds():
+    page = ROOT / "docs" / "architecture.md"
+    stops = re.findall(r"^(\d+)\. \[(\S+)\](.*(?:\n +.*)*)", prose(page), re.MULTILINE)
+    assert max(int(number) for number, _, _ in stops) <= 12
+    for _, path, text in stops:
+        source = (ROOT / path).read_text(encoding="utf-8")
+        for name in re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", text))):
+            assert re.search(rf"\b{name}\b", source), f"{name} in {path}"
 
 
 def test_the_key_tables_are_current_and_complete():

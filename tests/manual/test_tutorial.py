@@ -19,7 +19,9 @@ def test_the_tutorial_goes_from_text_to_an_answer(cli, tmp_path):
     (tmp_path / "rotation.yaml").write_text(study_file)
     programs = f'python() {{ "{sys.executable}" "$@"; }}; trapezia() {{ python -m trapezia "$@"; }}'
     script = "\n".join([programs, *code_blocks(ROOT / "docs" / "tutorial.md", "sh")])
-    subprocess.run(["bash", "-e", "-c", script.replace("--steps 300", "--steps 20")], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["bash", "-e", "-c", script.replace("--steps 300", "--steps 20")], cwd=tmp_path, check=True
+    )
 
     runs = tmp_path / "runs"
     assert (tmp_path / "report.html").is_file()
