@@ -1,10 +1,11 @@
-"""The Slurm job that this process is the batch script of."""
+"""Query, requeue or replace the Slurm job whose batch script this process is."""
 
 import os
 import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Literal
 
 from trapezia.console import warn
 from trapezia.ranks import free_port
@@ -31,87 +32,89 @@ REQUEST_VARIABLES = {
 REQUEST_FIELDS = {"TimeLimit": "time", "Feature": "constraint", "WorkDir": "chdir", "Comment": "comment"}
 
 
-def job_id() -> str:
-    """An array's last task has the array's own id, which would name every task."""
+def current_job_id() -> str:
+    """Return JOB, or ARRAY_TASK. The last task of an array has the array's own id, which names every task."""
     env = os.environ
     is_task = "SLURM_ARRAY_TASK_ID" in env
     return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if is_task else env["SLURM_JOB_ID"]
 
 
-def describe(*fields: str) -> dict[str, str]:
-    return client.queue(fields, "--states=all", f"--jobs={job_id()}")[0]
+def _query_job(*fields: str) -> dict[str, str]:
+    return client.squeue(fields, "--states=all", f"--jobs={current_job_id()}")[0]
 
 
-def task_variables(save_minutes: float) -> dict[str, str]:
-    """Where the ranks meet, and when they stop. What the job script has set stays."""
+def make_task_variables(save_minutes: float) -> dict[str, str]:
+    """Make the variables that say where the ranks meet and when they stop. The job script's own ones win."""
     variables = {
-        "MASTER_ADDR": _address(),
+        "MASTER_ADDR": _find_node_address(),
         "MASTER_PORT": str(free_port(int(os.environ["SLURM_JOB_ID"]))),  # The first rank runs here.
         "PYTHONUNBUFFERED": "1",
     }
     if cores := os.environ.get("SLURM_CPUS_PER_TASK"):
         # 22.05's srun does not inherit the count.
         variables |= {"OMP_NUM_THREADS": cores, "SRUN_CPUS_PER_TASK": cores}
-    times = describe("StartTime", "EndTime")
+    times = _query_job("StartTime", "EndTime")
     with suppress(ValueError):  # no time limit
         start, end = int(times["StartTime"]), int(times["EndTime"])
         variables[DEADLINE_VARIABLE] = f"{end - min(60 * save_minutes, (end - start) / 3):.0f}"
     return {name: value for name, value in variables.items() if name not in os.environ}
 
 
-def fate() -> str:
-    """`requeued` by Slurm or a person, `cancelled`, or else `ours` to continue."""
-    job = describe("State", "Reason", "RestartCnt", "PreemptTime")
+def job_end_reason() -> Literal["requeued", "cancelled"] | None:
+    """Say whether Slurm or a person has ended this job. None means that continuing it is up to us."""
+    job = _query_job("State", "Reason", "RestartCnt", "PreemptTime")
     if int(job["RestartCnt"]) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return "requeued"
     ended_by_slurm = job["Reason"] == "TimeLimit" or job["PreemptTime"].isdecimal()
-    return "ours" if job["State"] == "RUNNING" or ended_by_slurm else "cancelled"
+    return None if job["State"] == "RUNNING" or ended_by_slurm else "cancelled"
 
 
-def requeue(avoided: str | None = None) -> bool:
-    """False where the site or the job does not allow it."""
+def requeue(excluded: str | None = None) -> bool:
+    """Put this job back in the queue, off the `excluded` nodes. Return False if that is not allowed."""
     try:
-        client.call("scontrol", "requeue", job_id())
+        client.call("scontrol", "requeue", current_job_id())
     except SlurmError:
-        return fate() == "requeued"
-    if avoided:  # Only a pending job's nodes can be changed.
+        return job_end_reason() == "requeued"
+    if excluded:  # Only a pending job's nodes can be changed.
         with suppress(SlurmError):
-            client.call("scontrol", "update", f"JobId={job_id()}", f"ExcNodeList={avoided}")
+            client.call("scontrol", "update", f"JobId={current_job_id()}", f"ExcNodeList={excluded}")
     return True
 
 
-def excluded_nodes(*more: str) -> str | None:
-    """The nodes that the job keeps off, and these too if Slurm can still place it then."""
+def list_excluded_nodes(*more: str) -> str | None:
+    """List the nodes that this job excludes, and `more` too if Slurm can still place it without them."""
     with suppress(SlurmError):
-        shown = re.search(r"ExcNodeList=([^(\s]\S*)", client.call("scontrol", "show", "job", job_id()))
+        shown = re.search(
+            r"ExcNodeList=([^(\s]\S*)", client.call("scontrol", "show", "job", current_job_id())
+        )
         before = shown[1] if shown else None
         if more:
             nodes = ",".join(filter(None, [before, *more]))
             with suppress(SlurmError):
-                options, script = _request()
+                options, script = _read_request()
                 client.call("sbatch", "--test-only", *options, f"--exclude={nodes}", script=script)
                 return nodes
         return before
     return None
 
 
-def submit_successor(variables: Mapping[str, str], avoided: str | None = None) -> str:
-    """A held job with this one's script and resources, which those that wait for this one now wait for."""
-    options, script = _request()
-    options += [f"--exclude={avoided}"] if avoided else []
+def submit_successor(variables: Mapping[str, str], excluded: str | None = None) -> str:
+    """Submit a held job with this one's script and resources, and make this job's dependents wait for it."""
+    options, script = _read_request()
+    options += [f"--exclude={excluded}"] if excluded else []
     # While this job's ranks live, they hold the run's lock.
-    options += [f"--dependency=afterany:{job_id()}"]
-    successor = client.submit("--hold", "--export=ALL", *options, script=script, variables=variables)
+    options += [f"--dependency=afterany:{current_job_id()}"]
+    successor = client.sbatch("--hold", "--export=ALL", *options, script=script, variables=variables)
     if index := os.environ.get("SLURM_ARRAY_TASK_ID"):
         successor += f"_{index}"
-    _hand_over(job_id(), successor)
+    _redirect_dependents(current_job_id(), successor)
     return successor
 
 
-def _request() -> tuple[list[str], str]:
-    """The sbatch options and the script that ask for this job again."""
+def _read_request() -> tuple[list[str], str]:
+    """Return the sbatch options and the script that would ask for this job again."""
     request = {flag: os.environ.get(name) for name, flag in REQUEST_VARIABLES.items()}
-    job = describe(*REQUEST_FIELDS, "STDOUT", "Requeue")
+    job = _query_job(*REQUEST_FIELDS, "STDOUT", "Requeue")
     request |= {flag: job[field] for field, flag in REQUEST_FIELDS.items() if job[field] != "(null)"}
     script = client.call("scontrol", "write", "batch_script", os.environ["SLURM_JOB_ID"], "-")
     # Unlike Path.is_file, this outlasts a failing disk.
@@ -121,8 +124,8 @@ def _request() -> tuple[list[str], str]:
     return [*options, *(["--no-requeue"] if job["Requeue"] == "0" else [])], script
 
 
-def _hand_over(old: str, new: str) -> None:
-    jobs = client.queue(("Dependency",), "--me")
+def _redirect_dependents(old: str, new: str) -> None:
+    jobs = client.squeue(("Dependency",), "--me")
     array, is_task, _ = old.partition("_")
     tasks = [job["id"] for job in jobs if job["id"].startswith(f"{array}_")]
     for job in jobs:
@@ -137,8 +140,8 @@ def _hand_over(old: str, new: str) -> None:
                 warn(f"Job {job['id']} could not be made to wait for job {new}: {error}")
 
 
-def _address() -> str:
-    """This node's. Its name in Slurm need not resolve, and some sites hide their nodes from users."""
+def _find_node_address() -> str:
+    """A node's name in Slurm need not resolve, and some sites hide their nodes from users."""
     with suppress(SlurmError):
         shown = client.call("scontrol", "show", "node", os.environ["SLURMD_NODENAME"])
         if found := re.search(r"NodeAddr=(\S+)", shown):

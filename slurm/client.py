@@ -1,4 +1,4 @@
-"""Slurm's own commands."""
+"""Call sbatch, squeue, scontrol and scancel, and wait out a controller that is busy or failing over."""
 
 import os
 import re
@@ -31,9 +31,8 @@ LONGEST_PAUSE_SECONDS = 15
 SILENT_TRIES = 5
 FAILOVER_TRIES = 30  # five minutes; by default a backup controller takes over after two
 TRIES_IN_JOB = 6000  # a day: a job that cannot requeue itself takes the study's later jobs with it
-LAUNCH_FAILED = re.compile(
-    "failed.requeued.held"
-)  # the reason of a job that Slurm held after a failed prolog
+# The reason that squeue gives for a job that Slurm holds after a failed prolog.
+LAUNCH_FAILED = re.compile("failed.requeued.held")
 SEPARATOR = "\x1f"
 LOCK_SECONDS = 300
 
@@ -46,14 +45,14 @@ class SlurmUnavailable(SlurmError, MachineFault):
     """The controller does not answer, or is not ready."""
 
 
-def require(program: str) -> None:
+def require_program(program: str) -> None:
     if shutil.which(program) is None:
         raise SlurmError(f"{program} is not on the PATH. Run this on a Slurm login node.")
 
 
 def call(*words: str, script: str = "", variables: Mapping[str, str] | None = None) -> str:
-    """Run a command and give what it printed, waiting for a controller that is busy or failing over."""
-    require(words[0])
+    """Run one of Slurm's commands, with `script` as its input, and return what it printed."""
+    require_program(words[0])
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -65,37 +64,36 @@ def call(*words: str, script: str = "", variables: Mapping[str, str] | None = No
         done = subprocess.run(words, input=script, capture_output=True, text=True, env=environment)
         if done.returncode == 0:
             return done.stdout
-        said = " ".join((done.stderr or done.stdout).split()) or f"{words[0]} failed."
+        message = " ".join((done.stderr or done.stdout).split()) or f"{words[0]} failed."
         # When a job ends, Slurm's TERM also reaches the commands that its script has under way.
-        if not (NOT_READY.search(said) or NO_ANSWER.search(said) or done.returncode == -signal.SIGTERM):
-            raise SlurmError(said)
+        if not (NOT_READY.search(message) or NO_ANSWER.search(message) or done.returncode == -signal.SIGTERM):
+            raise SlurmError(message)
         attempt += 1
-        if attempt >= _tries(words[0], said):
-            raise SlurmUnavailable(said)
+        if attempt >= _count_tries(words[0], message):
+            raise SlurmUnavailable(message)
         if attempt == SILENT_TRIES:
-            warn(f"Waiting for Slurm's controller. {said}")
+            warn(f"Waiting for Slurm's controller. {message}")
         time.sleep(min(attempt, LONGEST_PAUSE_SECONDS))
 
 
-def _tries(program: str, said: str) -> int:
-    if (
-        "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
-    ):  # a batch script, not a user's shell
+def _count_tries(program: str, message: str) -> int:
+    is_batch_script = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
+    if is_batch_script:
         return TRIES_IN_JOB
-    if NOT_READY.search(said):
+    if NOT_READY.search(message):
         return FAILOVER_TRIES
-    may_have_gone_through = program == "sbatch" and "connect failure" not in said
+    may_have_gone_through = program == "sbatch" and "connect failure" not in message
     return 1 if may_have_gone_through else SILENT_TRIES
 
 
-def submit(*arguments: str, script: str = "", variables: Mapping[str, str] | None = None) -> str:
-    """The new job's id. Some sites print a banner before it."""
+def sbatch(*arguments: str, script: str = "", variables: Mapping[str, str] | None = None) -> str:
+    """Submit a job and return its id. Some sites print a banner before it."""
     printed = call("sbatch", "--parsable", *arguments, script=script, variables=variables)
     return printed.strip().splitlines()[-1].partition(";")[0]
 
 
-def queue(fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
-    """squeue's `--Format` fields of each job or array task, with its `id`. Times are Unix times."""
+def squeue(fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
+    """Return the `id` and these `--Format` fields of each job or array task. Times are Unix times."""
     columns = ",".join(f"{field}:{SEPARATOR}" for field in ("JobArrayID", *fields))
     arguments = "--noheader", "--all", "--array", f"--Format={columns}", *filters
     lines = call("squeue", *arguments, variables={"SLURM_TIME_FORMAT": "%s"}).split("\n")
@@ -103,8 +101,8 @@ def queue(fields: Sequence[str], *filters: str) -> list[dict[str, str]]:
 
 
 def count_event(job: str, event: str) -> int:
-    """How often this has now befallen the job. The count is kept in its comment, which needs no disk."""
-    comment = queue(("Comment",), "--states=all", f"--jobs={job}")[0]["Comment"].replace("(null)", "")
+    """Count one more such event and return the total. The job's comment keeps it, which needs no disk."""
+    comment = squeue(("Comment",), "--states=all", f"--jobs={job}")[0]["Comment"].replace("(null)", "")
     earlier = re.search(rf" ?trapezia-{event}=(\d+)", comment)
     count, rest = (int(earlier[1]) + 1, comment.replace(earlier[0], "")) if earlier else (1, comment)
     with suppress(SlurmError):  # A site may forbid it.
@@ -113,16 +111,16 @@ def count_event(job: str, event: str) -> int:
 
 
 @contextmanager
-def changing_jobs(folder: Path) -> Iterator[None]:
-    """Wait for the turn to edit dependencies: the tasks of an array reach their time limit together."""
-    patience = time.monotonic() + LOCK_SECONDS
+def lock_dependencies(folder: Path) -> Iterator[None]:
+    """Wait for the turn to edit dependencies, since an array's tasks reach their time limit together."""
+    deadline = time.monotonic() + LOCK_SECONDS
     with ExitStack() as stack:
         while True:
             try:
                 stack.enter_context(lock_folder(folder))
                 break
             except UserError:
-                if time.monotonic() > patience:
+                if time.monotonic() > deadline:
                     raise
                 time.sleep(0.5)
         yield

@@ -1,20 +1,20 @@
-"""What differs from one cluster to the next."""
+"""The site file, which holds what differs from one cluster to the next."""
 
 import math
 import re
 import shlex
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
-from trapezia.config import read_yaml
+from trapezia.config import build_config, name_file_in_errors, parse_settings, read_yaml
 from trapezia.errors import UserError
-from trapezia.study.config import typed_settings
+from trapezia.settings import check_bounds, setting
 
 TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}|unlimited|infinite", re.IGNORECASE)
 MEMORY = re.compile(r"(\d+) ?([KMGT])i?B?", re.IGNORECASE)
 SECRET = re.compile(r"token|key|secret|passw|credential|auth|login|://[^/\s]*@", re.IGNORECASE)
-# The executor relies on these, or sets them from other keys.
+# A submission relies on these options, or sets them from other keys.
 OWNED_OPTIONS = (
     *("--array", "--dependency", "--job-name", "--output", "--error", "--open-mode", "--chdir", "--wrap"),
     *("--nodes", "--ntasks", "--ntasks-per-node", "--gpus", "--gpus-per-task", "--hold", "--wait"),
@@ -25,67 +25,52 @@ OWNED_OPTIONS = (
 
 @dataclass(frozen=True)
 class Site:
-    """A cluster. What is unset is left to Slurm's defaults.
+    """A cluster. Whatever is unset is left to Slurm's defaults."""
 
-    Args:
-        partition: For the jobs that use GPUs.
-        cpu_partition: For preparing data and writing reports. Unset, `partition`.
-        account: To charge.
-        qos: Quality of service.
-        time: A job's limit, as sbatch takes it. Longer work continues in further jobs.
-        gpu_type: As in --gpus-per-node=h100:8.
-        gpus_per_node: Most GPUs to take of one node; 0 for one rank a node, on its CPUs.
-        cpus_per_rank: Cores for each GPU.
-        memory_per_rank: Host memory for each GPU.
-        cpu_job_cpus: Cores of a job that needs no GPU.
-        cpu_job_memory: Its memory.
-        offline: The compute nodes cannot reach the network.
-        setup: Shell lines that every job runs first.
-        python: The interpreter on the nodes. Unset, the one that submits.
-        options: More sbatch options for every job.
-        gpu_options: More for the jobs that use GPUs.
-        cpu_options: More for the others.
-        save_minutes: How long before the time limit a job saves and stops.
-        retries: Attempts in a row that may save nothing, after the first.
-    """
-
-    partition: str | None = None
-    cpu_partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    time: str = "24:00:00"
-    gpu_type: str | None = None
-    gpus_per_node: int = 8
-    cpus_per_rank: int = 8
-    memory_per_rank: str | None = "32G"
-    cpu_job_cpus: int = 16
-    cpu_job_memory: str | None = "32G"
-    offline: bool = False
-    setup: tuple[str, ...] = ()
-    python: str | None = None
-    options: tuple[str, ...] = ()
-    gpu_options: tuple[str, ...] = ()
-    cpu_options: tuple[str, ...] = ()
-    save_minutes: float = 10.0
-    retries: int = 3
+    partition: str | None = setting(None, "The partition of the jobs that use GPUs.")
+    cpu_partition: str | None = setting(
+        None, "The partition for preparing data and writing reports. By default it is `partition`."
+    )
+    account: str | None = setting(None, "The account to charge.")
+    qos: str | None = setting(None, "The quality of service.")
+    time: str = setting(
+        "24:00:00", "The time limit of a job, as sbatch takes it. Longer work continues in further jobs."
+    )
+    gpu_type: str | None = setting(None, "The type of GPU to ask for, such as h100.")
+    gpus_per_node: int = setting(
+        8, "The most GPUs to take of one node. 0 puts one rank on the CPUs of each node.", ge=0
+    )
+    cpus_per_rank: int = setting(8, "The cores for each GPU.", ge=1)
+    memory_per_rank: str | None = setting("32G", "The host memory for each GPU. null asks for none.")
+    cpu_job_cpus: int = setting(16, "The cores of a job that needs no GPU.", ge=1)
+    cpu_job_memory: str | None = setting("32G", "The memory of a job that needs no GPU. null asks for none.")
+    offline: bool = setting(
+        False,
+        "The nodes have no network. Submitting is refused until `trapezia fetch` has staged everything.",
+    )
+    setup: tuple[str, ...] = setting((), "Shell lines that every job runs first, under `set -e`.")
+    python: str | None = setting(None, "The interpreter on the nodes. By default it is the one that submits.")
+    options: tuple[str, ...] = setting((), "More sbatch options for every job.")
+    gpu_options: tuple[str, ...] = setting((), "More sbatch options for the jobs that use GPUs.")
+    cpu_options: tuple[str, ...] = setting((), "More sbatch options for the jobs that use no GPU.")
+    save_minutes: float = setting(
+        10.0, "A job saves and stops this long before its time limit, but at most a third of the limit.", ge=0
+    )
+    retries: int = setting(3, "A job fails when this many retries in a row have saved nothing.", ge=0)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            least = 1 if field.name in ("cpus_per_rank", "cpu_job_cpus") else 0
-            if isinstance(value, int | float) and value < least:
-                raise UserError(f"{field.name} is {value}, and must be at least {least}.")
+        check_bounds(self)
         if not TIME.fullmatch(self.time):
             raise UserError(f"time is {self.time}, and must be minutes, H:MM:SS or DAYS-HH:MM:SS.")
         for name in ("memory_per_rank", "cpu_job_memory"):
             if (size := getattr(self, name)) is not None and not MEMORY.fullmatch(size):
                 raise UserError(f"{name} is {size}, and must be a whole number with its unit, such as 32G.")
         for option in (*self.options, *self.gpu_options, *self.cpu_options):
-            option_words(option)
+            split_option(option)
 
     @property
     def minutes(self) -> float:
-        """The time limit. Without days it is M, M:S or H:M:S, and after them H, H:M or H:M:S."""
+        """The time limit in minutes. sbatch reads M, M:S or H:M:S, and after DAYS- H, H:M or H:M:S."""
         if self.time.isalpha():
             return math.inf
         days, _, clock = self.time.rpartition("-")
@@ -95,7 +80,7 @@ class Site:
 
     @property
     def has_secrets(self) -> bool:
-        """Whether a set-up line seems to hold one, which the shell may echo into the log."""
+        """Whether a set-up line seems to hold a secret, which the shell may echo into the log."""
         return any(map(SECRET.search, self.setup))
 
     @property
@@ -103,23 +88,23 @@ class Site:
         return str(Path(self.python).expanduser()) if self.python else sys.executable
 
 
-def load_site(path: str | None) -> Site:
+def load_site(path: str | Path | None) -> Site:
+    """Read a site file. Without one, every key has its default."""
     if path is None:
         return Site()
     tree = read_yaml(Path(path).expanduser())
-    try:
-        return Site(**typed_settings(Site, tree))
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from error
+    with name_file_in_errors(Path(path)):
+        return build_config(Site, parse_settings(Site, tree))
 
 
-def memory_of(size: str | None, count: int = 1) -> str | None:
+def scale_memory(size: str | None, count: int = 1) -> str | None:
+    """Multiply a size such as "32 GB", and spell it as sbatch does."""
     match = MEMORY.fullmatch(size or "")
     return f"{int(match[1]) * count}{match[2].upper()}" if match else None
 
 
-def option_words(text: str) -> list[str]:
-    """An entry of `options`, split as a shell would split it."""
+def split_option(text: str) -> list[str]:
+    """Split an entry of `options` as a shell would, and refuse one that a site file may not set."""
     try:
         words = shlex.split(text)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The errors that the command line reports without a traceback, and which of them may pass."""
+"""The errors that the command line reports without a traceback, and which of them are worth a retry."""
 
 import errno
 import importlib
@@ -9,14 +9,14 @@ from types import ModuleType
 from typing import Any
 
 FULL_DISK_ERRNOS = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EFBIG})
-# Only a person can mend these. Any other may pass: an evicted Lustre client gives ESHUTDOWN or ENODEV.
+# Only a person can fix these. Any other may be transient: an evicted Lustre client gives ESHUTDOWN or ENODEV.
 USER_ERRNOS = FULL_DISK_ERRNOS | {
     *(errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY, errno.ENAMETOOLONG),
     *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ELOOP, errno.EXDEV, errno.EINVAL, errno.EILSEQ),
     *(errno.ESPIPE, errno.ENOEXEC, errno.E2BIG),
 }
 LARGEST_ERRNO = 4095  # FFmpeg numbers its own errors far above it.
-# By name, as the hub's HTTP library varies.
+# These are matched by name, because the hub's HTTP library varies between versions.
 NETWORK_CLASSES = {"TransportError", "ConnectionError", "TimeoutError", "gaierror", "IncompleteRead"}
 # A cut download, and a fault of the hub's Xet storage, come as errors of no special class.
 NETWORK_WORDS = re.compile("Consistency check|CAS (service|client) error", re.IGNORECASE)
@@ -52,36 +52,36 @@ def is_transient(error: BaseException) -> bool:
     """Whether the error, or one that led to it, may pass by itself. Slurm jobs then try again."""
     return any(
         isinstance(cause, MachineFault)
-        or _errno_of(cause) not in (None, *USER_ERRNOS)
+        or _find_errno(cause) not in (None, *USER_ERRNOS)
         or network_fault(cause)
         for cause in error_chain(error)
     )
 
 
 def network_fault(error: BaseException) -> str | None:
-    """The name of this error, if it is a rate limit, a server's fault or a lost connection."""
+    """Name this error, if it is a rate limit, a server's fault or a lost connection."""
     if status := http_status(error):
         return f"HTTP {status}" if status in (408, 429) or status >= 500 else None
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    is_offline = (
-        "OfflineModeIsEnabled" in f"{kinds} {error}"
-    )  # which the hub's clients call a lost connection
+    # The hub's clients report offline mode as a lost connection.
+    is_offline = "OfflineModeIsEnabled" in f"{kinds} {error}"
     is_passing = kinds & NETWORK_CLASSES or NETWORK_WORDS.search(str(error))
     return type(error).__name__ if is_passing and not is_offline else None
 
 
 def http_status(error: BaseException) -> int | None:
-    """As httpx, requests or urllib reports it."""
+    """Return an HTTP error's status, as httpx, requests or urllib reports it."""
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
     return status if isinstance(status, int) and 400 <= status < 600 else None
 
 
 def is_full_disk(error: BaseException) -> bool:
-    return any(_errno_of(cause) in FULL_DISK_ERRNOS for cause in error_chain(error))
+    """Whether the error, or one that led to it, comes from a full disk or a quota."""
+    return any(_find_errno(cause) in FULL_DISK_ERRNOS for cause in error_chain(error))
 
 
 def error_chain(error: BaseException) -> Iterator[BaseException]:
-    """The error, and all that it was raised from or during."""
+    """Yield the error, and all that it was raised from or during."""
     chain = [error]
     for cause in chain:
         yield cause
@@ -90,7 +90,7 @@ def error_chain(error: BaseException) -> Iterator[BaseException]:
                 chain.append(earlier)
 
 
-def _errno_of(error: BaseException) -> int | None:
+def _find_errno(error: BaseException) -> int | None:
     if isinstance(error, OSError) and isinstance(error.errno, int):
         return error.errno if 0 < error.errno <= LARGEST_ERRNO else None
     quoted = _ERRNO_TEXT.search(str(error))

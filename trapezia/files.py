@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and versioned JSON."""
+"""Write files so that they appear whole or not at all, read versioned JSON, and list files reliably."""
 
 import glob
 import json
@@ -16,7 +16,7 @@ from trapezia.errors import UserError, is_transient
 
 
 def glob_paths(pattern: str, folder: Path = Path()) -> list[Path]:
-    """As `glob.glob(recursive=True)`, sorted, but a failing disk is an error and not a shorter list."""
+    """List a recursive glob in sorted order. Unlike in `glob`, a failing disk raises and hides no file."""
     found = [folder]
     for part in Path(pattern).parts:
         found = [match for parent in found for match in _matches(parent, part)]
@@ -26,7 +26,7 @@ def glob_paths(pattern: str, folder: Path = Path()) -> list[Path]:
 
 
 def _matches(folder: Path, part: str) -> list[Path]:
-    """The entries that one part of a pattern matches. For `**`, the folder and all folders within it."""
+    """List the entries that one part of a pattern matches. `**` matches the folder and all within it."""
     try:
         if not glob.has_magic(part):
             (folder / part).lstat()
@@ -53,7 +53,7 @@ def sync(path: Path) -> None:
 
 
 def draft_path(path: Path) -> Path:
-    """A hidden name beside the path that no other process has."""
+    """Make a hidden name beside the path, which no other process has."""
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
 
 
@@ -78,7 +78,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str, *, private: bool = False) -> None:
-    """Only its owner can read a `private` file, also while it is being written."""
+    """Write a file atomically. Only its owner can read a `private` one, also while it is being written."""
     with atomic_file(path) as draft:
         if private:
             draft.touch(mode=0o600)
@@ -115,7 +115,7 @@ class Format:
         write_json(path, {"format": self.name, "version": self.version, **fields})
 
     def read(self, path: Path) -> dict[str, Any]:
-        """The stored fields, less the format's name and version."""
+        """Check the file's format and version, and return its other fields."""
         fields = read_json(path)
         name, version = fields.pop("format", None), fields.pop("version", None)
         if name != self.name or not isinstance(version, int):

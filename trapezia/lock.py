@@ -1,8 +1,11 @@
-"""One writer for a folder, across the nodes of a shared file system.
+"""Allow one writer for a folder, across the nodes of a shared file system.
 
 `flock` is missing on Lustre and local to a node on GPFS, so the lock is a folder that appears
 atomically. It holds one file, whose name says who the owner is and whose content is the owner's
 heartbeat. Taking over from a dead owner renames that file, which only one contender can do.
+
+`filelock.SoftFileLease` is not used, because it knows nothing of Slurm: a requeued job would wait out its own
+earlier lease on the GPUs' time. It also cannot take over the `.lock` folder of a killed earlier release.
 """
 
 import errno
@@ -29,6 +32,8 @@ SILENCE_SECONDS = 60.0  # An owner on another node is dead once its heartbeat ha
 
 @dataclass(frozen=True)
 class Owner:
+    """A process that holds a lock. The name of its file in the lock's folder spells out these fields."""
+
     host: str = "an unknown host"
     pid: str = ""
     started: str = ""  # tells the process from a later one with its pid
@@ -47,10 +52,12 @@ class Owner:
 
 @dataclass(frozen=True)
 class Lock:
+    """A lock that this process holds."""
+
     file: Path
 
     def check(self) -> None:
-        """Call before writing: an owner that was frozen for long may have been taken for dead."""
+        """Raise if the lock was lost. Call this before writing: a long freeze looks like death to others."""
         if not self.file.exists():
             raise UserError(f"{self.file.parent.parent} was taken over by another job, so this one stops.")
 
@@ -78,6 +85,7 @@ def lock_folder(folder: Path, silence_seconds: float = SILENCE_SECONDS) -> Itera
 
 
 def _create(file: Path) -> bool:
+    """Take a lock that nobody holds. Return False if somebody does."""
     draft = file.parent.with_name(f"{LOCK_NAME}.{secrets.token_hex(4)}.tmp")
     draft.mkdir(parents=True)
     try:
@@ -92,7 +100,7 @@ def _create(file: Path) -> bool:
 
 
 def _take_over(file: Path, me: Owner, silence_seconds: float) -> bool:
-    """False if the lock changed hands meanwhile."""
+    """Take the lock of a dead owner. Return False if it has changed hands meanwhile."""
     try:
         # The owner's file comes before any that a file manager or NFS has left beside it.
         for held in sorted(file.parent.iterdir(), key=lambda path: path.name.startswith(".")):
@@ -115,8 +123,8 @@ def _is_alive(owner: Owner, me: Owner, heartbeat: Path, silence_seconds: float) 
         return False  # Slurm ends a job's earlier attempt before it starts the next.
     # Watching for a change needs no agreement between two nodes' clocks.
     log(f"{heartbeat.parent.parent} is locked by {owner}. Watching it for {silence_seconds:g} s.")
-    first, patience = heartbeat.read_bytes(), time.monotonic() + silence_seconds
-    while time.monotonic() < patience:
+    first, deadline = heartbeat.read_bytes(), time.monotonic() + silence_seconds
+    while time.monotonic() < deadline:
         time.sleep(0.2)
         if heartbeat.read_bytes() != first:
             return True
@@ -135,9 +143,8 @@ def _this_process() -> Owner:
     host, pid = socket.gethostname(), str(os.getpid())
     space = host
     with suppress(OSError):
-        space += Path("/proc/sys/kernel/random/boot_id").read_text() + str(
-            Path("/proc/self/ns/pid").readlink()
-        )
+        space += Path("/proc/sys/kernel/random/boot_id").read_text()
+        space += str(Path("/proc/self/ns/pid").readlink())
     return Owner(
         host=host[:64],
         pid=pid,
@@ -150,7 +157,7 @@ def _this_process() -> Owner:
 
 
 def _start_time(pid: str) -> str | None:
-    """When a process of this machine began, in clock ticks since boot; None if it has ended."""
+    """Read when a process of this machine began, in clock ticks since boot. None means that it has ended."""
     try:
         state, *rest = Path("/proc", pid, "stat").read_text().rpartition(")")[2].split()
     except OSError:

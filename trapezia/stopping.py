@@ -13,8 +13,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from trapezia.console import log
 
 STOPPED_STATUS = 75  # EX_TEMPFAIL: not finished and not failed
@@ -113,11 +111,23 @@ def stop_with_terminal(stop: StopRequest) -> Iterator[None]:
 @contextmanager
 def stop_with_launcher(stop: StopRequest) -> Iterator[None]:
     """Ask for a stop when `deepspeed` dies. It forwards no signal, so its ranks would train on unseen."""
-    launchers, done = _find_launchers(), threading.Event()
+    import psutil  # Only training needs it, and every command and worker imports this module.
+
+    launchers, done = [], threading.Event()
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents()[:2]:  # the `deepspeed` command, and the child that it starts
+            if LAUNCHER_NAMES.isdisjoint(Path(word).name for word in parent.cmdline()[:4]):
+                break
+            launchers.append(parent)
+
+    def is_alive(process: psutil.Process) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
 
     def watch() -> None:
         while launchers and not done.wait(LAUNCHER_POLL_SECONDS):
-            if not all(map(_is_alive, launchers)):
+            if not all(map(is_alive, launchers)):
                 stop.received = stop.received or "the end of the launcher"
 
     threading.Thread(target=watch, daemon=True).start()
@@ -125,20 +135,3 @@ def stop_with_launcher(stop: StopRequest) -> Iterator[None]:
         yield
     finally:
         done.set()
-
-
-def _find_launchers() -> list[psutil.Process]:
-    """Find the parent and the grandparent of this process, as far as they are the `deepspeed` launcher."""
-    launchers = []
-    with suppress(psutil.Error):
-        for process in psutil.Process().parents()[:2]:
-            if LAUNCHER_NAMES.isdisjoint(Path(word).name for word in process.cmdline()[:4]):
-                break
-            launchers.append(process)
-    return launchers
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of formatted cells, with a title above them and a note below."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
 
     def __str__(self) -> str:
-        """Aligned columns that are never wrapped or cut, so that figures and paths can be copied."""
+        """Align the columns, and never wrap or cut them, so that figures and paths can be copied."""
         widths = [max(map(len, column)) for column in zip(self.columns, *self.rows, strict=True)]
         rule = ["-" * width for width in widths]
         lines = [

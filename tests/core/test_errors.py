@@ -90,3 +90,12 @@ def test_a_full_disk_gives_a_message_in_any_wrapping(ending_with, error):
 def test_a_bug_keeps_its_traceback(ending_with):
     with pytest.raises(RuntimeError, match="unexpected pos"):
         ending_with(raised_during(os_error(errno.ENOENT, "file")))
+
+
+@pytest.mark.parametrize("cause", [None, os_error(errno.EIO)])
+def test_the_hint_follows_the_problem_and_stays_apart_from_it_in_another_process(cause):
+    error = UserError("a.txt is empty.", "Add text.")
+    error.__cause__ = cause
+    copy = pickle.loads(pickle.dumps(error))
+    assert (copy.problem, copy.hint) == ("a.txt is empty.", "Add text.")
+    assert str(copy) == "a.txt is empty. Add text."

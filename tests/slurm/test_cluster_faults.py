@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from support.stand_in import SITE, attempts_of, release, scripted, study_folder, wait_for
+from support.stand_in import SITE, attempts_of, posing_as, release, scripted, study_folder, wait_for
 from trapezia.runs import DIVERGED, RunFolder
 from trapezia.slurm import client
 from trapezia.slurm.site import Site
-from trapezia.slurm.submission import job_states, submit
-from trapezia.study.status import standings
+from trapezia.slurm.submit import query_job_states, submit_steps
+from trapezia.study.status import read_statuses
 
 pytestmark = pytest.mark.slow
 
@@ -46,7 +46,7 @@ def intercept(tmp_path, monkeypatch):
 
 
 def states(steps, folder):
-    return [each.state for each in standings(steps, folder, job_states(steps, folder))]
+    return [each.state for each in read_statuses(steps, folder, query_job_states(steps, folder))]
 
 
 def nodes_of(step):
@@ -68,9 +68,9 @@ def test_a_job_whose_disk_or_node_fails_comes_back_on_another_node(cluster, fold
     lasting, mute = scripted(folder, "lasting", "hold,evict,69"), scripted(folder, "without-a-log")
     comers = [*requeued, *succeeded]
     last = scripted(folder, "last", needs=[step.name for step in [*comers, mute]])
-    submit(succeeded, NO_REQUEUE, folder)
-    submit([mute], replace(CPUS, setup=("exec >/dev/full 2>&1",)), folder)
-    jobs = submit([*comers, mute, last, wide, lasting], CPUS, folder)
+    submit_steps(succeeded, NO_REQUEUE, folder)
+    submit_steps([mute], replace(CPUS, setup=("exec >/dev/full 2>&1",)), folder)
+    jobs = submit_steps([*comers, mute, last, wide, lasting], CPUS, folder)
     cluster.call("scontrol", "update", f"JobId={jobs['lasting']}", "Comment=mine trapezia-disk-faults=30")
     release(lasting)
     cluster.drain(seconds=180)
@@ -84,14 +84,14 @@ def test_a_job_whose_disk_or_node_fails_comes_back_on_another_node(cluster, fold
 
 def test_a_job_held_after_a_failed_prolog_is_released_by_a_submission_or_by_another_job(cluster, folder):
     steps = [scripted(folder, "one", "hold,save,0"), scripted(folder, "two")]
-    jobs = submit(steps, CLOSED, folder)
+    jobs = submit_steps(steps, CLOSED, folder)
     for job in jobs.values():
         cluster.fail_next_prolog(job)
         cluster.call("scontrol", "update", f"JobId={job}", "Partition=main")
     wait_for(lambda: states(steps, folder) == ["held", "held"], 90, lambda: cluster.call("squeue"), 1)
     cluster.resume_nodes()
 
-    assert submit(steps[:1], CPUS, folder) == {"one": jobs["one"]}
+    assert submit_steps(steps[:1], CPUS, folder) == {"one": jobs["one"]}
     wait_for(lambda: attempts_of(steps[1]), 120, lambda: logs(folder))
     release(steps[0])
     cluster.drain(seconds=180)
@@ -105,8 +105,8 @@ def test_the_site_file_outranks_the_submitting_shell(cluster, folder, monkeypatc
         monkeypatch.setenv(name, value)
     site = replace(NO_REQUEUE, cpu_job_cpus=3)
     plain, own = scripted(folder, "plain", "save,75", "save,0"), scripted(folder, "own")
-    submit([plain], site, folder)
-    submit([own], replace(site, setup=("export OMP_NUM_THREADS=2",)), folder)
+    submit_steps([plain], site, folder)
+    submit_steps([own], replace(site, setup=("export OMP_NUM_THREADS=2",)), folder)
 
     by_hand = scripted(folder, "by-hand", "save,75", "save,0")
     monkeypatch.delenv("SBATCH_WAIT")
@@ -132,7 +132,7 @@ def test_a_controller_in_standby_is_waited_for(cluster, folder, intercept, monke
     intercept("sbatch", f"echo >> tries; (( $(wc -l < tries) > {client.SILENT_TRIES} )) || {{ {refusal}; }}")
     monkeypatch.setattr(client, "LONGEST_PAUSE_SECONDS", 0)
     step = scripted(folder, "only", "save,75", "save,0")
-    submit([step], NO_REQUEUE, folder)
+    submit_steps([step], NO_REQUEUE, folder)
     wait_for(lambda: attempts_of(step)[1:], 120, lambda: logs(folder))
     shutil.rmtree("bin")
     cluster.drain(seconds=180)
@@ -156,10 +156,10 @@ def test_the_jobs_of_a_submission_that_was_killed_do_not_stay_held(cluster, fold
 def test_a_diverged_run_does_not_cancel_the_report(cluster, folder):
     run = RunFolder(folder.runs / "hot")
     train, score = scripted(folder, "train", "hold,2"), scripted(folder, "score", needs=["train"])
-    train = replace(train, command=["train", "--run_dir", str(run.path), *train.command])
-    score = replace(score, command=["eval", "pg19", str(run.path), *score.command])
+    train = posing_as(train, "train", "--run_dir", str(run.path))
+    score = posing_as(score, "eval", "pg19", str(run.path))
     steps = [train, score, scripted(folder, "report", needs=["train", "score"], summary=True)]
-    submit(steps, CPUS, folder)
+    submit_steps(steps, CPUS, folder)
     wait_for(lambda: attempts_of(train))
     DIVERGED.write(run.diverged, {"step": 7, "reason": "It blew up."})
     release(train)
@@ -171,7 +171,7 @@ def test_a_diverged_run_does_not_cancel_the_report(cluster, folder):
 
 def test_a_token_in_the_site_file_reaches_no_file_that_others_can_read(cluster, folder):
     step = scripted(folder, "only")
-    submit([step], replace(CPUS, setup=("set -x", "export HF_TOKEN=hf_made_up")), folder)
+    submit_steps([step], replace(CPUS, setup=("set -x", "export HF_TOKEN=hf_made_up")), folder)
     cluster.drain(seconds=180)
 
     Path(step.output).with_suffix(".attempts").unlink()  # the stand-in's note of its environment

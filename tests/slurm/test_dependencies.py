@@ -9,8 +9,8 @@ from support.stand_in import scripted, study_folder
 from trapezia.errors import UserError
 from trapezia.slurm import client
 from trapezia.slurm.site import Site
-from trapezia.slurm.submission import submit
-from trapezia.study.steps import update_record
+from trapezia.slurm.submit import submit_steps
+from trapezia.study.folder import update_record
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_an_array_waits_for_what_any_of_its_steps_needs(folder, submitted):
         scripted(folder, "books", needs=["run"], array="evaluate"),
         scripted(folder, "validation", needs=["run", "data"], array="evaluate"),
     ]
-    submit(steps, Site(), folder)
+    submit_steps(steps, Site(), folder)
     assert "--dependency=afterok:2:1" in submitted[-1]
 
 
@@ -48,29 +48,29 @@ def test_a_running_report_is_not_taken_to_cover_an_evaluation_that_has_changed(
     folder, submitted, monkeypatch
 ):
     books, report = scripted(folder, "books"), scripted(folder, "report", needs=["books"], summary=True)
-    jobs = submit([books, report], Site(), folder)
+    jobs = submit_steps([books, report], Site(), folder)
     Path(books.output).mkdir()
     update_record(folder.record("books"), state="finished")
     running = {"id": jobs["report"], "Name": "report", "State": "RUNNING", "Reason": "None"}
-    monkeypatch.setattr(client, "queue", lambda *_: [running])
+    monkeypatch.setattr(client, "squeue", lambda *_: [running])
 
-    assert submit([books, report], Site(), folder) == {}
+    assert submit_steps([books, report], Site(), folder) == {}
     with pytest.raises(UserError, match="report is running as job 2"):
-        submit([replace(books, command=[*books.command, "0"]), report], Site(), folder)
+        submit_steps([replace(books, command=[*books.command, "0"]), report], Site(), folder)
     assert len(submitted) == 2
 
 
 def test_an_edited_file_replaces_a_pending_job_and_is_refused_for_a_running_one(
     folder, submitted, monkeypatch
 ):
-    books = scripted(folder, "books", stamps={"books": "first"})
-    job = {"id": submit([books], Site(), folder)["books"], "Name": "books", "Reason": "None"}
-    monkeypatch.setattr(client, "queue", lambda *_: [job])
-    edited = replace(books, stamps={"books": "second"})
+    books = scripted(folder, "books", stamps={"books": "content:first"})
+    job = {"id": submit_steps([books], Site(), folder)["books"], "Name": "books", "Reason": "None"}
+    monkeypatch.setattr(client, "squeue", lambda *_: [job])
+    edited = replace(books, stamps={"books": "content:second"})
 
     job["State"] = "RUNNING"
-    assert submit([books], Site(), folder) == {}
+    assert submit_steps([books], Site(), folder) == {}
     with pytest.raises(UserError, match="books is running as job 1 with other settings or files"):
-        submit([edited], Site(), folder)
+        submit_steps([edited], Site(), folder)
     job["State"] = "PENDING"
-    assert submit([edited], Site(), folder) == {"books": "2"}
+    assert submit_steps([edited], Site(), folder) == {"books": "2"}

@@ -12,15 +12,13 @@ from support.failing_files import FailingFiles
 from support.tiny_checkpoints import prose
 from support.tiny_data import tiny_documents, write_jsonl
 from trapezia.cli.main import main
-from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
 from trapezia.study.folder import StudyFolder
+from trapezia.study.planning import plan_steps
 
 pytestmark = pytest.mark.slow
 
 PASSING = errno.ESHUTDOWN, errno.EIO, errno.ESTALE, errno.ENODEV, errno.ETIMEDOUT
-
-
 RESULTS = "tokens-*.bin", "model.safetensors", "records.jsonl"
 
 
@@ -42,7 +40,7 @@ def small_study(place):
     (place / "study.yaml").write_text(json.dumps({"extends": "tiny", **settings}))
     folder = StudyFolder(place / "study")
     commands = []
-    for step in steps_of(load_study(str(place / "study.yaml")), folder):
+    for step in plan_steps(load_study(str(place / "study.yaml")), folder):
         commands += [[*step.command, "--stop_at", "1"]] * step.trains + [list(step.command)]
     return commands
 

@@ -8,13 +8,12 @@ import pytest
 
 import trapezia.slurm
 from trapezia.errors import UserError
-from trapezia.slurm.scripts import jobs_of, layout, options_of
+from trapezia.slurm.scripts import CODE_SUFFIXES, group_jobs, make_sbatch_options, spread_ranks
 from trapezia.slurm.site import Site, load_site
-from trapezia.slurm.snapshot import CODE_SUFFIXES
-from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
-from trapezia.study.folder import StudyFolder
-from trapezia.study.steps import Record, Step, write_record
+from trapezia.study.folder import StudyFolder, write_record
+from trapezia.study.planning import plan_steps
+from trapezia.study.steps import Record, Step
 
 SHIPPED = Path(trapezia.slurm.__file__).parent
 
@@ -72,9 +71,11 @@ def test_the_shell_hands_a_user_s_values_on_unchanged(cli, tmp_path):
 def test_only_the_smoke_test_has_a_short_time_limit(tmp_path):
     folder, site = StudyFolder(tmp_path), site_in(tmp_path, "time: 600")
     study = load_study("tiny", {"smoke": True, "evaluations": {"smoke-trial": {"command": "eval pg19"}}})
-    steps = steps_of(study, folder)
+    steps = plan_steps(study, folder)
     short = {
-        job.name for job in jobs_of(steps, steps, folder) if ["--time=60"] in options_of(job, site, folder)
+        job.name
+        for job in group_jobs(steps, steps, folder)
+        if ["--time=60"] in make_sbatch_options(job, site, folder)
     }
     assert "smoke-smoke-trial-rotary-seed-42" in short
     assert "smoke-trial-rotary-seed-42" in {step.name for step in steps} - short
@@ -133,19 +134,19 @@ def test_a_wrong_site_file_is_refused_by_name(tmp_path, text, message):
     ("ranks", "gpus", "expected"), [(32, 8, (4, 8)), (16, 6, (4, 4)), (2, 8, (1, 2)), (2, 0, (2, 1))]
 )
 def test_ranks_fill_nodes_evenly(ranks, gpus, expected):
-    assert layout(ranks, Site(gpus_per_node=gpus)) == expected
+    assert spread_ranks(ranks, Site(gpus_per_node=gpus)) == expected
 
 
 def test_a_step_keeps_its_array_index_and_long_arrays_are_split(tmp_path):
     steps = [Step(f"run-{index}", ["train"], "", array="train") for index in range(1002)]
     folder = StudyFolder(tmp_path)
-    jobs = jobs_of(steps, [steps[7], steps[1001]], folder)
+    jobs = group_jobs(steps, [steps[7], steps[1001]], folder)
     assert [(job.name, list(job.steps)) for job in jobs] == [("train", [7]), ("train+1", [1])]
 
     # Two runs were submitted, and then each gained a seed.
     write_record(folder.record("run-0"), Record(log="train.0.log"))
     write_record(folder.record("run-2"), Record(log="train.1.log"))
-    [job] = jobs_of(steps[:4], steps[1:4], folder)
+    [job] = group_jobs(steps[:4], steps[1:4], folder)
     assert {step.name: index for index, step in job.steps.items()} == {"run-1": 2, "run-2": 1, "run-3": 3}
 
 

@@ -5,15 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from trapezia.cli.studies import parsed
-from trapezia.cli.train import parse_config
+from support.studies import parse_flags, parse_training
+from trapezia.config import flatten_config
 from trapezia.files import write_text
 from trapezia.readouts import READOUTS
-from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
 from trapezia.study.folder import StudyFolder
-from trapezia.study.steps import due_steps
-from trapezia.train.config import flatten_config
+from trapezia.study.planning import plan_steps
+from trapezia.study.steps import find_due_steps
 
 CLIPS = {"data.clips": ["a b.mp4", "c.mp4"], "data.held_out_clips": "d.mp4"}
 
@@ -21,18 +20,16 @@ CLIPS = {"data.clips": ["a b.mp4", "c.mp4"], "data.held_out_clips": "d.mp4"}
 @pytest.mark.parametrize(("preset", "clips"), [("aperture-onset", CLIPS), ("aperture-rate", {})])
 def test_the_arms_are_the_readouts_and_differ_in_nothing_else(preset, clips):
     study = load_study(preset, {**clips, "seeds": [1]})
-    steps = steps_of(study, StudyFolder(Path("/out")))
-    (_, streams), *rest, (report, _) = parsed(steps)
-    configs = [flatten_config(parse_config(flags)) for command, flags in rest if command == "train"]
+    steps = plan_steps(study, StudyFolder(Path("/out")))
+    streams, configs = parse_flags(steps[0]), [flatten_config(parse_training(step)) for step in steps[1:9]]
     assert [config["model.readout"] for config in configs] == list(READOUTS)
     varied = {key for config in configs for key in config if config[key] != configs[0][key]}
     assert varied == {"model.readout", "arm", "run_dir"} and configs[0]["data.path"] == "/out/data/train"
-    assert [(flags.data, flags.split) for _, flags in rest[8:]] == [("/out/data", "test")] * 8
-    assert (streams.out, streams.clips, report) == (
-        "/out/data",
-        clips.get("data.clips", []),
-        "aperture report",
-    )
+    assert [(flags.data, flags.split) for flags in map(parse_flags, steps[9:-1])] == [
+        ("/out/data", "test")
+    ] * 8
+    assert (streams.out, list(streams.clips or [])) == ("/out/data", clips.get("data.clips", []))
+    assert steps[-1].command[:2] == ["aperture", "report"]
 
 
 def test_a_dry_run_writes_job_scripts_and_the_smoke_test_has_its_own_streams(cli, tmp_path):
@@ -49,9 +46,13 @@ def test_a_dry_run_writes_job_scripts_and_the_smoke_test_has_its_own_streams(cli
 )
 def test_missing_streams_are_made_for_an_evaluation_that_reads_them(tmp_path, settings):
     folder = StudyFolder(tmp_path)
-    steps = steps_of(load_study("aperture-rate", {"arms": {"exact": {}}, "seeds": [1], **settings}), folder)
+    steps = plan_steps(load_study("aperture-rate", {"arms": {"exact": {}}, "seeds": [1], **settings}), folder)
     write_text(Path(next(step.output for step in steps if step.trains)), "")
-    assert [step.name for step in due_steps(steps, folder)] == ["streams", "aperture-exact-seed-1", "report"]
+    assert [step.name for step in find_due_steps(steps, folder)] == [
+        "streams",
+        "aperture-exact-seed-1",
+        "report",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 
 from support.mock_hub import connected, running_hub
 from support.tiny_data import tiny_documents, tiny_tokenizer
-from trapezia.cli.studies import folder_of, parsed
-from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
-from trapezia.study.inputs import downloads
+from trapezia.study.fetch import list_downloads
+from trapezia.study.folder import StudyFolder
+from trapezia.study.planning import plan_steps
 
 STUDY = """
 extends: tiny
@@ -45,7 +45,7 @@ def test_fetch_goes_past_a_gated_set_and_then_the_study_reads_offline(cli, hub, 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert cli(*fetch, "--check").status == 0
-    prepare = steps_of(load_study("study.yaml"), folder_of("out"))[0]
+    prepare = plan_steps(load_study("study.yaml"), StudyFolder.at("out"))[0]
     assert cli(*prepare.command, "--workers", 1, "--json").json["tokens"] > 5000
     assert hub.log == []
 
@@ -58,7 +58,7 @@ def test_fetch_says_at_once_that_the_hub_is_switched_off(cli, hub, monkeypatch):
 
 def test_the_paper_s_downloads_cover_every_evaluator_and_end_with_the_corpus():
     study = load_study("paper")
-    names = [each.name for each in downloads(study.data, parsed(steps_of(study, folder_of("out"))))]
+    names = [each.name for each in list_downloads(study.data, plan_steps(study, StudyFolder.at("out")))]
     wanted = "Llama-3.1", "pg19 test", "pg19 validation", "codeparrot", "MATH-Hard", "trivia_qa", "slimpajama"
     for part in (*wanted, "LongBench's prompts", "zai-org/LongBench", "hellaswag", "lambada", "Relations"):
         assert any(part in name for name in names), part

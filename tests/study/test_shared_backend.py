@@ -1,4 +1,4 @@
-"""The runs of a study agree on a back end. Stand-in trials give the verdicts that a GPU would."""
+"""The runs of a study agree on a backend. Stand-in trials give the verdicts that a GPU would."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.studies import parse_training
 from support.tiny_data import tiny_dataset
-from trapezia.cli.studies import opened, parsed
-from trapezia.cli.train import parse_config
 from trapezia.models.trial import Verdict
 from trapezia.ranks import Ranks
 from trapezia.runs import RunFolder
-from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
 from trapezia.study.folder import StudyFolder
+from trapezia.study.planning import plan_steps
+from trapezia.study.preflight import open_study
 from trapezia.train import provenance
 from trapezia.train.backend import agree_within_study, store_choice
 from trapezia.train.distributed import DistContext
@@ -44,8 +44,8 @@ def open_arms(dataset, tmp_path, monkeypatch):
             "precision": "bf16",
         }
         study = load_study("tiny", {"train": train, "arms": arms, "evaluations": {}})
-        with opened(study, steps := steps_of(study, folder), folder):
-            return [parse_config(flags) for command, flags in parsed(steps) if command == "train"]
+        with open_study(study, steps := plan_steps(study, folder), folder):
+            return [parse_training(step) for step in steps if step.trains]
 
     return configs
 
@@ -75,11 +75,11 @@ def test_later_runs_follow_the_first_whatever_their_own_clocks_say(open_arms, st
 @pytest.mark.parametrize(
     "sibling", [ROTARY, PLAIN | {"data.reset_documents": True}], ids=["rotary", "resets"]
 )
-def test_the_first_run_takes_no_back_end_that_a_sibling_cannot_use(open_arms, start, sibling):
+def test_the_first_run_takes_no_backend_that_a_sibling_cannot_use(open_arms, start, sibling):
     assert [start(config, FASTER_UPSTREAM) for config in open_arms(a=PLAIN, b=sibling)] == ["triton"] * 2
 
 
-def test_an_arm_added_later_does_not_follow_onto_a_back_end_that_is_unfit_for_it(open_arms, start, capfd):
+def test_an_arm_added_later_does_not_follow_onto_a_backend_that_is_unfit_for_it(open_arms, start, capfd):
     assert start(open_arms(a=PLAIN)[0], FASTER_UPSTREAM) == "mamba_ssm"
     assert start(open_arms(a=PLAIN, b=ROTARY)[1], FASTER_UPSTREAM) == "triton"
     assert "other runs use the mamba_ssm backend" in capfd.readouterr().err

@@ -2,10 +2,11 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from trapezia.study.folder import StudyFolder
-from trapezia.study.steps import Step
+from trapezia.study.steps import Step, parse_action
 
 SITE = Path(__file__).with_name("stand_in_site")
 
@@ -19,6 +20,11 @@ def study_folder(path):
 def scripted(folder, name, *attempts, **fields):
     out = folder.path / name
     return Step(name, ["stand-in", "--out", str(out), *(attempts or ["save,0"])], str(out), **fields)
+
+
+def posing_as(step, *words):
+    """A scripted step that the executors take for the command `words`."""
+    return replace(step, command=[*words, "--play", *step.command], action=parse_action(words))
 
 
 def attempts_of(step):

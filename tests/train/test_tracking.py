@@ -16,7 +16,7 @@ from trapezia.eval.report.tracking import departures
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.runs import DIVERGED, RunFolder
 from trapezia.study.config import load_study
-from trapezia.study.runs import runs_of
+from trapezia.study.runs import list_runs
 from trapezia.train.config import flatten_config, load_config
 from trapezia.train.schedule import learning_rate
 
@@ -228,12 +228,12 @@ def test_a_long_memory_start_gives_the_asked_decay(settings):
 
 
 def test_the_study_presets_are_the_full_sweep_and_one_recipe_for_all():
-    paper = [flatten_config(run.config()) for run in runs_of(load_study("tracking-paper"))]
+    paper = [flatten_config(run.config) for run in list_runs(load_study("tracking-paper"))]
     assert len(paper) == 3 * 7 * 8 * 2 and not any(map(departures, paper))
     rates = sorted({config["optimizer.lr"] for config in paper})
     assert rates == pytest.approx(torch.logspace(-4, -2, 8).tolist(), rel=2e-3)
 
-    quick = [flatten_config(run.config()) for run in runs_of(load_study("tracking-quick"))]
+    quick = [flatten_config(run.config) for run in list_runs(load_study("tracking-quick"))]
     varying = {key for key in quick[0] if len({str(config[key]) for config in quick}) > 1}
     assert varying == {"arm", "group", "task.name", "model.mixer", "model.dynamics", "model.rope_fraction"}
 

@@ -12,6 +12,8 @@ from trapezia.tables import Table
 
 @dataclass(frozen=True)
 class Result:
+    """What a command prints, and its exit status."""
+
     data: Mapping[str, Any]  # printed with --json
     shown: Sequence[Table | str]  # printed otherwise
     status: int = 0
@@ -19,6 +21,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Command:
+    """A subcommand of `trapezia`. The `command` decorator makes one."""
+
     add_flags: Callable[[ArgumentParser], None]
     run: Callable[[Namespace], Result]
     description: str | None  # for --help, ending with an example

@@ -1,11 +1,11 @@
 """Find the command, run it, and print its result or its error.
 
-The command `a b` is the `Command` named `a_b` in the module that its line of `COMMANDS` names.
+The command `a b` is the `Command` named `a_b` in the module that its line of `COMMANDS` names. The commands
+`eval ...` and `probe ...` are made from the evaluators of `trapezia.eval.registry`.
 """
 
 import argparse
-import importlib.util
-import inspect
+import importlib
 import io
 import json
 import os
@@ -21,6 +21,7 @@ from trapezia.eval.registry import EVALUATORS, is_evaluator
 from trapezia.ranks import current_ranks
 from trapezia.stopping import STOPPED_STATUS, Stopped
 
+# Each command with its module in this package, and its line in `trapezia --help`.
 COMMANDS = {
     "demo": ("study", "Run a tiny rotary against non-rotary study, from text to report"),
     "tokenizer": ("data", "Train a SentencePiece tokenizer"),
@@ -42,22 +43,23 @@ COMMANDS = {
     "compare": ("report", "Report the differences between runs, with intervals"),
     "generate": ("model", "Continue a prompt"),
     "export": ("model", "Write a checkpoint for mamba-ssm or transformers"),
-    "doctor": ("model", "Check every scan back end on this machine"),
+    "doctor": ("model", "Check every scan backend on this machine"),
     "bench": ("train", "Time the scan, the training step and decoding"),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for a user's mistake, and 75 for work that was stopped."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may be plain ASCII
     try:
-        return _dispatch(_without_local_rank(sys.argv[1:] if argv is None else argv))
+        return _dispatch(_drop_local_rank(sys.argv[1:] if argv is None else argv))
     except Stopped as stop:
         return _fail(f"{stop} Run the same command to continue.", STOPPED_STATUS)
     except KeyboardInterrupt:
         return _fail("Interrupted. Run the same command to continue.", 130)
     except Exception as error:
-        if (message := _describe(error)) is None:
+        if (message := _describe_error(error)) is None:
             raise
         # A Slurm job that exits with 2 is not tried again.
         is_retried = "SLURM_JOB_ID" in os.environ and is_transient(error)
@@ -68,8 +70,8 @@ def _dispatch(words: list[str]) -> int:
     if words == ["--version"]:
         print(f"trapezia {__version__}")
         return 0
-    if _command_name(words) is None:
-        print(_overview(words))
+    if _find_command_name(words) is None:
+        print(_format_overview(words))
         return 0
     command, args = parse(words)
     as_json = args.pop("json")
@@ -82,17 +84,17 @@ def _dispatch(words: list[str]) -> int:
 
 
 def parse(words: Sequence[str]) -> tuple[Command, Any]:
-    """The command that `words` begin with, and its parsed arguments."""
+    """Find the command that `words` begin with, and parse its arguments."""
     from jsonargparse import ArgumentParser
 
-    if (name := _command_name(words)) is None:
+    if (name := _find_command_name(words)) is None:
         raise UserError(f"'{' '.join(words[:2])}' is not a command. Choose from: {', '.join(COMMANDS)}.")
     command = _load(name)
     parser = ArgumentParser(
         prog=f"trapezia {name}",
         usage="%(prog)s [arguments]",
         description=command.description,
-        formatter_class=_formatter(),
+        formatter_class=_make_help_formatter(),
         allow_abbrev=False,
         exit_on_error=False,
     )
@@ -106,23 +108,18 @@ def _load(name: str) -> Command:
         from trapezia.cli.eval import make_evaluator_command
 
         return make_evaluator_command(name)
-    attribute = name.replace(" ", "_")
-    # TODO: drop this fallback once every command has moved.
-    if importlib.util.find_spec(f"trapezia.cli.{attribute}"):
-        old = importlib.import_module(f"trapezia.cli.{attribute}")
-        if hasattr(old, "configure"):
-            return Command(old.configure, old.run, inspect.getdoc(old))
-    return getattr(importlib.import_module(f"trapezia.cli.{COMMANDS[name][0]}"), attribute)
+    module = importlib.import_module(f"trapezia.cli.{COMMANDS[name][0]}")
+    return getattr(module, name.replace(" ", "_"))
 
 
-def _command_name(words: Sequence[str]) -> str | None:
+def _find_command_name(words: Sequence[str]) -> str | None:
     if is_evaluator(name := " ".join(words[:2])):  # which may be the user's own
         return name
     return next((name for name in COMMANDS if name.split() == list(words[: len(name.split())])), None)
 
 
-def _overview(words: list[str]) -> str:
-    """The list of commands, or of those in the group that `words` begin with."""
+def _format_overview(words: list[str]) -> str:
+    """List the commands, or those in the group that `words` begin with."""
     given = [word for word in words if word not in ("-h", "--help")]
     names = [name for name in COMMANDS if not given or name.split()[0] == given[0]]
     if len(given) > 1 or not names:
@@ -132,7 +129,7 @@ def _overview(words: list[str]) -> str:
     return f"usage: trapezia COMMAND [arguments]\n\n{listing}\n\nExample:\n  trapezia {names[0]} --help"
 
 
-def _formatter() -> type:
+def _make_help_formatter() -> type:
     from jsonargparse import DefaultHelpFormatter
 
     class KeepExamples(argparse.RawDescriptionHelpFormatter, DefaultHelpFormatter):
@@ -141,7 +138,7 @@ def _formatter() -> type:
     return KeepExamples
 
 
-def _without_local_rank(argv: Sequence[str]) -> list[str]:
+def _drop_local_rank(argv: Sequence[str]) -> list[str]:
     """The `deepspeed` launcher puts --local_rank=N first. The environment holds it too."""
     return [word for word in argv if not word.startswith("--local_rank=")]
 
@@ -161,8 +158,8 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def _describe(error: Exception) -> str | None:
-    """What to tell the user. None for a bug, which needs its traceback."""
+def _describe_error(error: Exception) -> str | None:
+    """Put an error in words for the user. Return None for a bug, which needs its traceback."""
     if isinstance(error, UserError | argparse.ArgumentError):
         return str(error)
     failed = next((each for each in error_chain(error) if isinstance(each, OSError) and each.strerror), None)

@@ -1,31 +1,77 @@
-"""Run every step of a study, from text to report: here, or as Slurm jobs.
+"""The commands that run and follow a study: `demo`, `study`, `fetch` and `status`."""
 
-Finished steps are skipped, so the same command continues a study that stopped or that has grown.
-
-Example:
-  trapezia study --config tiny --out runs/tiny --seeds 1 2 3
-  trapezia study --config paper --out runs/paper --slurm --site site.yaml
-"""
+from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jsonargparse import ArgumentParser, Namespace
 
-from trapezia.cli.command import Result
-from trapezia.cli.studies import add_study_flags, folder_of, opened, overrides_of, parsed, run_locally
+from trapezia.cli.command import Result, command
 from trapezia.errors import UserError
-from trapezia.slurm.site import Site, load_site
-from trapezia.study.config import Study
+from trapezia.eval.results import slug
+from trapezia.slurm.site import load_site
+from trapezia.study.config import PRESETS, Study, load_study, parse_assignments
 from trapezia.study.folder import StudyFolder
-from trapezia.study.steps import Step
 from trapezia.tables import Table
 
+if TYPE_CHECKING:
+    from trapezia.study.local import StudyResult
+    from trapezia.study.status import Projection
+    from trapezia.study.steps import Step
 
-def configure(parser: ArgumentParser) -> None:
+
+def _add_set_flag(parser: ArgumentParser) -> None:
+    text = "Change the study, as in train.steps=100."
+    parser.add_argument("--set", nargs="+", action="extend", metavar="KEY=VALUE", help=text)
+
+
+def _add_config_flags(parser: ArgumentParser) -> None:
+    presets = ", ".join(PRESETS.names())
+    parser.add_argument("--config", required=True, help=f"A study's YAML file, or a preset: {presets}.")
+    _add_set_flag(parser)
+
+
+def _load_study(args: Namespace) -> Study:
+    seeds = {"seeds": args.seeds} if args.get("seeds") else {}
+    return load_study(args.config, parse_assignments(args.set or []) | seeds)
+
+
+def _add_demo_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add_study_flags(parser)
+    add("--out", help="The study's folder. By default runs/demo, or runs/demo-NAME for your own text.")
+    add("--text", nargs="+", help="Your own files or folders, in place of Python's standard library.")
+    _add_set_flag(parser)
+
+
+@command(_add_demo_flags)
+def demo(args: Namespace) -> Result:
+    """Run a tiny rotary against non-rotary study, from text to report, with no download.
+
+    It trains a tokenizer, pretrains both arms through the `deepspeed` launcher on two CPU ranks or the
+    GPUs present, and scores long documents that it held out. The same command continues it.
+
+    Example:
+      trapezia demo --text my-books/ --out runs/books
+    """
+    from trapezia.slurm.submit import require_no_jobs
+    from trapezia.study.demo import load_demo, score_demo
+    from trapezia.study.local import run_study
+
+    chosen = load_demo(args.text or (), parse_assignments(args.set or []))
+    suffix = f"-{slug(Path(args.text[0]).absolute().name)}" if args.text else ""
+    result = run_study(chosen, args.out or f"runs/demo{suffix}", check_jobs=require_no_jobs)
+    scores, shown = score_demo(chosen, result.folder), _show_result(result)
+    figures = {name: getattr(scores, name) for name in ("unigram_perplexity", "validation_perplexity")}
+    return Result({**shown.data, **figures}, [scores.table, *shown.shown])
+
+
+def _add_study_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    _add_config_flags(parser)
     add("--out", help="The study's folder. By default runs/NAME, after the preset or the file.")
     add("--seeds", type=int, nargs="+", help="Train every arm with each of these, in place of the study's.")
     add("--slurm", action="store_true", help="Submit the steps to Slurm, and return.")
@@ -34,25 +80,53 @@ def configure(parser: ArgumentParser) -> None:
     add("--dry_run", action="store_true", help="List the steps and write the job scripts. Run nothing.")
 
 
-def run(args: Namespace) -> Result:
-    from trapezia.study.commands import steps_of
-    from trapezia.study.editions import study_as_begun
+@command(_add_study_flags)
+def study(args: Namespace) -> Result:
+    """Run every step of a study, from text to report: here, or as Slurm jobs.
+
+    Finished steps are skipped, so the same command continues a study that stopped or that has grown.
+
+    Example:
+      trapezia study --config tiny --out runs/tiny --seeds 1 2 3
+      trapezia study --config paper --out runs/paper --slurm --site site.yaml
+    """
+    from trapezia.slurm.submit import require_no_jobs, submit_study, write_dry_run
+    from trapezia.study.local import run_study
+    from trapezia.study.planning import plan_steps
 
     if args.site and not (args.slurm or args.dry_run):
-        raise UserError("--site describes a cluster. Add --slurm to submit to it, or leave --site out.")
-    folder = folder_of(args.out or f"runs/{Path(args.config).stem}")
-    study, site = study_as_begun(args.config, overrides_of(args), folder), load_site(args.site)
-    steps = steps_of(study, folder, smoke_only=args.smoke)
+        raise UserError("--site describes a cluster.", "Add --slurm to submit to it, or leave --site out.")
+    chosen, site = _load_study(args), load_site(args.site)
+    folder = StudyFolder.at(args.out or f"runs/{Path(args.config).stem}")
+    if not (args.slurm or args.dry_run):
+        return _show_result(run_study(chosen, folder.path, smoke_only=args.smoke, check_jobs=require_no_jobs))
+    steps = plan_steps(chosen, folder, smoke_only=args.smoke)
     if args.dry_run:
-        return _dry_run(steps, site, folder)
-    return _submit(study, steps, site, folder) if args.slurm else run_locally(study, steps, folder)
+        return _show_dry_run(steps, write_dry_run(steps, site, folder), folder)
+    jobs = submit_study(chosen, steps, folder, site)
+    table = Table("Submitted", ("step", "job"), list(jobs.items()))
+    follow = f"Follow it with: trapezia status {shlex.quote(str(folder.path))}"
+    data = {"out": str(folder.path), "submitted": jobs, "report": steps[-1].output}
+    return Result(data, [table if jobs else "Every step is finished or queued.", follow])
 
 
-def _dry_run(steps: Sequence[Step], site: Site, folder: StudyFolder) -> Result:
-    from trapezia.slurm.submission import write_dry_run
+def _show_result(result: StudyResult) -> Result:
+    smoke = _show_projections(result.projections)
+    data = {"out": str(result.folder.path), "ran": result.ran, "report": str(result.report), **smoke.data}
+    if "scaled_accuracy" in result.report_data:
+        data["scaled_accuracy"] = result.report_data["scaled_accuracy"]
+    summary = [text] if (text := result.report_data.get("summary")) else []  # An old report has none.
+    return Result(data, [*smoke.shown, *summary, f"Report: {result.report}"])
 
-    parsed(steps)
-    scripts = write_dry_run(steps, site, folder)
+
+def _show_projections(projections: Sequence[Projection]) -> Result:
+    from trapezia.study.status import make_projection_table
+
+    tables = [make_projection_table(projections)] if projections else []
+    return Result({"smoke": [asdict(each) for each in projections]}, tables)
+
+
+def _show_dry_run(steps: Sequence[Step], scripts: Sequence[Path], folder: StudyFolder) -> Result:
     listed = [
         {"name": step.name, "ranks": step.ranks, "needs": step.needs, "command": step.command_line}
         for step in steps
@@ -63,20 +137,50 @@ def _dry_run(steps: Sequence[Step], site: Site, folder: StudyFolder) -> Result:
     return Result(data, [Table("", ("step", "ranks", "command"), rows), note])
 
 
-def _submit(study: Study, steps: Sequence[Step], site: Site, folder: StudyFolder) -> Result:
-    from trapezia.slurm import client
-    from trapezia.slurm.submission import submit
-    from trapezia.study.opening import read_steps, relist_steps
+def _add_fetch_flags(parser: ArgumentParser) -> None:
+    _add_config_flags(parser)
+    parser.add_argument(
+        "--check", action="store_true", help="Download nothing; exit with 1 if any is missing."
+    )
 
-    client.require("sbatch")
-    earlier = read_steps(folder) if folder.description.is_file() else []
-    with opened(study, steps, folder, offline=site.offline):
-        try:
-            jobs = submit(steps, site, folder)
-        except BaseException:
-            relist_steps(earlier, folder)
-            raise
-    shown: list[Table | str] = [Table("Submitted", ("step", "job"), list(jobs.items()))]
-    follow = f"Follow it with: trapezia status {shlex.quote(str(folder.path))}"
-    data = {"out": str(folder.path), "submitted": jobs, "report": steps[-1].output}
-    return Result(data, [*(shown if jobs else ["Every step is finished or queued."]), follow])
+
+@command(_add_fetch_flags)
+def fetch(args: Namespace) -> Result:
+    """Stage a study's corpus, tokenizer and evaluation data, for compute nodes that have no network.
+
+    Run it on a login node, with the HF_HOME that the jobs will see. It continues where it stopped.
+
+    Example:
+      trapezia fetch --config paper
+    """
+    from trapezia.study.fetch import fetch
+
+    states = fetch(_load_study(args), check_only=args.check)
+    shown = Table("", ("what", "state"), list(states.items())) if states else "The study downloads nothing."
+    return Result({"downloads": states}, [shown], status=int("missing" in states.values()))
+
+
+def _add_status_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("study", help="The folder that `trapezia study --out` named.")
+
+
+@command(_add_status_flags)
+def status(args: Namespace) -> Result:
+    """Show each step of a study: its state, progress, loss, time left and log.
+
+    Example:
+      trapezia status runs/paper
+    """
+    from trapezia.slurm.submit import query_job_states
+    from trapezia.study.status import ENDED, make_status_table, project_smoke_runs, read_statuses
+    from trapezia.study.steps import read_steps
+
+    folder = StudyFolder.at(args.study)
+    if not (steps := read_steps(folder)):
+        return Result({"finished": False, "steps": [], "smoke": []}, ["Nothing has been submitted or run."])
+    statuses = read_statuses(steps, folder, query_job_states(steps, folder))
+    smoke = _show_projections(project_smoke_runs(steps))
+    finished = all(each.state in ENDED for each in statuses)
+    data = {"finished": finished, "steps": [asdict(each) for each in statuses], **smoke.data}
+    report = [f"Report: {steps[-1].output}"] if finished else []
+    return Result(data, [make_status_table(statuses, folder), *smoke.shown, *report])

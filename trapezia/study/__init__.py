@@ -1,1 +1,12 @@
-"""A study: arms, a grid and seeds, turned into commands with dependencies and run to a report."""
+"""A study trains every arm with every seed, evaluates each run, and writes one report.
+
+    from trapezia.study.config import load_study
+    from trapezia.study.local import run_study
+
+    result = run_study(load_study("tiny", {"seeds": [1, 2]}), "runs/tiny")
+
+`config` reads the study's file, and `runs` expands it into runs. `planning` turns those into `steps`, each of
+which is one command. `preflight` checks the steps against the study's `folder`, its `inputs` and its
+`held_out` text. Then `local` runs them on this machine, or `trapezia.slurm` submits them, and `status` says
+how far they have come.
+"""

@@ -1,16 +1,36 @@
-"""The layout of a study's folder."""
+"""A study's folder: its layout, and the record and the log that it keeps for each step."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import datetime
 from pathlib import Path
+from typing import Any, Literal
+
+from trapezia.files import Format
+
+DESCRIPTION = Format("trapezia.study", 1)
+RECORD = Format("trapezia.step", 1)
+HEADING = "=== "  # begins each attempt in a log
+TAIL_BYTES = 1 << 16
+
+State = Literal["waiting", "running", "stopped", "failed", "diverged", "finished"]
 
 
 @dataclass(frozen=True)
 class StudyFolder:
+    """The paths in a study's folder. `path` is absolute, because commands and job scripts contain it."""
+
     path: Path
+
+    @classmethod
+    def at(cls, path: str | Path) -> "StudyFolder":
+        """Make the folder of a path as a user gives it."""
+        return cls(Path(path).expanduser().absolute())
 
     @property
     def description(self) -> Path:
-        """The steps, and the settings of the data."""
+        """The list of steps, the settings of the data, and the digests of the inputs."""
         return self.path / "study.json"
 
     @property
@@ -35,13 +55,8 @@ class StudyFolder:
 
     @property
     def private(self) -> Path:
-        """Holds settings that may be secret, in files that only their owner can read."""
+        """The folder of settings that may be secret. Only their owner can read its files."""
         return self.path / "private"
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """For every step. Only a step may replace the study's results, and all runs share a back end."""
-        return {"TRAPEZIA_STUDY": str(self.path)}
 
     @property
     def report(self) -> Path:
@@ -57,7 +72,7 @@ class StudyFolder:
 
     @property
     def submissions(self) -> Path:
-        """A folder for each submission to Slurm, with its job scripts and its copy of the code."""
+        """It has a folder for each submission to Slurm, with the job scripts and a copy of the code."""
         return self.path / "slurm"
 
     @property
@@ -66,12 +81,95 @@ class StudyFolder:
 
     @property
     def smoke(self) -> "StudyFolder":
-        """Holds the smoke test's data, runs and report."""
+        """The smoke test's own data, runs and report."""
         return StudyFolder(self.path / "smoke")
 
-    def is_data_mark(self, output: Path) -> bool:
-        """Whether a step with this output finishes the data that the study's runs train on."""
-        return output.parent == self.data
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment of every step. It lets steps replace the study's results and share a backend."""
+        return {"TRAPEZIA_STUDY": str(self.path)}
 
     def record(self, step_name: str) -> Path:
         return self.records / f"{step_name}.json"
+
+    def is_data_marker(self, output: Path) -> bool:
+        """Whether the step with this output completes the data that the study's runs train on."""
+        return output.parent == self.data
+
+
+# Records
+
+
+@dataclass(frozen=True)
+class Record:
+    """How far a step has come, whether it runs on this machine or on Slurm."""
+
+    state: State = "waiting"
+    key: str = ""  # `Step.key` when the step was started or submitted
+    log: str | None = None  # a file name in the folder of logs
+    job: str | None = None  # the Slurm job's id
+    job_name: str | None = None  # tells that job from a later one with the same id
+    process: dict[str, Any] | None = None  # the host, pid and start time of the local executor
+    fruitless: int = 0  # attempts in a row that saved nothing
+    stamps: Mapping[str, str] = field(default_factory=dict)  # `Step.stamps` at the time of `key`
+
+
+def read_record(path: Path) -> Record:
+    """Read a step's record. A step that has none is waiting."""
+    stored = RECORD.read(path) if path.is_file() else {}
+    return Record(**{each.name: stored[each.name] for each in fields(Record) if each.name in stored})
+
+
+def write_record(path: Path, record: Record) -> None:
+    RECORD.write(path, asdict(record))
+
+
+def update_record(path: Path, **changes: Any) -> None:
+    write_record(path, replace(read_record(path), **changes))
+
+
+def progress_path(record: Path) -> Path:
+    """Name the file beside a step's record in which the running command publishes its progress."""
+    return record.with_suffix(".progress")
+
+
+# Logs
+
+
+def format_heading(title: str) -> str:
+    """Make the line that opens an attempt. A step's log holds all its attempts."""
+    return f"{HEADING}{datetime.now():%Y-%m-%d %H:%M:%S} {title}"
+
+
+def begin_attempt(log: Path, title: str, *, private: bool = False) -> None:
+    """Add a heading to a log. Only its owner can read a `private` one, since libraries may print secrets."""
+    if private:
+        log.touch()
+        log.chmod(0o600)
+    with log.open("a", encoding="utf-8") as file:
+        print(format_heading(title), file=file)
+
+
+def read_last_lines(path: Path) -> list[str]:
+    """Read the end of a text file, without a last line that is still being written."""
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return []
+    with path.open("rb") as file:
+        start = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+        lines = file.read().decode(errors="replace").split("\n")[:-1]
+    return lines[1:] if start else lines
+
+
+def read_last_attempt(log: Path) -> list[str]:
+    """Read the lines under a log's last heading."""
+    lines = read_last_lines(log)
+    starts = [index for index, line in enumerate(lines) if line.startswith(HEADING)]
+    return lines[starts[-1] + 1 :] if starts else lines
+
+
+def last_error(log: Path) -> str:
+    """Pick the line of a log that best says why the last attempt failed."""
+    lines = [line.strip() for line in read_last_attempt(log) if line.strip()]
+    refusals = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    exceptions = [line for line in lines if "Error: " in line]
+    return (refusals or exceptions or lines[-1:] or ["It wrote nothing."])[0]

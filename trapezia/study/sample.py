@@ -1,67 +1,49 @@
-"""A small study's text: a sample of its sources, with some long documents held out."""
+"""Sample a small study's text from its sources, and hold some long documents out of it."""
 
 import json
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trapezia.data.sources import Source, read_documents
+from trapezia.data.sources import read_documents
 from trapezia.errors import UserError
-from trapezia.study.config import StudyData
+from trapezia.study.config import STANDARD_LIBRARY, StudyData
 
-STANDARD_LIBRARY = "python-stdlib"
-# Tests, tables and installed packages, which differ most between machines.
+# These folders of the standard library hold tests, tables and installed packages, which vary by machine.
 NOT_LIBRARY = {
-    "site-packages",
-    "dist-packages",
-    "test",
-    "tests",
-    "idlelib",
-    "lib2to3",
-    "encodings",
-    "pydoc_data",
+    *("site-packages", "dist-packages", "test", "tests"),
+    *("idlelib", "lib2to3", "encodings", "pydoc_data"),
 }
-
 MOST_CHARACTERS = 20_000_000
-LONG_CHARACTERS = 20_000
+LONG_CHARACTERS = 20_000  # A held-out document has at least so many.
 KEPT_FOR_EACH_HELD_OUT = 3
 
 
-def is_sampled(data: StudyData) -> bool:
-    return data.hold_out > 0 or STANDARD_LIBRARY in data.sources
-
-
-def source_of(data: StudyData) -> Source:
-    """The sources, less the standard library."""
-    locations = tuple(location for location in data.sources if location != STANDARD_LIBRARY)
-    return Source(locations, data.text_field, data.subset, data.split, data.revision, data.encoding)
-
-
 def sample_text(data: StudyData) -> tuple[str, str]:
-    """The training and the held-out documents, as JSON lines."""
+    """Return the training documents and the held-out documents, each as JSON lines."""
     # A copy of a held-out document must not stay behind.
-    documents = list(dict.fromkeys(_leading(_documents(data))))
+    documents = list(dict.fromkeys(_take_first_characters(_read_sources(data))))
     needed = data.hold_out * (KEPT_FOR_EACH_HELD_OUT + 1)
-    if len(_long(documents)) < needed:
+    if len(_select_long(documents)) < needed:
         documents = _recut(documents)
-    long = _long(documents)
+    long = _select_long(documents)
     if not documents or len(long) < needed:
         raise UserError(
             f"{' '.join(data.sources)} has {sum(map(len, documents)):,} characters of distinct text, and "
             f"holding out {data.hold_out} long documents takes {needed * LONG_CHARACTERS:,}. Give more text."
         )
     held_out = [long[(2 * index + 1) * len(long) // (2 * data.hold_out)] for index in range(data.hold_out)]
-    return _lines(text for text in documents if text not in held_out), _lines(held_out)
+    return _to_json_lines(text for text in documents if text not in held_out), _to_json_lines(held_out)
 
 
-def _documents(data: StudyData) -> Iterator[str]:
+def _read_sources(data: StudyData) -> Iterator[str]:
     if STANDARD_LIBRARY in data.sources:
-        yield from _standard_library()
+        yield from _read_standard_library()
     if set(data.sources) != {STANDARD_LIBRARY}:
-        yield from (document.text for document in read_documents(source_of(data)))
+        yield from (document.text for document in read_documents(data.source))
 
 
-def _standard_library() -> Iterator[str]:
+def _read_standard_library() -> Iterator[str]:
     root = Path(sysconfig.get_path("stdlib"))
     tops = [entry for entry in sorted(root.iterdir()) if entry.name not in NOT_LIBRARY]
     for path in (path for top in tops for path in (sorted(top.rglob("*.py")) if top.is_dir() else [top])):
@@ -71,7 +53,7 @@ def _standard_library() -> Iterator[str]:
                 yield text
 
 
-def _leading(texts: Iterable[str]) -> Iterator[str]:
+def _take_first_characters(texts: Iterable[str]) -> Iterator[str]:
     room = MOST_CHARACTERS
     for text in texts:
         yield text[:room]
@@ -79,16 +61,16 @@ def _leading(texts: Iterable[str]) -> Iterator[str]:
             return
 
 
-def _long(documents: list[str]) -> list[str]:
+def _select_long(documents: list[str]) -> list[str]:
     return [text for text in documents if len(text) >= LONG_CHARACTERS]
 
 
 def _recut(documents: list[str]) -> list[str]:
-    """One huge document, or many short ones, as passages that are just long enough."""
+    """Cut one huge document, or many short ones, into passages that are just long enough."""
     text = "\n\n".join(documents)
     passages = (text[start : start + LONG_CHARACTERS] for start in range(0, len(text), LONG_CHARACTERS))
     return list(dict.fromkeys(passages))
 
 
-def _lines(texts: Iterable[str]) -> str:
+def _to_json_lines(texts: Iterable[str]) -> str:
     return "".join(json.dumps({"text": text}) + "\n" for text in texts)

@@ -65,9 +65,9 @@ def test_submitting_again_adds_only_what_is_missing(cli, cluster, submit, monkey
     assert sorted(cluster.queued()) == sorted((first | more).values())
 
     cluster.call("scancel", first["train-rotary-seed-42"])
-    mended = submit("--seeds", 42, 43).json["submitted"]
-    assert set(mended) == {"train-rotary-seed-42", "pg19-rotary-seed-42", "report"}
-    assert sorted(cluster.queued()) == sorted((first | more | mended).values())
+    restored = submit("--seeds", 42, 43).json["submitted"]
+    assert set(restored) == {"train-rotary-seed-42", "pg19-rotary-seed-42", "report"}
+    assert sorted(cluster.queued()) == sorted((first | more | restored).values())
 
 
 def test_a_rejected_job_shows_slurm_s_reason_and_leaves_no_orphans(cluster, submit):

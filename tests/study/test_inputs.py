@@ -13,11 +13,9 @@ from pathlib import Path
 import pytest
 
 from support.mock_hub import connected, running_hub
+from support.studies import parse_flags, parse_training
 from support.tiny_checkpoints import tiny_checkpoint
 from support.tiny_data import tiny_dataset, tiny_documents, tiny_tokenizer, write_jsonl
-from trapezia.cli.main import parse
-from trapezia.cli.studies import opened
-from trapezia.cli.train import parse_config
 from trapezia.data.dataset import open_dataset
 from trapezia.data.prepare import prepare
 from trapezia.data.prepare.request import Request
@@ -27,12 +25,12 @@ from trapezia.eval.results import fingerprint
 from trapezia.files import write_text
 from trapezia.runs import RunFolder
 from trapezia.study import held_out
-from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study
-from trapezia.study.folder import StudyFolder
-from trapezia.study.local import run_here
-from trapezia.study.opening import check_prepared
-from trapezia.study.steps import Record, due_steps, update_record, write_record
+from trapezia.study.folder import StudyFolder, update_record, write_record
+from trapezia.study.local import run_steps
+from trapezia.study.planning import plan_steps
+from trapezia.study.preflight import check_prepared_data, open_study
+from trapezia.study.steps import Record, find_due_steps, is_up_to_date
 from trapezia.train import provenance
 from trapezia.train.feed import describe_sampler, open_sampler
 from trapezia.train.resolve import resolve_config
@@ -62,9 +60,9 @@ class Bench:
 
     def open(self, settings=None):
         study = load_study("tiny", self.settings | (settings or {}))
-        steps = steps_of(study, self.folder)
-        with opened(study, steps, self.folder):
-            return due_steps(steps, self.folder)
+        steps = plan_steps(study, self.folder)
+        with open_study(study, steps, self.folder):
+            return find_due_steps(steps, self.folder)
 
     def play(self, settings=None):
         """Prepare for real, and leave what the other steps would. Returns the kinds of step that were due."""
@@ -72,10 +70,10 @@ class Bench:
         for step in due:
             if step.name == "prepare":
                 assert self.cli(*step.command, "--workers", 1).status == 0
-                check_prepared(self.folder)
+                check_prepared_data(self.folder)
             else:
                 if step.trains:
-                    config = parse_config(parse(step.command)[1])
+                    config = parse_training(step)
                     sampler, run = open_sampler(config), RunFolder(Path(config.run_dir))
                     config = resolve_config(config, describe_sampler(sampler))
                     provenance.record_attempt(run, config, describe_sampler(sampler), None, {})
@@ -151,7 +149,7 @@ def test_text_edited_while_its_preparation_waits_is_refused_before_training(benc
     edit_in_place("train/a.jsonl")
     assert bench.cli(*step.command, "--workers", 1).status == 0
     with pytest.raises(UserError, match=r"a\.jsonl has changed"):
-        check_prepared(bench.folder)
+        check_prepared_data(bench.folder)
 
 
 def test_a_study_without_digests_does_not_pool_runs_of_two_corpora(bench):
@@ -172,12 +170,12 @@ def test_edited_clips_are_refused(bench):
         Path(f"{name}.mp4").write_text(f"the video {name}")
     clips = {"data.clips": ["a.mp4"], "data.held_out_clips": ["b.mp4"], "seeds": [1], "arms": {"one": {}}}
     study = load_study("aperture-onset", clips)
-    with opened(study, steps := steps_of(study, bench.folder), bench.folder):
+    with open_study(study, steps := plan_steps(study, bench.folder), bench.folder):
         write_text(Path(steps[0].output), "{}")
     edit_in_place("b.mp4")
     with (
         pytest.raises(UserError, match=r"data\.held_out_clips .*b\.mp4 has changed"),
-        opened(study, steps, bench.folder),
+        open_study(study, steps, bench.folder),
     ):
         pass
 
@@ -200,8 +198,8 @@ def test_an_edited_mixer_is_refused_unless_the_edit_is_declared_harmless(bench, 
             bench.open({"seeds": seeds})
     assert bench.open({"train.allow_edited_mixer": True}) == []
     training, scoring, _ = bench.open({"train.allow_edited_mixer": True, "seeds": [42, 43]})
-    assert parse_config(parse(training.command)[1]).allow_edited_mixer
-    assert parse(scoring.command)[1].allow_edited_mixer
+    assert parse_training(training).allow_edited_mixer
+    assert parse_flags(scoring).allow_edited_mixer
 
 
 def test_training_that_waits_does_not_start_on_an_edited_mixer(bench, write_mixer):
@@ -209,9 +207,9 @@ def test_training_that_waits_does_not_start_on_an_edited_mixer(bench, write_mixe
     queued = Record(key=training.key(bench.folder), stamps=training.stamps)
     Path("study_mixer.py").write_text(MIXER.replace("tanh", "relu"))
     with pytest.raises(UserError, match=r"study_mixer\.py was edited while the study ran"):
-        run_here([training], bench.folder)
+        run_steps([training], bench.folder)
     write_mixer(MIXER.replace("tanh", "relu"))
-    assert not queued.is_for(bench.open()[1], bench.folder)
+    assert not is_up_to_date(queued, bench.open()[1], bench.folder)
 
 
 @pytest.mark.parametrize("version", ["0.1.0", "0.2.0", "now"])
@@ -275,7 +273,7 @@ def test_a_scored_document_in_another_format_is_refused_before_training(bench):
     write_jsonl(Path("train/b.jsonl"), [*tiny_documents(9, seed=2), f"A preface. {BOOKS[0]} The end."])
     bench.settings |= {"data.validation_tokens": 0}
     with pytest.raises(UserError, match=r"evaluations\.pg19 is not held out.*1 of the documents of test"):
-        run_here(bench.open(), bench.folder)
+        run_steps(bench.open(), bench.folder)
     assert not bench.folder.runs.exists()
     with pytest.raises(UserError, match="not held out"):
         bench.open()
@@ -318,10 +316,10 @@ def test_documents_are_found_whole_or_in_chunks_and_others_are_not(tmp_path, mon
 def test_deepspeed_settings_reach_the_run_through_a_private_file_alone(bench):
     secret = {"comet": {"enabled": False, "api_key": "made-up-key"}}
     training = bench.open({"train.deepspeed.settings": secret})[1]
-    assert parse_config(parse(training.command)[1]).deepspeed.settings == secret
+    assert parse_training(replace(training, private={})).deepspeed.settings == secret
     holders = [p for p in bench.folder.path.rglob("*") if p.is_file() and b"made-up-key" in p.read_bytes()]
     assert [stat.S_IMODE(path.stat().st_mode) for path in holders] == [0o600]
-    assert "made-up-key" not in training.command_line
+    assert "made-up-key" not in training.command_line + repr(training)
 
 
 def test_the_encoding_of_the_sources_reaches_their_preparation(bench):

@@ -11,9 +11,9 @@ import torch
 from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
-from trapezia.study.commands import steps_of
 from trapezia.study.config import load_study, parse_assignments
 from trapezia.study.folder import StudyFolder
+from trapezia.study.planning import plan_steps
 
 MAMBA2 = "train.model.mixer=mamba2"
 ONE_ARM = "arms={a:}"
@@ -22,7 +22,7 @@ ONE_ARM = "arms={a:}"
 def planned(words, source="tiny", out="/out"):
     """`words` are those of --set. YAML needs a space after each colon, which is put in here."""
     assignments = [word.replace(":", ": ") for word in shlex.split(words)]
-    return steps_of(load_study(source, parse_assignments(assignments)), StudyFolder(Path(out)))
+    return plan_steps(load_study(source, parse_assignments(assignments)), StudyFolder(Path(out)))
 
 
 @pytest.mark.parametrize(

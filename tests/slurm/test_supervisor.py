@@ -9,8 +9,8 @@ import pytest
 
 from support.stand_in import SITE, attempts_of, release, scripted, study_folder, wait_for
 from trapezia.slurm.site import Site
-from trapezia.slurm.submission import job_states, submit
-from trapezia.study.status import standings
+from trapezia.slurm.submit import query_job_states, submit_steps
+from trapezia.study.status import read_statuses
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ def folder(cluster, tmp_path, monkeypatch):
 
 
 def states(steps, folder):
-    return {each.name: each.state for each in standings(steps, folder, job_states(steps, folder))}
+    return {each.name: each.state for each in read_statuses(steps, folder, query_job_states(steps, folder))}
 
 
 def started(step, attempts=1):
@@ -42,7 +42,7 @@ def test_only_attempts_without_progress_use_up_the_retries(cluster, folder):
         scripted(folder, "mistaken", "save,2", ranks=2),
         scripted(folder, "taken-away", "1", "save,wait,75", "1", "save,0"),
     ]
-    jobs = submit(steps, CPUS, folder)
+    jobs = submit_steps(steps, CPUS, folder)
     started(steps[-1], attempts=2)
     cluster.call("scontrol", "requeue", jobs["taken-away"])
     cluster.drain()
@@ -55,7 +55,7 @@ def test_only_attempts_without_progress_use_up_the_retries(cluster, folder):
     assert attempts_of(steps[1])[0]["time"] > attempts_of(steps[0])[-1]["time"]
     assert "Giving up: 2 attempts in a row saved nothing" in (folder.logs / "crashing.log").read_text()
 
-    again = submit(steps, CPUS, folder)
+    again = submit_steps(steps, CPUS, folder)
     assert list(again) == ["crashing", "stopping", "after-stopping", "mistaken"]
 
 
@@ -65,7 +65,7 @@ def test_without_requeueing_the_tasks_of_an_array_hand_over_to_new_jobs(cluster,
         for index in range(3)
     ]
     join = scripted(folder, "join", needs=[part.name for part in parts])
-    submit([*parts, join], NO_REQUEUE, folder)
+    submit_steps([*parts, join], NO_REQUEUE, folder)
     for part in parts:
         started(part)
     for part in parts:  # together, as at a time limit
@@ -101,7 +101,7 @@ def test_a_script_submitted_by_hand_keeps_its_arguments_resources_and_dependents
 @pytest.mark.parametrize("site", [CPUS, NO_REQUEUE], ids=["requeue", "no-requeue"])
 def test_scancel_lets_the_step_save_and_does_not_bring_it_back(cluster, folder, site):
     steps = [scripted(folder, "long", "wait,save,75", "save,0"), scripted(folder, "next", needs=["long"])]
-    jobs = submit(steps, site, folder)
+    jobs = submit_steps(steps, site, folder)
     started(steps[0])
     assert states(steps, folder) == {"long": "running", "next": "queued"}
     cluster.call("scancel", jobs["long"])
@@ -117,7 +117,7 @@ def test_a_job_comes_back_once_from_whatever_slurm_does_to_it(cluster, folder, s
     names = ["timed-out", "signalled", *(["requeued"] if site is CPUS else [])]
     steps = [scripted(folder, name, "wait,save,75", "save,0") for name in names]
     last = scripted(folder, "last", needs=names)
-    jobs = submit([*steps, last], site, folder)
+    jobs = submit_steps([*steps, last], site, folder)
     for step in steps:
         started(step)
     cluster.call("scontrol", "update", f"JobId={jobs['timed-out']}", "EndTime=now+2")
@@ -132,7 +132,7 @@ def test_a_job_comes_back_once_from_whatever_slurm_does_to_it(cluster, folder, s
 
 def test_a_job_that_hangs_from_its_deadline_to_its_time_limit_comes_back(cluster, folder):
     steps = [scripted(folder, "hung", "hang", "save,0"), scripted(folder, "next", needs=["hung"])]
-    jobs = submit(steps, replace(NO_REQUEUE, setup=("export TRAPEZIA_DEADLINE=1",)), folder)
+    jobs = submit_steps(steps, replace(NO_REQUEUE, setup=("export TRAPEZIA_DEADLINE=1",)), folder)
     started(steps[0])
     cluster.call("scontrol", "update", f"JobId={jobs['hung']}", "EndTime=now+2")
     cluster.drain()
@@ -142,7 +142,7 @@ def test_a_job_that_hangs_from_its_deadline_to_its_time_limit_comes_back(cluster
 
 def test_a_pre_empted_job_saves_and_returns_and_can_still_be_cancelled(cluster, folder):
     step = scripted(folder, "victim", "wait,save,75")
-    jobs = submit([step], CPUS, folder)
+    jobs = submit_steps([step], CPUS, folder)
     started(step)
     cluster.call("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap", "touch urgent")
     assert started(step, attempts=2)["time"] > Path("urgent").stat().st_mtime
@@ -165,7 +165,7 @@ def test_tasks_get_a_deadline_a_port_of_their_own_and_the_site_s_text_unchanged(
     site = replace(CPUS, offline=True, save_minutes=4, setup=("export FROM_SITE='x y'",), gpus_per_node=8)
     site = replace(site, options=(f"--comment='{comment}'",))
     steps = [scripted(folder, name, "wait,75", ranks=1) for name in ("one", "two")]
-    jobs = submit(steps, site, folder)
+    jobs = submit_steps(steps, site, folder)
     one, two = map(started, steps)
 
     assert int(one["TRAPEZIA_DEADLINE"]) - int(cluster.field(jobs["one"], "StartTime")) == (30 - 4) * 60
@@ -178,8 +178,8 @@ def test_tasks_get_a_deadline_a_port_of_their_own_and_the_site_s_text_unchanged(
 
 def test_a_failing_set_up_line_is_reported_as_the_cause(cluster, folder):
     step = scripted(folder, "only")
-    submit([step], replace(CPUS, setup=("modul load cuda",)), folder)
+    submit_steps([step], replace(CPUS, setup=("modul load cuda",)), folder)
     cluster.drain()
 
-    [standing] = standings([step], folder, job_states([step], folder))
-    assert standing.state == "failed" and "modul: command not found" in standing.detail
+    [status] = read_statuses([step], folder, query_job_states([step], folder))
+    assert status.state == "failed" and "modul: command not found" in status.detail

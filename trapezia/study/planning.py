@@ -1,0 +1,396 @@
+"""Plan the steps that take a study from text to report.
+
+The order of each command's flags is part of its step's key. Changing it would make every stored study run its
+finished steps again.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trapezia.config import parse_value
+from trapezia.data.manifest import MANIFEST
+from trapezia.data.media.stream_tasks import StreamFolder
+from trapezia.errors import UserError
+from trapezia.eval.evaluator import Evaluator
+from trapezia.eval.registry import find_evaluator
+from trapezia.eval.results import RESULT_FILE, fingerprint
+from trapezia.files import read_json
+from trapezia.study.config import COMMAND_LINE, SOURCE_KEYS, STANDARD_LIBRARY, STREAM_KEYS, Study, StudyData
+from trapezia.study.folder import StudyFolder
+from trapezia.study.inputs import InputReader, stamp_mixer
+from trapezia.study.runs import Run, check_effects, list_runs
+from trapezia.study.steps import SECRET_KEY, Evaluate, MakeStreams, ReadText, Step, Train, format_flags
+from trapezia.train.config import PROBE_NAME
+from trapezia.train.schedule import saves_at, validates_at, warmup_steps
+
+SMOKE = "smoke-"  # begins the name of each step of the smoke test
+SMOKE_STEPS = 50
+SMOKE_ITEMS = 2
+SMOKE_STREAMS = 256
+REPORT_FORMATS = (".html", ".md", ".csv", ".json")
+PREPARATION_KEYS = ("tokenizer", "vocab_size", "max_tokens", "validation_tokens", "parts")
+
+
+def plan_steps(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> list[Step]:
+    """List every step of a study, each after those that it needs. Nothing is written."""
+    scores_standard_library = study.data.sources == (STANDARD_LIBRARY,) and not study.data.books
+    study = replace(study, data=_point_at_sample(study.data, folder))
+    runs = list_runs(study)
+
+    steps = []
+    if any(map(_uses_study_data, runs)) and not study.data.streams:
+        if not study.data.sources:
+            raise UserError(
+                "The study has no text.",
+                f"Set data.sources (try {STANDARD_LIBRARY}), or train.data.path to a prepared data set.",
+            )
+        if study.data.tokenizer is None:
+            steps.append(_plan_tokenizer(study.data, folder))
+            study = replace(study, data=replace(study.data, tokenizer=str(folder.tokenizer)))
+    before_data, before_training = _names(steps), []
+    if study.smoke or smoke_only:
+        smoke = _plan_smoke_test(study, runs, folder.smoke, before_data)
+        before_data, before_training = _names(smoke[:1]), _names(smoke[-1:])
+        steps += smoke
+    if not smoke_only:
+        steps += (data := _plan_data(study, runs, folder, before_data))
+        prepared = _names(data[-1:])
+        placed = [_place_run(run, study, folder) for run in runs]
+        for run in placed:
+            step = _plan_training(run, folder, [*prepared, *before_training])
+            # A sweep of one-GPU runs is one array. Larger runs are easier to follow as jobs with names.
+            steps.append(replace(step, array="train") if run.ranks == 1 else step)
+        steps += _plan_results(study, placed, folder, prepared)
+
+    _check_plan(study, runs, steps, folder)
+    reader = InputReader(folder)
+    for index, step in enumerate(steps):
+        # Some Pythons hold near copies of a file, which the user cannot take out.
+        if scores_standard_library and _reads(step, str(folder.held_out)):
+            step = replace(step, held_out=False)
+        if isinstance(step.action, Evaluate):
+            step = replace(step, stamps=reader.stamp_evaluation(step.action))
+        steps[index] = step
+    return steps
+
+
+def _names(steps: Sequence[Step]) -> list[str]:
+    return [step.name for step in steps]
+
+
+# Data
+
+
+def _point_at_sample(data: StudyData, folder: StudyFolder) -> StudyData:
+    """Make the steps read the sample, which lies in the study's folder by the time that any of them runs."""
+    if not data.is_sampled:
+        return data
+    books = data.books or (str(folder.held_out) if data.hold_out else None)
+    unset: dict[str, Any] = dict.fromkeys(SOURCE_KEYS)
+    return replace(data, sources=(str(folder.sample),), books=books, **unset)
+
+
+def _uses_study_data(run: Run) -> bool:
+    return not (run.settings.get("data.path") or run.settings.get("data.mix") or run.config.task.name)
+
+
+def _format_source(data: StudyData) -> list[str]:
+    return [*data.sources, *format_flags({key: getattr(data, key) for key in SOURCE_KEYS})]
+
+
+def _plan_tokenizer(data: StudyData, folder: StudyFolder) -> Step:
+    flags = format_flags({"vocab_size": data.vocab_size, "out": folder.tokenizer})
+    command = ["tokenizer", *_format_source(data), *flags]
+    return Step("tokenizer", command, str(folder.tokenizer), action=ReadText(data.source))
+
+
+def _plan_data(
+    study: Study, runs: Sequence[Run], folder: StudyFolder, needs: list[str], prefix: str = ""
+) -> list[Step]:
+    """Plan the streams, or the preparation of the text. The last step completes the data."""
+    data = study.data
+    is_scored = any(_reads_study_streams(study, name) for name in study.evaluations)
+    if not (is_scored or any(map(_uses_study_data, runs))):
+        return []
+    if data.streams:
+        flags = {key: getattr(data, key) or None for key in STREAM_KEYS}
+        command = ["aperture", "streams", data.streams, *format_flags({**flags, "out": folder.data})]
+        output, streams = StreamFolder(folder.data).index, MakeStreams(data.clips, data.held_out_clips)
+        return [Step(f"{prefix}streams", command, str(output), needs, action=streams)]
+
+    flags = {key: getattr(data, key) for key in ("tokenizer", "max_tokens", "validation_tokens")}
+    command = ["prepare", *_format_source(data), *format_flags({**flags, "out": folder.data})]
+    name, action = f"{prefix}prepare", ReadText(data.source, data.tokenizer)
+    parts = [
+        Step(
+            name=f"{name}-{part}",
+            command=[*command, "--part", f"{part}/{data.parts}"],
+            output=str(folder.data),
+            needs=needs,
+            array=f"{name}-parts",
+            action=action,
+        )
+        for part in range(data.parts if data.parts > 1 else 0)
+    ]
+    return [*parts, Step(name, command, str(folder.data / MANIFEST), _names(parts) or needs, action=action)]
+
+
+# Training
+
+
+def _place_run(run: Run, study: Study, folder: StudyFolder, suffix: str = "") -> Run:
+    """Give a run its folder, and the study's data and books."""
+    prepared = StreamFolder(folder.data).train if study.data.streams else folder.data
+    settings: dict[str, Any] = {"data.path": str(prepared)} if _uses_study_data(run) else {}
+    if study.data.books and run.settings.get("probe.data"):
+        settings["probe.data"] = study.data.books
+    return run.with_settings({**settings, "run_dir": f"{folder.runs / run.relative_path}{suffix}"})
+
+
+def _plan_training(run: Run, folder: StudyFolder, needs: list[str], prefix: str = "") -> Step:
+    # Unlike an evaluator's flag, a setting may have to be put back to false or to nothing.
+    flags = {
+        key: json.dumps(value) if isinstance(value, bool | dict | None) else value
+        for key, value in run.training.settings.items()
+    }
+    private = {}
+    if run.settings.get(SECRET_KEY):  # A command is copied to lists, scripts and logs, and shown by `ps`.
+        path = str(folder.private / f"{fingerprint([flags[SECRET_KEY]])}.json")
+        private[path], flags[SECRET_KEY] = flags[SECRET_KEY], path
+    return Step(
+        name=f"{prefix}train-{run.name}",
+        command=["train", "--config", run.preset, *format_flags(flags)],
+        output=str(run.training.run.finished),
+        needs=needs,
+        ranks=run.ranks,
+        steps=run.config.steps,
+        stamps={} if run.config.allow_edited_mixer else stamp_mixer(run.config.model),
+        action=run.training,
+        private=private,
+    )
+
+
+# Evaluations and the report
+
+
+def _plan_results(
+    study: Study, runs: Sequence[Run], folder: StudyFolder, prepared: list[str], prefix: str = ""
+) -> list[Step]:
+    """Plan every evaluation of every run, and the report."""
+    planned = (
+        _plan_evaluation(study, name, run, folder, prepared, prefix)
+        for run in runs
+        for name in study.evaluations
+    )
+    evaluations = [step for step in planned if step]
+    words = [run.settings["run_dir"] for run in runs]
+    words += [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
+    if all(run.config.task.name for run in runs):
+        command = ["tracking", *words]
+        if any(map(_runs_own_code, runs)):  # Unlike the other reports, this one loads models.
+            allows_edits = any(run.config.allow_edited_mixer for run in runs)
+            command += format_flags({"trust_code": True, "allow_edited_mixer": allows_edits})
+    else:
+        reports = [_find_evaluator(study, name).report for name in study.evaluations]
+        report = next((each for each in reports if each != Evaluator.report), Evaluator.report)
+        # What was evaluated by hand in the runs' folders is not the study's.
+        command = [*report, *words, "--evaluations", *study.evaluations, PROBE_NAME]
+    needs = [*(f"{prefix}train-{run.name}" for run in runs), *_names(evaluations)]
+    return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
+
+
+def _plan_evaluation(
+    study: Study, name: str, run: Run, folder: StudyFolder, prepared: list[str], prefix: str
+) -> Step | None:
+    """Plan one evaluation of one run, unless the model has nothing for it to measure."""
+    evaluator, config, key = _find_evaluator(study, name), run.config, f"evaluations.{name}"
+    flags = dict(study.evaluations[name])
+    group, evaluator_name = str(flags.pop("command")).strip().split(maxsplit=1)
+    ranks = parse_value(f"{key}.ranks", int, flags.pop("ranks", 1), ge=1)
+    held_out = parse_value(f"{key}.held_out", bool, flags.pop("held_out", True))
+    if flags.keys() & {"name", "out", "help"}:
+        raise UserError(f"{key} may not set name, out or help. Leave it out.")
+    if evaluator.study_data == "streams" and flags.get("data") == "validation":
+        raise UserError(f"{key}.data must be a folder of streams. Write `split: validation` instead.")
+    if not (config.init_from or evaluator.suits(config.model)):
+        return None
+
+    if _runs_own_code(run):
+        flags["trust_code"] = True
+    if config.allow_edited_mixer:
+        flags["allow_edited_mixer"] = True
+    if evaluator.study_data == "books" and not flags.get("data"):
+        flags["data"] = study.data.books
+    if _reads_study_streams(study, name):
+        flags["data"] = str(folder.data)
+    if flags.get("data") == "validation":
+        if not config.data.weights:
+            raise UserError(
+                f"{key}.data is validation, and a run on a task has no such split. Name the text."
+            )
+        flags["data"] = next(iter(config.data.weights))
+    if prefix == SMOKE and evaluator.takes_limit:
+        flags["limit"] = SMOKE_ITEMS
+
+    step_name, run_folder = f"{prefix}{name}-{run.name}", run.training.run
+    try:
+        flags = _check_flags(evaluator, {"name": name, **flags})
+    except UserError as error:
+        raise UserError(f"The step {step_name} cannot run: {error}") from error
+    action = Evaluate(f"{group} {evaluator_name}", run_folder, flags)
+    places = (place for places in action.inputs.values() for place in places)
+    reads_prepared = any(Path(place).is_relative_to(folder.data) for place in places)
+    return Step(
+        name=step_name,
+        command=[group, evaluator_name, str(run_folder.path), *format_flags(flags)],
+        output=str(run_folder.evaluation(config.steps) / name / RESULT_FILE),
+        needs=[f"{prefix}train-{run.name}", *(prepared if reads_prepared else [])],
+        ranks=ranks,
+        array=f"{prefix}evaluate-{run.name}" + (f"-on-{ranks}" if ranks > 1 else ""),
+        held_out=held_out,
+        action=action,
+    )
+
+
+def _find_evaluator(study: Study, name: str) -> Evaluator[Any]:
+    words = str(study.evaluations[name].get("command", "")).strip().split(maxsplit=1)
+    if len(words) != 2 or words[0] not in ("eval", "probe"):
+        raise UserError(f"evaluations.{name}.command must name an evaluator or a probe, such as `eval pg19`.")
+    return find_evaluator(" ".join(words))
+
+
+def _check_flags(evaluator: Evaluator[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate an evaluation's flags, and return them in a form that its command line also takes."""
+    given = {name: value for name, value in flags.items() if value is not None and value is not False}
+    evaluator.parse_flags(given)
+    declared = evaluator.list_flags()
+    for name, value in given.items():
+        typed = parse_value(name, declared[name].type, value)
+        items = typed if isinstance(typed, tuple) else (typed,)
+        # A file may say "yes" or "500,900", where a command needs a bare flag or a word for each item.
+        # Numbers are otherwise left as they were written, since their text is part of the step's key.
+        if all(isinstance(item, bool | str) for item in items) or (isinstance(value, str) and len(items) > 1):
+            given[name] = typed
+    return {name: value for name, value in given.items() if value != ()}
+
+
+def _reads_study_streams(study: Study, name: str) -> bool:
+    takes_streams = _find_evaluator(study, name).study_data == "streams"
+    return takes_streams and bool(study.data.streams) and not study.evaluations[name].get("data")
+
+
+def _runs_own_code(run: Run) -> bool:
+    """The user's own study names or trusts the mixer, so its checkpoints need no second consent."""
+    return run.config.model.has_own_mixer or run.config.trust_code
+
+
+# The smoke test
+
+
+def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: list[str]) -> list[Step]:
+    """Plan a short run of one seed of every arm, in its real shape, on a little data of its own."""
+    real_runs = [run for run in runs if run.seed == study.seeds[0]]
+    tokens = (SMOKE_STEPS + 1) * max(run.config.tokens_per_step for run in real_runs)
+    little_data = replace(
+        study.data,
+        parts=1,
+        max_tokens=min(tokens, study.data.max_tokens or tokens),
+        train_streams=SMOKE_STREAMS,
+        test_streams=SMOKE_ITEMS,
+    )
+    steps = _plan_data(replace(study, data=little_data), real_runs, folder, needs, SMOKE)
+    prepared, seeds = _names(steps), len(study.seeds)
+    short_runs = [_place_run(_shorten(run), study, folder, _make_smoke_suffix(run)) for run in real_runs]
+    for short, real in zip(short_runs, real_runs, strict=True):
+        halfway = (short.config.steps + 1) // 2
+        whole = _plan_training(short, folder, prepared, SMOKE)
+        save = replace(
+            whole,
+            name=f"{SMOKE}save-{short.name}",
+            command=[*whole.command, "--stop_at", str(halfway)],
+            output=str(short.training.run.checkpoint(halfway)),
+            stops=True,
+            action=Train(short.preset, {**short.training.settings, "stop_at": halfway}),
+        )
+        pauses = {cause: count * seeds for cause, count in _count_pauses(real, short, study).items()}
+        resume = replace(
+            whole, needs=[save.name], projected_steps=real.config.steps * seeds, projected_pauses=pauses
+        )
+        steps += [save, resume]
+    return [*steps, *_plan_results(study, short_runs, folder, prepared, SMOKE)]
+
+
+def _shorten(run: Run) -> Run:
+    config = run.config
+    steps = min(SMOKE_STEPS, config.steps)
+    return run.with_settings(
+        {
+            "steps": steps,
+            # The same fraction of so few steps would start at the peak rate.
+            "optimizer.warmup_fraction": min(1.0, warmup_steps(config.optimizer, config.steps) / steps),
+            "validation.tokens": min(config.validation.tokens, config.tokens_per_step),
+            "optimizer.cooldown_steps": min(config.optimizer.cooldown_steps, steps // 2),
+            "probe.books": SMOKE_ITEMS,
+        }
+    )
+
+
+def _make_smoke_suffix(run: Run) -> str:
+    """Any change of settings, ranks or mixer code gives another folder, and so a new measurement."""
+    return "-".join(["", run.digest, *(stamp[-6:] for stamp in stamp_mixer(run.config.model).values())])
+
+
+def _count_pauses(real: Run, short: Run, study: Study) -> dict[str, float]:
+    """Count the real run's validations, saves and probes, in units of one of the short run's."""
+    config, short_tokens = real.config, short.config.validation.tokens
+    periods = config.validation.every, config.checkpoint.every, config.checkpoint.milestone_every
+    events = {config.steps}.union(*(range(every, config.steps, every) for every in periods if every))
+    validations = sum(validates_at(config, step) for step in events)
+    prepared = study.data.validation_tokens if _uses_study_data(real) else None
+    real_tokens = min(config.validation.tokens, prepared or config.validation.tokens)
+    scale = max(1, real_tokens / short_tokens) if short_tokens and not config.task.name else 1
+    return {
+        "validation": validations * scale,
+        "save": sum(saves_at(config, step) for step in events),
+        "probe": validations * config.probe.books / SMOKE_ITEMS,
+    }
+
+
+# Checks of the whole plan
+
+
+def _check_plan(study: Study, runs: Sequence[Run], steps: Sequence[Step], folder: StudyFolder) -> None:
+    stored = read_json(folder.description).get("steps", ()) if folder.description.is_file() else ()
+    is_begun = {f"train-{run.name}" for run in runs} <= {step.get("name") for step in stored}
+    check_effects(study, runs, is_begun=is_begun)
+    if not is_begun:
+        _check_data_is_read(study, steps)
+    if repeated := [name for name, count in Counter(_names(steps)).items() if count > 1]:
+        raise UserError(f"Two steps would be called {repeated[0]}. Rename an arm, a cell or an evaluation.")
+
+
+def _check_data_is_read(study: Study, steps: Sequence[Step]) -> None:
+    """Refuse a key of `data` that the command line sets and that no step reads."""
+    unread = {}
+    if "tokenizer" not in _names(steps):
+        unread["vocab_size"] = "data.tokenizer is set"
+    if not any(isinstance(step.action, ReadText | MakeStreams) for step in steps):
+        keys = (*PREPARATION_KEYS, *(() if study.data.hold_out else ("sources", *SOURCE_KEYS)))
+        unread |= dict.fromkeys(keys, "every run has a data.path, a data.mix or a task of its own")
+    if not any(_reads(step, str(study.data.books)) for step in steps):
+        unread["books"] = "no evaluation or probe is left to read them"
+    for key, reason in unread.items():
+        is_set = getattr(study.data, key) != getattr(StudyData, key)
+        if is_set and study.origins.get(("data", key)) == COMMAND_LINE:
+            raise UserError(f"data.{key} has no effect, because {reason}. Leave it out.")
+
+
+def _reads(step: Step, books: str) -> bool:
+    """Whether a step scores these books, as an evaluation or in its training's probe."""
+    if isinstance(step.action, Evaluate):
+        return any(books in places for places in step.action.inputs.values())
+    return isinstance(step.action, Train) and step.action.config.probe.data == books
