@@ -105,7 +105,7 @@ def check_leading_held_out(corpus: Corpus, checkpoint: Path) -> None:
             )
 
 
-def prepared_folder(corpus: Corpus) -> Path | None:
+def find_prepared_folder(corpus: Corpus) -> Path | None:
     """Return the folder of the corpus if it is a prepared data set."""
     prepared = [place for place in corpus.source.locations if is_prepared(place)]
     if prepared and len(corpus.source.locations) > 1:

@@ -163,16 +163,3 @@ def list_files(place: str, pattern: str = "*") -> list[Path]:
         return [path]
     found = glob_paths(f"**/{pattern}", path) if path.is_dir() else glob_paths(str(path))
     return [each for each in found if each.is_file() and "__pycache__" not in each.parts]
-
-
-def flags_from_argv(words: Sequence[str]) -> dict[str, Any]:
-    """Turn the words after a command's checkpoint into the mapping that `Evaluator.parse_flags` takes."""
-    given: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            values = given[name] = [value] if equals else []
-        else:
-            values.append(word)
-    return {name: values[0] if len(values) == 1 else values or True for name, values in given.items()}

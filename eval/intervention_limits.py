@@ -20,7 +20,7 @@ class Limited:
     """Apply `intervention` in `layers` (None for all) at positions [start, stop), and nowhere else.
 
     Positions count the tokens that a row has read, from 0. Negative ones count back from the row's
-    end, which no single call can know: `ending_at` supplies it.
+    end, which no single call can know: `bind_lengths` supplies it.
     """
 
     intervention: Intervention
@@ -87,7 +87,7 @@ class Limited:
         return choose(y, native_y), ScanState(*map(choose, after, native_after))
 
 
-def ending_at(intervention: Intervention | None, lengths: int | Sequence[int]) -> Intervention | None:
+def bind_lengths(intervention: Intervention | None, lengths: int | Sequence[int]) -> Intervention | None:
     """Tell an intervention how many tokens the model will read in all: one count, or one for each row."""
     if not isinstance(intervention, Limited):
         return intervention

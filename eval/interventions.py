@@ -122,7 +122,7 @@ def parse_intervention(text: str, config: ModelConfig, seed: int = 0) -> Limited
             raise UserError(
                 f"{name} takes each of {', '.join(allowed)} at most once, as in {name},layers=0:2"
             )
-        if reason := inapplicable(name, config):
+        if reason := explain_inapplicable(name, config):
             raise UserError(reason)
         layers = _parse_layers(options["layers"], config.n_layers) if "layers" in options else None
         if set(config.scan_layers).isdisjoint(layers or range(config.n_layers)):
@@ -133,7 +133,7 @@ def parse_intervention(text: str, config: ModelConfig, seed: int = 0) -> Limited
         raise UserError(f"The intervention '{text}' cannot be used: {error}.") from error
 
 
-def inapplicable(name: str, config: ModelConfig) -> str | None:
+def explain_inapplicable(name: str, config: ModelConfig) -> str | None:
     """Say why an intervention means nothing on this model, or return None if it applies."""
     if not config.mixer_spec.scans:
         return "it changes a scan, and the model has attention instead"

@@ -70,7 +70,7 @@ def require_recipe(subject: Subject) -> MediaRecipe:
     return subject.recipe
 
 
-def laid_out(subject: Subject, document: LazyDocument) -> Batch:
+def lay_out_document(subject: Subject, document: LazyDocument) -> Batch:
     """Read a document's clips, and lay it out as a batch of one row."""
     parts = [part.read(subject) if isinstance(part, LazyClip) else part for part in document]
     return lay_out(parts, subject.model.config.readout)
@@ -160,7 +160,7 @@ def _fingerprint_file(part: MediaPart) -> str:
 # Reading documents
 
 
-def tokenised(
+def tokenise_parts(
     parts: Iterable[str | MediaPart], tokenizer: Tokenizer, where: str
 ) -> list[np.ndarray | LazyClip]:
     """Tokenise each text on its own, as `prepare` does, and leave the media for later."""
@@ -178,7 +178,7 @@ class Document:
     size: int  # bytes of the text that is scored, which is all but a first token
 
 
-def documents_of(data: Path | Source, subject: Subject, limit: int | None) -> list[LazyDocument]:
+def read_first_documents(data: Path | Source, subject: Subject, limit: int | None) -> list[LazyDocument]:
     """Read the first `limit` documents of a list of media, or of the prepared set that a path names."""
     found = _read_documents(data, subject, lambda numbers: numbers[:limit])
     return [document.parts for document in found.values()]
@@ -215,7 +215,7 @@ def _open_list(source: Source, subject: Subject) -> tuple[int, Callable[[int], D
         size = _count_scored_bytes(
             [sizes for _, sizes in texts], opens_with_text=isinstance(entry.parts[0], str)
         )
-        return Document([*tokenised(entry.parts, tokenizer, entry.where), end], size)
+        return Document([*tokenise_parts(entry.parts, tokenizer, entry.where), end], size)
 
     return len(entries), read
 

@@ -126,7 +126,7 @@ def variant_folder(folder: Path, settings: Settings) -> Path:
     return folder.parent / f"{folder.name}-{settings.variant}"
 
 
-def matched_names(folders: Sequence[Path]) -> dict[Path, str]:
+def match_names(folders: Sequence[Path]) -> dict[Path, str]:
     """Give each result the name under which it is compared with those of other runs and steps.
 
     It is the folder's, unless the same variant has a longer one elsewhere: the plain name goes to whichever

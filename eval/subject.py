@@ -14,7 +14,7 @@ from trapezia.data.batch import NO_LOSS, Batch, MediaRows
 from trapezia.data.media.recipe import RECIPE, MediaRecipe, read_recipe
 from trapezia.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from trapezia.errors import UserError
-from trapezia.eval.intervention_limits import Limited, ending_at
+from trapezia.eval.intervention_limits import Limited, bind_lengths
 from trapezia.eval.interventions import parse_intervention
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.results import fingerprint
@@ -68,7 +68,7 @@ class Subject:
 
     def intervention_over(self, lengths: int | Sequence[int]) -> Intervention | None:
         """Return the intervention for rows of so many tokens, from whose ends it may count."""
-        return ending_at(self.intervention, lengths)
+        return bind_lengths(self.intervention, lengths)
 
     def not_finite(self, what: str) -> UserError:
         """Make the error for a score that is NaN or infinite."""
@@ -159,9 +159,9 @@ def read_subject(checkpoint: Path, options: SubjectOptions, source: str | None =
     """Read, check and fingerprint a checkpoint, on the CPU. `place_subject` makes it ready to run."""
     source = source or str(checkpoint)
     stored = read_model(checkpoint, options.trust_code, options.allow_edited_mixer)
-    tokenizer = tokenizer_for(checkpoint, stored.config, options.tokenizer, source)
+    tokenizer = choose_tokenizer(checkpoint, stored.config, options.tokenizer, source)
     intervention = parse_intervention(options.intervention, stored.config) if options.intervention else None
-    model, recipe = assemble(stored).eval(), stored_recipe(checkpoint, stored.config)
+    model, recipe = assemble(stored).eval(), read_checkpoint_recipe(checkpoint, stored.config)
     provenance = describe_model(model, source, stored.step, stored.tokens, recipe)
     return Subject(model, tokenizer, "fp32", provenance, intervention, options.intervention or None, recipe)
 
@@ -210,7 +210,7 @@ def _mixer_sources(mixer: str) -> list[str]:
     return [defining.text if defining else "", *(file.digest for file in files.values() if file.content)]
 
 
-def tokenizer_for(checkpoint: Path, config: ModelConfig, requested: str | None, source: str) -> Tokenizer:
+def choose_tokenizer(checkpoint: Path, config: ModelConfig, requested: str | None, source: str) -> Tokenizer:
     """Load the requested tokenizer, the checkpoint's own or the official one, and check that it fits."""
     own = load_tokenizer(checkpoint) if has_tokenizer(checkpoint) else None
     if requested is not None:
@@ -236,7 +236,7 @@ def tokenizer_for(checkpoint: Path, config: ModelConfig, requested: str | None, 
     return own or tokenizer  # Another copy of the vocabulary may name another EOS.
 
 
-def stored_recipe(checkpoint: Path, config: ModelConfig) -> MediaRecipe | None:
+def read_checkpoint_recipe(checkpoint: Path, config: ModelConfig) -> MediaRecipe | None:
     """Read how the media that a checkpoint was trained on were made. A model of text alone has no recipe."""
     if not config.takes_media:
         return None

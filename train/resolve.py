@@ -15,7 +15,7 @@ from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media.dataset import open_media_dataset
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import UserError
-from trapezia.eval.subject import check_same_media, stored_recipe
+from trapezia.eval.subject import check_same_media, read_checkpoint_recipe
 from trapezia.models.checkpoint import read_config
 from trapezia.models.config import ModelConfig, check_trusted
 from trapezia.models.loading import locate
@@ -135,7 +135,7 @@ def choose_recipe(config: TrainConfig, feed: Feed, resumed: Path | None) -> Medi
     source = resumed or (locate(config.init_from) if config.init_from else None)
     if source is None or not config.model.takes_media:
         return feed.recipe
-    stored = stored_recipe(
+    stored = read_checkpoint_recipe(
         source, config.model if resumed else read_config(source, config.model.has_own_mixer)
     )
     if stored is None and feed.recipe is None:

@@ -9,7 +9,7 @@ from trapezia.auto_classes import MODEL_AUTO_MAP, TOKENIZER_AUTO_MAP, write_load
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.data.tokenizer import Tokenizer, has_tokenizer
 from trapezia.errors import UserError
-from trapezia.eval.subject import stored_recipe, tokenizer_for
+from trapezia.eval.subject import choose_tokenizer, read_checkpoint_recipe
 from trapezia.files import draft_path, publish, read_json, write_json
 from trapezia.models import official
 from trapezia.models.checkpoint import CONFIG, StoredModel, read_config, read_model, save_model
@@ -40,10 +40,10 @@ def export(
         raise UserError(f"{out} exists already.", "Give --out a new or empty folder.")
     stored, loaded = read_model(folder), None
     if tokenizer or has_tokenizer(folder):
-        loaded = tokenizer_for(folder, config, tokenizer, str(checkpoint))
+        loaded = choose_tokenizer(folder, config, tokenizer, str(checkpoint))
     else:
         console.warn(f"{checkpoint} holds no tokenizer, so neither will {out}. --tokenizer adds one.")
-    _write_folder(stored, loaded, stored_recipe(folder, config), out, format)
+    _write_folder(stored, loaded, read_checkpoint_recipe(folder, config), out, format)
     return out
 
 

@@ -10,7 +10,7 @@ from trapezia.data.manifest import is_media_dataset
 from trapezia.data.media.parts import MediaPart, guess_media_type, resolve_media_path
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
-from trapezia.eval.media import LazyClip, LazyDocument, documents_of, laid_out, tokenised
+from trapezia.eval.media import LazyClip, LazyDocument, lay_out_document, read_first_documents, tokenise_parts
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.subject import Subject, open_subject
 from trapezia.models.generation import Sampling, generate
@@ -50,14 +50,14 @@ def continue_prompt(
     tokenizer = subject.tokenizer
     end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     opening = _read_to_last_clip(data, document, subject) if data else []
-    opening = [*opening, *tokenised(files, tokenizer, "--media")]
+    opening = [*opening, *tokenise_parts(files, tokenizer, "--media")]
     ids = tokenizer.encode(prompt) or ([] if opening else end)
     if unknown := sorted(symbol for symbol in set(prompt) if symbol.strip() and not tokenizer.encode(symbol)):
         raise UserError(
             f"The model's tokenizer cannot spell {' '.join(unknown[:10])}.", "Leave that out of the prompt."
         )
     with subject.computing():
-        row = laid_out(subject, [*opening, np.array(ids, np.int64)]) if opening else None
+        row = lay_out_document(subject, [*opening, np.array(ids, np.int64)]) if opening else None
         [new] = generate(
             subject.model,
             [ids if row is None else row.inputs[0].tolist()],
@@ -75,7 +75,7 @@ def continue_prompt(
 def _read_to_last_clip(data: str, number: int, subject: Subject) -> LazyDocument:
     """Read one document of a list or of a prepared set, up to the end of its last clip."""
     source = Path(data).expanduser() if is_media_dataset(data) else Source((data,))
-    documents = documents_of(source, subject, number + 1)
+    documents = read_first_documents(source, subject, number + 1)
     if len(documents) <= number:
         raise UserError(f"--document is {number}, and {data} has only {len(documents):,}, from 0.")
     clips = [place for place, part in enumerate(documents[-1]) if isinstance(part, LazyClip)]

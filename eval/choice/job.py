@@ -15,10 +15,10 @@ from trapezia.eval.job import Job, Summary, in_batches
 from trapezia.eval.media import (
     LazyDocument,
     describe_documents,
-    laid_out,
+    lay_out_document,
     list_clips,
     shuffle_clips,
-    tokenised,
+    tokenise_parts,
 )
 from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.statistics import ALPHA, Interval, ratio_interval
@@ -78,13 +78,13 @@ def _tokenise_question(question: Question, tokenizer: Tokenizer) -> Choice:
         )
     if not (shared or question.opening):
         raise UserError(f"{question.where}: nothing comes before its candidates. Give it a question.")
-    prompt = [*tokenised(question.opening, tokenizer, question.where), np.array(shared, np.int64)]
+    prompt = [*tokenise_parts(question.opening, tokenizer, question.where), np.array(shared, np.int64)]
     return Choice(question, prompt, endings)
 
 
 def _measure(subject: Subject, choice: Choice) -> Record:
     question = choice.question
-    nll = subject.score_continuations(laid_out(subject, choice.prompt), choice.endings)
+    nll = subject.score_continuations(lay_out_document(subject, choice.prompt), choice.endings)
     sizes = [len(candidate.encode()) for candidate in question.candidates]
     record = {
         "task": question.task,
@@ -96,7 +96,7 @@ def _measure(subject: Subject, choice: Choice) -> Record:
         "acc_norm": _score_answer(nll / sizes, question.answer),
     }
     if choice.control is not None:
-        nll = subject.score_continuations(laid_out(subject, choice.control), choice.endings)
+        nll = subject.score_continuations(lay_out_document(subject, choice.control), choice.endings)
         record |= {"shuffled_nll": nll.tolist(), "shuffled_acc": _score_answer(nll, question.answer)}
     return record
 

@@ -21,7 +21,7 @@ from trapezia.eval.corpora import (
     VALIDATION_TOKENS,
     Corpus,
     check_leading_held_out,
-    prepared_folder,
+    find_prepared_folder,
     select_corpus,
 )
 from trapezia.eval.corpus.streams import (
@@ -110,7 +110,7 @@ class CorpusOptions(SourceOptions):
 
 def _make_job(options: CorpusOptions, subject: Subject) -> Job[Any]:
     corpus = options.get_corpus()
-    prepared = prepared_folder(corpus)
+    prepared = find_prepared_folder(corpus)
     make = _make_media_job if _has_media(options, corpus, prepared) else _make_text_job
     return make(options, subject, corpus, prepared)
 

@@ -11,7 +11,7 @@ from trapezia.eval.media import (
     Document,
     LazyDocument,
     describe_documents,
-    laid_out,
+    lay_out_document,
     list_clips,
     shuffle_clips,
 )
@@ -49,7 +49,7 @@ def media_corpus_job(
 
 def _measure(subject: Subject, items: Sequence[Item]) -> list[Record]:
     """Score the documents. Each figure is a list of one, as those of a corpus of text are lists by bin."""
-    rows = [laid_out(subject, document.parts) for document, _ in items]
+    rows = [lay_out_document(subject, document.parts) for document, _ in items]
     records = []
     for (document, _), row, scores in zip(items, rows, subject.score_documents(rows), strict=True):
         records.append(
@@ -60,7 +60,7 @@ def _measure(subject: Subject, items: Sequence[Item]) -> list[Record]:
                 "clip": " ".join(clip.origin for clip in list_clips(document.parts)),
             }
         )
-    if controls := [laid_out(subject, control) for _, control in items if control is not None]:
+    if controls := [lay_out_document(subject, control) for _, control in items if control is not None]:
         for record, scores in zip(records, subject.score_documents(controls), strict=True):
             record["shuffled_nll"] = [scores.nll.sum().item()]
     return records

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trapezia.errors import UserError
 from trapezia.eval import plotting
-from trapezia.eval.intervention_limits import ending_at
+from trapezia.eval.intervention_limits import bind_lengths
 from trapezia.eval.interventions import removal
 from trapezia.eval.job import Job, Summary, in_batches
 from trapezia.eval.probes.options import LAYER_TASKS, NO_PHASE, LayersOptions, lambada_source, require_scans
@@ -108,7 +108,7 @@ def _measure(subject: Subject, questions: list[Question]) -> list[Record]:
         for offset, token in enumerate(question.answer)
     ]
     rows, positions, targets = torch.tensor(places, device=model.device).T
-    intervention = ending_at(subject.intervention or removal, [len(row) for row in inputs])
+    intervention = bind_lengths(subject.intervention or removal, [len(row) for row in inputs])
 
     records: list[Record] = [{"task": q.task, "window_correct": [], "window_nll": []} for q in questions]
     for window, hidden in window_outputs(model, tokens, intervention):

@@ -14,8 +14,8 @@ from trapezia import console
 from trapezia.errors import UserError
 from trapezia.eval import plotting
 from trapezia.eval.books import Window, WindowProtocol, read_books, select_windows
-from trapezia.eval.intervention_limits import Limited, ending_at
-from trapezia.eval.interventions import NAMES, TAIL_TOKENS, inapplicable, parse_intervention
+from trapezia.eval.intervention_limits import Limited, bind_lengths
+from trapezia.eval.interventions import NAMES, TAIL_TOKENS, explain_inapplicable, parse_intervention
 from trapezia.eval.job import Job, Summary, perplexity
 from trapezia.eval.measures import length_label
 from trapezia.eval.pg19 import describe_protocol, window_record
@@ -75,7 +75,7 @@ def choose_conditions(texts: Sequence[str] | None, config: ModelConfig, seed: in
     if texts is None:
         if not config.rotary_pairs:
             raise UserError(f"{NO_PHASE} to change. `trapezia eval pg19` gives its perplexity.")
-        reasons = {name: inapplicable(name, config) for name in NAMES}
+        reasons = {name: explain_inapplicable(name, config) for name in NAMES}
         texts = [name for name, reason in reasons.items() if reason is None]
         for name in reasons.keys() - texts:
             console.warn(f"The condition {name} is left out: {reasons[name]}.")
@@ -95,7 +95,7 @@ def window_losses(
     unscored = length - scored - shared
     losses = {}
     for name, condition in conditions.items():
-        pieces = stream(model, inputs[:, shared:], state, intervention=ending_at(condition, length))
+        pieces = stream(model, inputs[:, shared:], state, intervention=bind_lengths(condition, length))
         tail = [
             hidden[:, max(0, unscored - start) :].clone()
             for start, hidden, _ in pieces

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from trapezia.errors import UserError
 from trapezia.eval import plotting
 from trapezia.eval.books import Window
-from trapezia.eval.intervention_limits import ending_at
+from trapezia.eval.intervention_limits import bind_lengths
 from trapezia.eval.interventions import removal
 from trapezia.eval.job import Job, Summary, in_batches, spread
 from trapezia.eval.measures import length_label
@@ -80,7 +80,7 @@ def time_means(
     totals = ends.new_zeros(
         len(tokens), 2, len(lengths), config.n_layers, config.n_heads, dtype=torch.float64
     )
-    intervention = ending_at(intervention, tokens.shape[1])
+    intervention = bind_lengths(intervention, tokens.shape[1])
 
     def watch(
         scan: Scan, inputs: ScanInputs, state: ScanState | None, site: Site

@@ -24,7 +24,7 @@ from trapezia.eval.results import (
     Evaluation,
     fingerprint,
     is_finished,
-    matched_names,
+    match_names,
     read_result,
 )
 from trapezia.eval.statistics import Vector
@@ -257,7 +257,7 @@ def read_runs(folders: Sequence[str | Path], evaluations: Collection[str] | None
             raise UserError(f"{path} is given twice.", "Give each run once.")
     found = [_find_results(path) for path in paths]
     wanted = [each for own in found for each in own if evaluations is None or each.name in evaluations]
-    names, runs = matched_names(wanted), []
+    names, runs = match_names(wanted), []
     with console.progress("reading runs", len(paths)) as progress:
         for path, name, steps in zip(paths, _short_names(resolved), found, strict=True):
             results: dict[str, dict[int, Path]] = {}

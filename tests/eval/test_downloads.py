@@ -10,8 +10,8 @@ from huggingface_hub import HfFileSystem
 
 from support.mock_hub import connected, running_hub
 from support.tiny_checkpoints import prose, tiny_checkpoint
+from trapezia.cli.main import parse
 from trapezia.errors import UserError
-from trapezia.eval.evaluator import flags_from_argv
 from trapezia.eval.harness.suite import load_suite
 from trapezia.eval.longbench import data as longbench
 from trapezia.eval.registry import find_evaluator
@@ -48,7 +48,9 @@ def hub(tmp_path, monkeypatch):
 def needs(command):
     words = command.split()
     evaluator = find_evaluator(" ".join(words[:2]))
-    return evaluator.downloads(evaluator.parse_flags(flags_from_argv(words[3:]))[0])
+    args = parse(words)[1]
+    options, _ = evaluator.parse_flags({flag: args[flag] for flag in evaluator.list_flags()})
+    return evaluator.downloads(options)
 
 
 @pytest.mark.parametrize(

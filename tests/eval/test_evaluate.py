@@ -14,7 +14,7 @@ import torch
 from support.tiny_checkpoints import shared_tokenizer, tiny_checkpoint, tiny_run, write_books
 from support.training import launcher
 from trapezia.eval.results import read_result
-from trapezia.eval.subject import tokenizer_for
+from trapezia.eval.subject import choose_tokenizer
 from trapezia.models.checkpoint import save_model
 
 
@@ -153,7 +153,7 @@ def test_a_copy_of_the_vocabulary_does_not_change_the_eos(tmp_path):
     checkpoint = tiny_checkpoint(tmp_path / "model")
     own = checkpoint.tokenizer
     replace(own, eos_id=own.eos_id + 1).save(tmp_path / "copy")
-    found = tokenizer_for(checkpoint.folder, checkpoint.model.config, str(tmp_path / "copy"), "model")
+    found = choose_tokenizer(checkpoint.folder, checkpoint.model.config, str(tmp_path / "copy"), "model")
     assert found.eos_id == own.eos_id
 
 

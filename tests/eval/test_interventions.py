@@ -11,7 +11,7 @@ from support.probe_oracle import random_inputs, step_through, stepping
 from support.tiny_checkpoints import tiny_checkpoint, write_books
 from support.tiny_models import random_tokens, tiny_config, tiny_model
 from trapezia.errors import UserError
-from trapezia.eval.intervention_limits import Limited, ending_at
+from trapezia.eval.intervention_limits import Limited, bind_lengths
 from trapezia.eval.interventions import NAMES, DecayPermutation, Shuffle, parse_intervention, removal
 from trapezia.kernels.pieces import slice_tokens
 from trapezia.kernels.scan import scan
@@ -52,7 +52,7 @@ def test_each_intervention_follows_its_definition_however_the_tokens_are_cut(nam
     span = {":": range(40), "11:29": range(11, 29), "-9:": range(31, 40)}[tokens]
     expected = step_through(inputs, name, lambda _, t: t in span, DecayPermutation().shift(1, 3))
     assert np.abs(expected.y - step_through(inputs).y).max() > 0.1
-    intervention = ending_at(parse_intervention(f"{name},tokens={tokens}", CONFIG), 40)
+    intervention = bind_lengths(parse_intervention(f"{name},tokens={tokens}", CONFIG), 40)
     for cuts in [(), (7, 11, 30, 35), range(1, 40)]:
         y, state = in_pieces(intervention, inputs, cuts)
         assert_close(y, expected.y, 1e-10)
@@ -91,7 +91,7 @@ def test_the_rebuilt_scans_take_every_kind_of_input(case, name):
 def test_rows_may_end_at_different_positions():
     inputs, lengths = random_inputs(2, batch=3), [40, 22, 5]
     expected = step_through(inputs, "tail_both", lambda row, t: lengths[row] - 9 <= t < lengths[row])
-    y, _ = in_pieces(ending_at(parse_intervention("tail_both,tokens=-9:", CONFIG), lengths), inputs, (16,))
+    y, _ = in_pieces(bind_lengths(parse_intervention("tail_both,tokens=-9:", CONFIG), lengths), inputs, (16,))
     assert_close(y, expected.y, 1e-10)
 
 

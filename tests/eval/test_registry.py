@@ -15,7 +15,7 @@ from support.tiny_checkpoints import tiny_run
 from support.user_evaluator import ENDINGS
 from trapezia.errors import UserError
 from trapezia.eval.evaluate import evaluate, evaluate_checkpoints
-from trapezia.eval.evaluator import Evaluator, flags_from_argv
+from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.registry import find_evaluator, read_measures, read_title
 from trapezia.eval.results import read_result
 from trapezia.settings import setting
@@ -166,14 +166,12 @@ def test_options_that_cannot_be_flags_are_refused(name, declared, message):
         Evaluator(name="mine", job=print, options=options)
 
 
-def test_flags_are_read_alike_from_a_command_a_yaml_file_and_python():
+def test_flags_are_read_alike_from_a_yaml_file_and_python():
     pg19 = find_evaluator("pg19")
-    words = ["--name", "a", "--data", "my books", "--lengths", "200", "400", "--split=-x", "--trust_code"]
     expected = pg19.parse_flags(
         {"data": [Path("my books")], "lengths": (200, 400), "split": "-x", "trust_code": True}
     )
     assert expected[0].data == ("my books",) and expected[1].trust_code
-    assert pg19.parse_flags(flags_from_argv(words)) == expected
     from_yaml = {
         "data": "my books",
         "lengths": ["200", "4e2"],

@@ -8,7 +8,7 @@ import pytest
 
 from support.tiny_checkpoints import prose, tiny_run, write_books
 from trapezia.eval import pg19 as evaluator
-from trapezia.eval.results import fingerprint, matched_names, read_result
+from trapezia.eval.results import fingerprint, match_names, read_result
 from trapezia.study.folder import StudyFolder
 
 
@@ -64,7 +64,7 @@ def test_equal_variants_are_matched_in_whatever_order_they_were_made(pg19, tmp_p
     for name, order in {"a": ("test", "other"), "b": ("other", "test"), "c": ("other",)}.items():
         tiny_run(tmp_path / name, [4])
         made |= {Path(pg19(name, data=f"{books}.jsonl").json["folder"]): books for books in order}
-    names = matched_names(list(made))
+    names = match_names(list(made))
     assert len(set(names.values())) == len({(names[folder], books) for folder, books in made.items()}) == 2
 
 

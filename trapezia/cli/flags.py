@@ -62,16 +62,12 @@ def add_checkpoint_flags(parser: ArgumentParser) -> None:
     """Add the checkpoint, and the flags that say how to load it."""
     add_checkpoint_argument(parser)
     add_flags(parser, SubjectOptions, "tokenizer")
-    add_trust_flag(parser)
+    add_trust_flags(parser)
 
 
-def add_trust_flag(parser: ArgumentParser) -> None:
+def add_trust_flags(parser: ArgumentParser) -> None:
     add_flags(parser, SubjectOptions, "trust_code", "allow_edited_mixer")
 
 
 def add_compute_flags(parser: ArgumentParser) -> None:
     add_flags(parser, SubjectOptions, "precision", "backend", "device")
-
-
-def subject_options(args: Namespace) -> SubjectOptions:
-    return read_flags(SubjectOptions, args)

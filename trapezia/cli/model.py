@@ -6,8 +6,9 @@ from pathlib import Path
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result, command
-from trapezia.cli.flags import add_checkpoint_flags, add_compute_flags, subject_options
+from trapezia.cli.flags import add_checkpoint_flags, add_compute_flags, read_flags
 from trapezia.errors import UserError
+from trapezia.eval.options import SubjectOptions
 from trapezia.tables import Table
 
 
@@ -50,7 +51,7 @@ def generate(args: Namespace) -> Result:
         document=args.document,
         max_new_tokens=args.max_new_tokens,
         sampling=Sampling(temperature, args.top_k, args.top_p, args.seed) if temperature else None,
-        options=subject_options(args),
+        options=read_flags(SubjectOptions, args),
     )
     return Result(found._asdict(), [found.prompt + found.text])
 

@@ -6,7 +6,8 @@ from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result, command
 from trapezia.cli.data import add_recipe_flags, parse_recipe
-from trapezia.cli.flags import add_compute_flags, add_trust_flag, subject_options
+from trapezia.cli.flags import add_compute_flags, add_trust_flags, read_flags
+from trapezia.eval.options import SubjectOptions
 from trapezia.eval.report.render import Report, check_destination
 from trapezia.eval.tracking import TEST_SAMPLES, TRACKING
 
@@ -61,7 +62,7 @@ def add_tracking_flags(parser: ArgumentParser) -> None:
     add_report_flags(parser)
     add("--samples", type=int, default=TEST_SAMPLES, help="Test samples at the test length.")
     add("--unfinished", action="store_true", help="Select and test although some runs are not finished.")
-    add_trust_flag(parser)
+    add_trust_flags(parser)
     add_compute_flags(parser)
     parser.set_defaults(precision=TRACKING.precision)
 
@@ -77,7 +78,7 @@ def tracking(args: Namespace) -> Result:
     """
     from trapezia.eval.report.tracking import report_tracking
 
-    options = subject_options(args)
+    options = read_flags(SubjectOptions, args)
     return write_report(args, lambda: report_tracking(args.runs, args.samples, args.unfinished, options))
 
 

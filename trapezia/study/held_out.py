@@ -22,7 +22,7 @@ from trapezia.data.sources import describe_source, is_local
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.books import book_source
-from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, prepared_folder
+from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, find_prepared_folder
 from trapezia.eval.downloads import cache_folder
 from trapezia.eval.results import fingerprint
 from trapezia.study.folder import StudyFolder
@@ -166,7 +166,7 @@ def _list_scored_text(
 
 def _may_overlap(corpus: Corpus, dataset: Dataset) -> bool:
     """Text on the hub is downloaded for the search only if the set was prepared from the same repository."""
-    if prepared := prepared_folder(corpus):  # `prepare` keeps a set's own splits apart.
+    if prepared := find_prepared_folder(corpus):  # `prepare` keeps a set's own splits apart.
         return not is_media_dataset(prepared) and open_dataset(prepared).fingerprint != dataset.fingerprint
     if is_local(corpus.source):
         return not lists_media(corpus.source)
@@ -175,7 +175,7 @@ def _may_overlap(corpus: Corpus, dataset: Dataset) -> bool:
 
 
 def _read_texts(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
-    if prepared := prepared_folder(corpus):
+    if prepared := find_prepared_folder(corpus):
         yield from _decode_validation_split(open_dataset(prepared))
     elif corpus.name == VALIDATION_CORPUS:  # Only its first documents are scored.
         room, tokenizer = VALIDATION_TOKENS, dataset.tokenizer()
