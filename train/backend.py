@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from trapezia.console import log, warn
 from trapezia.errors import MachineFault, UserError
@@ -66,7 +66,7 @@ def agree_on_backend(config: TrainConfig, dist: DistContext, *, media: bool = Fa
             f"No fused scan works on a GPU of {worst_host}, and training without one is many times slower.",
             "`trapezia doctor` there says why; --backend chunked trains all the same.",
         )
-    return cast(Backend, chosen)
+    return chosen
 
 
 def describe_workload(config: TrainConfig, dist: DistContext, *, media: bool = False) -> Workload:
@@ -106,7 +106,7 @@ def agree_within_study(config: TrainConfig, dist: DistContext, *, media: bool = 
     log(
         f"Scan backend for training: {shared}, as for the study's other runs. Delete {folder} to choose anew."
     )
-    return agree_on_backend(replace(config, backend=cast(Backend, shared)), dist, media=media)
+    return agree_on_backend(replace(config, backend=shared), dist, media=media)
 
 
 def list_workloads(study: Path, configs: Iterable[TrainConfig]) -> None:
@@ -150,7 +150,7 @@ def _choose_for_study(
         return best
     for name in suit_all:
         with suppress(UserError):  # The trial has just reported that it is missing or wrong here.
-            backend = agree_on_backend(replace(config, backend=cast(Backend, name)), dist, media=media)
+            backend = agree_on_backend(replace(config, backend=name), dist, media=media)
             log(f"Taking the {name} backend instead, since not every run of the study can use {best}.")
             return backend
     return best

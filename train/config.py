@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import yaml
 
 from trapezia.config import Presets, build_config, flatten_config, name_file_in_errors, parse_settings
 from trapezia.data.state_tracking import TaskConfig
 from trapezia.errors import UserError
+from trapezia.kernels.backends import BACKENDS
 from trapezia.models.config import ModelConfig, check_trusted
 from trapezia.runs import RunFolder
 from trapezia.settings import check_bounds, setting
@@ -24,7 +25,10 @@ OMITTED_DEFAULTS = {"optimizer.name": "adamw", "optimizer.options": {}}
 PROBE_NAME = "pg19-probe"  # the folder of the probe's results, among a step's evaluations
 DEFAULT_GPU, DEFAULT_MFU = "H100", 0.3  # what a plan assumes
 Precision = Literal["auto", "bf16", "fp32"]
-Backend = Literal["auto", "reference", "chunked", "cpu", "triton", "mamba_ssm"]
+if TYPE_CHECKING:
+    Backend = str  # A type checker cannot read the choices from a table.
+else:
+    Backend = Literal["auto", *BACKENDS]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ pydantic checks the types and bounds. It is imported on first use, so that `--he
 """
 
 import difflib
-import inspect
 import json
 import math
 import re
@@ -82,8 +81,10 @@ class Setting:
 
 @cache
 def list_settings(config_class: type) -> dict[str, Setting]:
-    """Return every key of a dataclass and of the dataclasses within it, in the order of their fields."""
-    described = dict(re.findall(r"^    (\w+): (.+)$", inspect.getdoc(config_class) or "", re.MULTILINE))
+    """Return every key of a dataclass and of the dataclasses within it, in the order of their fields.
+
+    A field is a key if it was declared with `setting`.
+    """
     types = get_type_hints(config_class, include_extras=True)
     settings = {}
     for each in fields(config_class):
@@ -91,7 +92,7 @@ def list_settings(config_class: type) -> dict[str, Setting]:
         if isinstance(kind, type) and is_dataclass(kind):
             for key, inner in list_settings(kind).items():
                 settings[f"{name}.{key}"] = replace(inner, key=f"{name}.{key}")
-        elif text := each.metadata.get("description", described.get(name)):
+        elif text := each.metadata.get("description"):
             default = each.default if each.default_factory is MISSING else each.default_factory()
             settings[name] = Setting(
                 name, kind, ... if default is MISSING else default, text, get_bounds(each)
