@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -10,7 +10,6 @@ from typing import Any, Literal, get_args, get_origin
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result, command
-from trapezia.config import list_settings
 from trapezia.data import prepare as preparation
 from trapezia.data.manifest import TOKEN_TYPES, Manifest
 from trapezia.data.media.recipe import MediaRecipe
@@ -70,7 +69,7 @@ def _add_prepare_flags(parser: ArgumentParser) -> None:
     add("--out", required=True, help="The folder to write.")
     add(
         "--validation_tokens",
-        help="About how many tokens to hold out, from all the sources. By default 1%%, and at most 10M.",
+        help="About how many tokens to hold out, from all sources. By default a hundredth, at most 10M.",
     )
     add("--max_tokens", help="The number of training tokens, such as 100B. Sources share it by their sizes.")
     add("--bos", action="store_true", help="Put BOS before each document. EOS always follows it.")
@@ -272,22 +271,22 @@ def add_recipe_flags(
 
     A flag that is not given parses as None, so that it can be told from one that is given its default.
     """
-    for name, setting in list_settings(MediaRecipe).items():
+    for setting in fields(MediaRecipe):
+        name, default, description = setting.name, setting.default, setting.metadata["description"]
         if names is not None and name not in names:
             continue
-        default = setting.default
         form: dict[str, Any] = {"type": str if default is None else type(default)}
         if isinstance(default, tuple):
             form, default = {"type": float, "nargs": 2}, " ".join(f"{period:g}" for period in default)
         elif get_origin(setting.type) is Literal:
             form = {"choices": get_args(setting.type)}
         usual = f" By default {default}." if show_defaults and default is not None else ""
-        parser.add_argument(f"--media.{name}", metavar=name.upper(), help=setting.help + usual, **form)
+        parser.add_argument(f"--media.{name}", metavar=name.upper(), help=description + usual, **form)
 
 
 def parse_recipe_changes(args: Namespace) -> dict[str, Any]:
     """Return the --media flags that were given, by the name of their setting."""
-    given = {name: args.get(f"media.{name}") for name in list_settings(MediaRecipe)}
+    given = {setting.name: args.get(f"media.{setting.name}") for setting in fields(MediaRecipe)}
     return {name: tuple(v) if isinstance(v, list) else v for name, v in given.items() if v is not None}
 
 
