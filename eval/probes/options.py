@@ -97,7 +97,8 @@ class StateOptions(ValidationBookOptions):
     batch_size: int = batch_size_setting(1)
 
     def __post_init__(self) -> None:
-        if not 0 <= self.skip < (shortest := min(self.lengths, default=0)):
+        shortest = min(self.lengths, default=0)
+        if not 0 <= self.skip < shortest:
             raise UserError(
                 f"--skip is {self.skip}, and must be from 0 to below the shortest of --lengths, {shortest}."
             )
