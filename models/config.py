@@ -92,9 +92,6 @@ class ModelConfig:
         has_attention = self.attention_every and (layer + 1) % self.attention_every == 0
         return MIXERS[HYBRID_MIXER] if has_attention else self.mixer_spec
 
-    def mixer_of(self, layer: int) -> str:
-        return HYBRID_MIXER if self.layer_spec(layer).attends else self.mixer
-
     @property
     def has_own_mixer(self) -> bool:
         return self.mixer_spec.is_own

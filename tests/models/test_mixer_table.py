@@ -93,9 +93,10 @@ def test_a_new_mixer_is_planned_trained_loaded_and_exported(tmp_path):
 
     found = json.loads((tmp_path / "found.json").read_text())
     plan = found["plan"]
-    print(plan)
     assert plan["parameters"] == found["parameters"]
-    assert plan["flops_per_token"] == pytest.approx(3 * 10**9 * found["layers"], rel=1e-3)
+    assert plan["flops"] / plan["tokens"] == pytest.approx(3 * 10**9 * found["layers"], rel=1e-3)
+    in_a_pass = plan["tokens_per_step"] // plan["passes"]
+    assert plan["memory_parts"]["activations"] == pytest.approx(10**7 * in_a_pass * found["layers"], rel=1e-3)
     assert found["decayed"] == ["down.weight", "gain", "up.weight"]
     assert {"d_state", "head_dim", "mimo_rank"} <= set(found["ignored"]) and "expand" not in found["ignored"]
 
