@@ -17,11 +17,11 @@ from torch import Tensor
 from trapezia.eval.interventions import parse_intervention
 from trapezia.eval.probes.perplexity import choose_conditions, window_losses
 from trapezia.eval.probes.state import time_means
-from trapezia.kernels.contract import ScanInputs, ScanState
-from trapezia.models.backend import choose_backend as backend_for
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
+from trapezia.models.backend import choose_backend
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
-from trapezia.models.intervention import Scan, Site
+from trapezia.models.intervention import Site
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.streaming import PIECE_TOKENS, prefill
 from trapezia.tables import Table
@@ -123,11 +123,11 @@ def main() -> None:
 
     torch.set_num_threads(1)
     config = ModelConfig(vocab_size=VOCAB_SIZE, n_layers=args.layers, **MODELS[args.model])
-    model = build_model(config, 0, backend_for(config, args.backend, "cpu", torch.float32, training=False))
+    model = build_model(config, 0, choose_backend(config, args.backend, "cpu", torch.float32, training=False))
     tokens = torch.randint(VOCAB_SIZE, (1, max(args.length, PIECE_TOKENS)))
     parts = (state_memory, state_speed, intervention_speed, tail_speed)
     rows = [row for part in parts for row in part(model, tokens)]
-    print(Table(f"{args.model}, {args.layers} layers, {model.backend} back end", ["measure", "value"], rows))
+    print(Table(f"{args.model}, {args.layers} layers, {model.backend} backend", ["measure", "value"], rows))
 
 
 if __name__ == "__main__":

@@ -25,13 +25,11 @@ from trapezia.data.media.clips import Clip, lay_out
 from trapezia.data.media.recipe import MediaRecipe
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.models import language_model
-from trapezia.models.backend import DTYPES
-from trapezia.models.backend import choose_backend as backend_for
+from trapezia.models.backend import DTYPES, choose_backend
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
 from trapezia.models.loading import resolve_device
-from trapezia.models.media import Media, multiplied
-from trapezia.models.media import make_placement as placement_of
+from trapezia.models.media import Media, make_placement, multiplied
 from trapezia.readouts import READOUTS
 from trapezia.tables import Table
 
@@ -73,7 +71,7 @@ def main() -> None:
         picture_features=FEATURES,
         readout=args.readout,
     )
-    backend = backend_for(config, "auto", device, dtype, training=True, resets=True)
+    backend = choose_backend(config, "auto", device, dtype, training=True, resets=True)
     model = build_model(config, 0, backend).to(device)
 
     size = recipe.picture_tokens
@@ -81,7 +79,7 @@ def main() -> None:
     text = np.arange(args.context - size * len(clips)) % VOCABULARY
     row = lay_out([*clips, text], args.readout)
     inputs, targets = (torch.from_numpy(each).to(device) for each in (row.inputs, row.targets))
-    media = Media.of(row.media, device)
+    media = Media.from_rows(row.media, device)
     support = concatenate([clip.picture.support for clip in clips])
     keys = torch.randn(1, args.context, config.n_groups, config.rank, config.d_state, device=device)
     keys, hidden = keys.to(dtype).requires_grad_(), torch.zeros(1, args.context, 1, device=device)
@@ -99,7 +97,7 @@ def main() -> None:
         return torch.view_as_real(read(support, args.readout)).float(), log_width(support).float()
 
     def multiplying() -> None:
-        placement = placement_of(config, media, hidden)
+        placement = make_placement(config, media, hidden)
         for _ in range(2 * args.layers):  # B and C
             torch.autograd.grad(multiplied(keys, placement), keys, keys.detach())
 

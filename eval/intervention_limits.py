@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from trapezia.errors import UserError
-from trapezia.kernels.contract import ScanInputs, ScanState
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
 from trapezia.kernels.pieces import slice_tokens
-from trapezia.models.intervention import Intervention, Scan, Site
+from trapezia.models.intervention import Intervention, Site
 
 _NEVER = 2**62
 

@@ -14,10 +14,9 @@ from trapezia.errors import UserError
 from trapezia.eval.intervention_limits import Limited
 from trapezia.eval.user_code import is_user_code, load_attribute
 from trapezia.kernels import pieces
-from trapezia.kernels.contract import ScanInputs, ScanState, zero_state
-from trapezia.kernels.contract import get_shape as shape_of
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState, get_shape, zero_state
 from trapezia.models.config import ModelConfig
-from trapezia.models.intervention import Intervention, Scan, Site
+from trapezia.models.intervention import Intervention, Site
 
 NAMES = ("removal", "reversal", "shuffle", "decay", "tail_b", "tail_c", "tail_both")
 TAIL_TOKENS = 100
@@ -42,7 +41,7 @@ class Shuffle:
     def __call__(
         self, scan: Scan, inputs: ScanInputs, state: ScanState | None, site: Site
     ) -> tuple[Tensor, ScanState]:
-        batch, length, heads, *_, pairs = shape_of(inputs)
+        batch, length, heads, *_, pairs = get_shape(inputs)
         device = inputs.x.device
         # Rows at one position share their orders, which are then sorted once.
         starts = site.positions[:1] if len(set(site.positions)) == 1 else site.positions
@@ -67,7 +66,7 @@ class DecayPermutation:
     def __call__(
         self, scan: Scan, inputs: ScanInputs, state: ScanState | None, site: Site
     ) -> tuple[Tensor, ScanState]:
-        _, _, heads, _, size, _, _, pairs = shape_of(inputs)
+        _, _, heads, _, size, _, _, pairs = get_shape(inputs)
         rate = inputs.log_decay / inputs.dt.clamp(min=torch.finfo(inputs.dt.dtype).tiny)
         permuted = inputs._replace(log_decay=rate.roll(-self.shift(site.layer, heads), -1) * inputs.dt)
         if 2 * pairs == size:

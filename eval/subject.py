@@ -19,8 +19,7 @@ from trapezia.eval.interventions import parse_intervention
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.results import fingerprint
 from trapezia.kernels.cpu.allocator import keep_freed_memory
-from trapezia.models.backend import DTYPES
-from trapezia.models.backend import choose_backend as backend_for
+from trapezia.models.backend import DTYPES, choose_backend
 from trapezia.models.checkpoint import read_model
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.generation import generate
@@ -93,14 +92,17 @@ class Subject:
             [each.inputs[0] for each in documents],
             [each.targets[0] for each in documents],
             self.intervention_over([each.inputs.size - 1 for each in documents]),
-            media=Media.of(MediaRows.concatenate(media)) if media else None,
+            media=Media.from_rows(MediaRows.concatenate(media)) if media else None,
         )
 
     def score_continuations(self, prompt: Batch, endings: Sequence[Sequence[int]]) -> np.ndarray:
         """Sum the negative log-likelihood of each ending after a one-row prompt, which is read once."""
         model, intervention = self.model, self.intervention_over(prompt.inputs.size)
         last, state = prefill(
-            model, torch.from_numpy(prompt.inputs), intervention=intervention, media=Media.of(prompt.media)
+            model,
+            torch.from_numpy(prompt.inputs),
+            intervention=intervention,
+            media=Media.from_rows(prompt.media),
         )
         first_tokens = torch.tensor([ending[0] for ending in endings])
         nll = score(model, last.expand(len(endings), -1), first_tokens)[0].double().cpu().numpy()
@@ -177,7 +179,7 @@ def place_subject(subject: Subject, options: SubjectOptions) -> Subject:
     if precision == "auto":
         precision = "bf16" if device.type == "cuda" else "fp32"
     model = subject.model
-    model.backend = backend_for(model.config, options.backend, device, DTYPES[precision], training=False)
+    model.backend = choose_backend(model.config, options.backend, device, DTYPES[precision], training=False)
     return replace(subject, model=model.to(device), precision=precision)
 
 

@@ -28,7 +28,7 @@ class Media(NamedTuple):
     log_width: Tensor  # (n, AXES)
 
     @classmethod
-    def of(cls, rows: Sequence[Any] | None, device: torch.device | str = "cpu") -> "Media | None":
+    def from_rows(cls, rows: Sequence[Any] | None, device: torch.device | str = "cpu") -> "Media | None":
         """Convert a batch's arrays, or tensors on another device."""
         return None if rows is None else cls(*(torch.as_tensor(part, device=device) for part in rows))
 

@@ -36,7 +36,7 @@ def stream(
         span = slice(start, start + PIECE_TOKENS)
         piece = input_ids[..., span].to(model.device)
         cleared = None if resets is None else resets[..., span].to(model.device)
-        inside = Media.of(media and media.within(span), model.device)
+        inside = Media.from_rows(media and media.within(span), model.device)
         with torch.no_grad():
             hidden, state = model.features(
                 piece, state, resets=cleared, intervention=intervention, media=inside

@@ -30,7 +30,9 @@ def weights_file(folder: Path) -> Path | None:
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
     if (path := weights_file(folder)) is None:
-        raise UserError(f"{folder} holds neither {SAFETENSORS} nor {PICKLED}.")
+        sharded = (folder / f"{SAFETENSORS}.index.json").is_file()
+        hint = "Its weights are in shards. Save it again with a larger max_shard_size." if sharded else ""
+        raise UserError(f"{folder} holds neither {SAFETENSORS} nor {PICKLED}.", hint)
     try:
         with _reveal_open_errors(path):
             weights = (

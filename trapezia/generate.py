@@ -66,7 +66,7 @@ def continue_prompt(
             sampling=sampling,
             vocab_size=tokenizer.vocab_size,
             intervention=subject.intervention,
-            media=[None if row is None else Media.of(row.media)],
+            media=[None if row is None else Media.from_rows(row.media)],
         )
     # Decoded alone, a SentencePiece continuation would lose its leading space.
     return Continuation(prompt, tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :], new)

@@ -134,7 +134,7 @@ def _next_logits(subject: Subject, prompts: Sequence[Document]) -> Tensor:
     row = lay_out([part for prompt in prompts for part in prompt], model.config.readout)
     ends = torch.tensor([sum(map(len, prompt)) for prompt in prompts]).cumsum(0)
     resets = torch.isin(torch.arange(int(ends[-1])), ends)[None]
-    pieces = stream(model, torch.from_numpy(row.inputs), resets=resets, media=Media.of(row.media))
+    pieces = stream(model, torch.from_numpy(row.inputs), resets=resets, media=Media.from_rows(row.media))
     return model.logits(torch.cat([hidden[0] for _, hidden, _ in pieces])[ends - 1])
 
 

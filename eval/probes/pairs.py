@@ -18,8 +18,8 @@ from trapezia.eval.job import Job, Summary
 from trapezia.eval.probes.options import has_turning_pairs, require_scans
 from trapezia.eval.results import Record
 from trapezia.eval.subject import Subject
-from trapezia.kernels.contract import ScanInputs, ScanState
-from trapezia.models.intervention import Scan, Site
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
+from trapezia.models.intervention import Site
 from trapezia.tables import Table
 
 FIGURE = "pairs.svg"

@@ -18,8 +18,8 @@ from trapezia.eval.job import Job, Summary
 from trapezia.eval.probes.options import NO_PHASE, PhaseOptions, require_scans
 from trapezia.eval.results import Record
 from trapezia.eval.subject import Subject
-from trapezia.kernels.contract import ScanInputs, ScanState
-from trapezia.models.intervention import Scan, Site
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState
+from trapezia.models.intervention import Site
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.streaming import prefill, stream
 from trapezia.tables import Table

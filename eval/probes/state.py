@@ -24,9 +24,9 @@ from trapezia.eval.results import Record
 from trapezia.eval.statistics import mean_interval
 from trapezia.eval.subject import Subject
 from trapezia.kernels import pieces
-from trapezia.kernels.contract import ScanInputs, ScanState, get_shape, zero_state
+from trapezia.kernels.contract import Scan, ScanInputs, ScanState, get_shape, zero_state
 from trapezia.models.config import ModelConfig
-from trapezia.models.intervention import Intervention, Scan, Site
+from trapezia.models.intervention import Intervention, Site
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.streaming import prefill
 from trapezia.tables import Table

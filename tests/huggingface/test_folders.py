@@ -49,6 +49,12 @@ def test_settings_under_transformers_names_reach_the_saved_checkpoint(mamba3, tm
         torch.testing.assert_close(loaded(IDS).logits, each(IDS).logits)
 
 
+def test_a_sharded_folder_is_refused_with_the_fix(mamba3, tmp_path):
+    mamba3.model().save_pretrained(tmp_path, max_shard_size="20KB")
+    with pytest.raises(UserError, match="larger max_shard_size"):
+        trapezia.load(tmp_path)
+
+
 def test_damaged_weights_are_refused(mamba3, tmp_path):
     file = shutil.copytree(mamba3.folder, tmp_path / "hf") / "model.safetensors"
     content = bytearray(file.read_bytes())

@@ -271,7 +271,7 @@ def test_under_autocast_half_precision_features_give_the_fp32_gradients(settings
     def gradients(media, *, bf16):
         model, tokens = tiny_model(**MEDIA, **settings).float().to(device), random_tokens(2, 21).to(device)
         with torch.autocast(device, torch.bfloat16, enabled=bf16):
-            loss = model(tokens, resets=tokens < 5, targets=tokens, media=Media.of(media, device)).loss
+            loss = model(tokens, resets=tokens < 5, targets=tokens, media=Media.from_rows(media, device)).loss
         loss.backward()
         return torch.cat([weight.grad.flatten() for weight in model.parameters()]).cpu()
 

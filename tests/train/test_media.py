@@ -37,7 +37,7 @@ def plain_validation_loss(run, media):
     model, dataset, losses = load_model(run), open_media_dataset(media), []
     for index in range(dataset.documents("validation")):
         row = lay_out(dataset.read("validation", index), model.config.readout)
-        logits = model(torch.from_numpy(row.inputs), media=Media.of(row.media)).logits[0]
+        logits = model(torch.from_numpy(row.inputs), media=Media.from_rows(row.media)).logits[0]
         targets = torch.from_numpy(row.targets[0])
         losses.append(
             torch.nn.functional.cross_entropy(logits, targets, reduction="none")[targets != NO_LOSS]

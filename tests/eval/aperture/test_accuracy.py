@@ -64,7 +64,9 @@ def test_every_condition_agrees_with_one_stream_at_a_time(cli, folder, tmp_path,
 
     def prediction(clip):
         row = lay_out([clip, np.array(ONSET.tokenizer().encode("?"))], "exact")
-        return model(torch.from_numpy(row.inputs), media=Media.of(row.media)).logits[0, -1, :12].argmax()
+        return (
+            model(torch.from_numpy(row.inputs), media=Media.from_rows(row.media)).logits[0, -1, :12].argmax()
+        )
 
     for name in ONSET.tests:
         dataset = open_media_dataset(folder.test(name))

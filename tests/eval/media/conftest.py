@@ -31,7 +31,7 @@ class MediaCheckpoint(Checkpoint):
     def logits(self, document):
         """Of one plain forward pass over the whole document, with its targets."""
         row = lay_out(document, self.model.config.readout)
-        logits = self.model(torch.from_numpy(row.inputs), media=Media.of(row.media)).logits[0]
+        logits = self.model(torch.from_numpy(row.inputs), media=Media.from_rows(row.media)).logits[0]
         return logits.double(), torch.from_numpy(row.targets[0])
 
     def text_nll(self, document):

@@ -76,7 +76,7 @@ def probed(tmp_path_factory):
 
 @pytest.fixture
 def probe(cli):
-    """Run a probe on a `Probed`, on the chunked back end, into the folder `out`."""
+    """Run a probe on a `Probed`, on the chunked backend, into the folder `out`."""
 
     def run(name, subject, *flags, out="out"):
         data = () if name == "layers" else ("--data", subject.data)
