@@ -9,6 +9,7 @@ import pytest
 
 from trapezia.cli.main import main
 from trapezia.eval.harness.suite import SEVEN_TASKS
+from trapezia.eval.job import spread
 from trapezia.eval.longbench.scoring import TASKS
 from trapezia.eval.results import read_result
 
@@ -28,7 +29,7 @@ def run(shared, tmp_path_factory):
     ):
         assert main(list(map(str, words))) == 0
     train = ["train", "--config=tiny", f"--data.path={data}", f"--run_dir={run}", "--device=cpu"]
-    subprocess.run([*TRAPEZIA, *train], check=True)
+    subprocess.run([*TRAPEZIA, *train, "--validation.tokens=8192"], check=True)
     return run
 
 
@@ -62,9 +63,9 @@ def test_all_seven_tasks_match_lm_evals_own_model_on_the_export(cli, run, shared
     theirs = HFLM(
         str(tmp_path / "export"), device="cpu", max_length=2048, batch_size=8, trust_remote_code=True
     )
-    official = lm_eval.evaluate(
-        theirs, {"tasks": load_suite(list(SEVEN_TASKS), data).tasks}, limit, bootstrap_iters=0
-    )
+    tasks = load_suite(list(SEVEN_TASKS), data).tasks
+    samples = {name: spread(range(len(task.eval_docs)), limit) for name, task in tasks.items()}
+    official = lm_eval.evaluate(theirs, {"tasks": tasks}, samples=samples, bootstrap_iters=0)
 
     records = read_result(run / f"eval/step-00000040/tasks-limit{limit}").records
     for task, figures in found["tasks"].items():

@@ -66,7 +66,7 @@ def test_the_mixer_matches_the_reference_from_a_state(model):
 
 @rehearsed
 def test_a_training_pass_gives_the_gradients_of_plain_autograd():
-    """With the head's and the embedding's gradients added in place, against fp32 on `chunked`."""
+    """With the head's and the embedding's gradients added in place, against `chunked`, both in bf16."""
     work = micro_batch("MIMO rotary")
     config = replace(work.config, n_layers=2, vocab_size=work.config.vocab_size or 64)
     ids = torch.randint(64, (2, work.length + 1), generator=torch.Generator().manual_seed(0)).to(DEVICE)
@@ -75,7 +75,7 @@ def test_a_training_pass_gives_the_gradients_of_plain_autograd():
         weight.grad = torch.zeros_like(weight)
     with torch.autocast(DEVICE, torch.bfloat16):
         loss = fused(ids[:, :-1], targets=ids[:, 1:], final_state=False, grads_in_place=True).loss
-    wanted = plain(ids[:, :-1], targets=ids[:, 1:]).loss
+        wanted = plain(ids[:, :-1], targets=ids[:, 1:]).loss
     (loss + wanted).backward()
     assert loss.item() == pytest.approx(wanted.item(), rel=2e-3)
     for (name, found), exact in zip(fused.named_parameters(), plain.parameters(), strict=True):

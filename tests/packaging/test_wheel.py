@@ -143,6 +143,8 @@ def test_only_the_adapters_to_optional_packages_need_them_to_import(wheel, insta
     assert {name: package for name, package in lacking.items() if ".kernels.triton." not in name} == {
         "trapezia.data.huggingface": "transformers",
         "trapezia.models.huggingface": "transformers",
+        "trapezia.models.huggingface_cache": "transformers",
+        "trapezia.eval.harness.generation": "lm_eval",
         "trapezia.eval.harness.job": "lm_eval",
         "trapezia.eval.harness.model": "lm_eval",
     }

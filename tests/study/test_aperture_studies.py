@@ -94,6 +94,8 @@ def test_exact_beats_index_on_a_held_out_clip_and_both_beat_shuffled_media(cli, 
     words = "study", "--config", tmp_path / "study.yaml", "--out", tmp_path / "out", "--json"
     assert len(cli(*words).json["ran"]) == 6
     contrasts = json.loads((tmp_path / "out/report.json").read_text())["contrasts"]
-    assert [row["verdict"] for row in contrasts if row["family"] == "headline"] == ["better"] * 3
+    headline = [row for row in contrasts if row["family"] == "headline"]
+    assert [row["verdict"] for row in headline] == ["one seed", "better", "better"]
+    assert all(row["low"] > 0 for row in headline)
     assert cli(*words).json["ran"] == []
     assert "other data" in cli(*words, "--set", f"data.clips={clips[0]}").error

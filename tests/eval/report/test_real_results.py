@@ -58,7 +58,9 @@ def test_the_report_agrees_with_every_evaluator(cli, evaluate, books, shared, tm
         ("tasks-limit3", "task/lambada_openai/perplexity"): tasks["tasks"]["lambada_openai"]["perplexity"],
         ("tasks-limit3", "task/hellaswag/acc_norm"): 100 * tasks["tasks"]["hellaswag"]["acc_norm"],
     }
-    assert {key: row_of(report, *key)["arm_value"] for key in expected} == pytest.approx(expected)
+    found = {key: row_of(report, *key)["arm_value"] for key in expected}
+    found["few", "task/lcc"] = round(found["few", "task/lcc"], 2)  # as LongBench's own scores are
+    assert found == pytest.approx(expected)
     assert expected["few", "task/lcc"] > 0
     bits = row_of(report, "pg19", "perplexity/64")["arm_bits_per_byte"]
     assert bits == pytest.approx(pg19["bits_per_byte"]["64"])
