@@ -38,6 +38,7 @@ LABEL_KEYS = ("text", "content", "caption", "label", "transcript", "transcriptio
 TIME_KEY = re.compile(
     r"(?:video|audio|time|)(start|end|stop|duration|offset)(?:time(?:stamp)?|seconds?|sec|s)?"
 )
+FRAME_KEY = re.compile(r"(start|end|stop)frame|frame(start|end|stop)")
 TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?(\d+(?:[.,]\d*)?(?:[eE][+-]?\d+)?)")  # 4.5, 4,5 or 1:02:03.5
 # One of these names finds a table's header below its titles.
 HEADER_COLUMNS = ("label", "caption", "path", "file", "file_name", "filename", "video", "audio", "image")
@@ -279,6 +280,9 @@ def _parse_span(values: Values) -> tuple[Any, Any]:
         end = times["duration"]
         if isinstance(start, int | float) and isinstance(end, int | float):
             end += start
+    by_frames = any(FRAME_KEY.fullmatch(key) and not _is_blank(value) for key, value in values.items())
+    if by_frames and start is None and end is None:  # The whole clip would stand in for the span.
+        raise UserError("its span is given in frame numbers.", "Give `start` and `end` in seconds.")
     return start, end
 
 

@@ -56,6 +56,7 @@ def test_the_usual_spellings_of_a_part(tmp_path, part, kind, span):
         ({"type": "text", "text": "\ud800"}, "not valid Unicode"),
         ({"type": "video", "path": "a", "start": "soon"}, "must be seconds"),
         (7, "should be text or like"),
+        ({"video": "a", "start_frame": 30, "End Frame": 90}, "frame numbers"),
     ],
 )
 def test_a_malformed_part_is_refused(tmp_path, part, cause):
