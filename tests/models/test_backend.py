@@ -88,7 +88,7 @@ def test_a_trial_leaves_the_random_numbers_alone():
 def test_auto_passes_over_a_backend_that_disagrees(capsys, faulty_cpu_kernels):
     assert choose_backend(TINY.model, "auto", CPU, torch.float32, training=True) == "chunked"
     assert "differs from the reference" in capsys.readouterr().err
-    with pytest.raises(MachineFault, match="The cpu backend is unsound"):
+    with pytest.raises(MachineFault, match="The cpu backend failed its trial"):
         agree_on_backend(replace(TINY, backend="cpu"), Team(Ranks(), CPU))
 
 
