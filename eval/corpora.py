@@ -14,7 +14,7 @@ from trapezia.data.sources import PRESETS, Source, describe_source, is_local, re
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.options import SourceOptions, default_to_held_out
-from trapezia.runs import run_of
+from trapezia.runs import find_run
 
 VALIDATION_CORPUS = "fineweb-edu"
 VALIDATION_TOKENS = 10_000_000
@@ -87,7 +87,7 @@ def select_corpus(name: str | None, options: SourceOptions) -> Corpus:
 
 def check_leading_held_out(corpus: Corpus, checkpoint: Path) -> None:
     """Refuse to score the training corpus's first documents if the run trained on them, in a local copy."""
-    run = run_of(checkpoint)
+    run = find_run(checkpoint)
     data = read_yaml(run.config, typed=True).get("data", {}) if run else {}
     scored = describe_source(corpus.source)["locations"]
     for path in filter(is_prepared, filter(None, [data.get("path"), *data.get("mix", ())])):

@@ -26,7 +26,7 @@ from trapezia.eval.results import OUTSIDE_RUNS, RESULT_FILE, Evaluation, fingerp
 from trapezia.eval.user_code import code_fingerprint
 from trapezia.files import read_json
 from trapezia.ranks import current_ranks
-from trapezia.runs import RunFolder, run_of, step_name, step_of
+from trapezia.runs import RunFolder, find_run, parse_step, step_name
 from trapezia.stopping import StopRequest, stop_requests
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ class _Request:
 
 def _results_folder(checkpoint: Path, model_name: str) -> Path:
     """Keep results in the checkpoint's run, or else under the current folder: a model's may be read-only."""
-    run, step = run_of(checkpoint), step_of(checkpoint.resolve())
+    run, step = find_run(checkpoint), parse_step(checkpoint.resolve())
     return run.evaluation(step) if run is not None and step is not None else OUTSIDE_RUNS / slug(model_name)
 
 

@@ -25,7 +25,7 @@ from trapezia.models.weights import (
     save_tensors,
     weights_file,
 )
-from trapezia.runs import run_of
+from trapezia.runs import find_run
 
 MODEL = Format("trapezia.model", 1)
 CONFIG = "config.json"
@@ -159,7 +159,7 @@ def find_damage(folder: Path, entries: Mapping[str, Any]) -> str | None:
 def _listed_files(folder: Path, only: str | None = None) -> dict[str, Any]:
     """Read the manifest's entries, less the optimiser's state, which has a subfolder and may be deleted."""
     if not (folder / MANIFEST).exists():  # exports and official folders have none
-        _refuse(folder, f"{MANIFEST} is missing" if run_of(folder) else None)
+        _refuse(folder, f"{MANIFEST} is missing" if find_run(folder) else None)
         return {}
     files = CHECKPOINT.read(folder / MANIFEST).get("files")
     if not isinstance(files, dict) or not {CONFIG, SAFETENSORS} <= files.keys():

@@ -22,7 +22,7 @@ from pathlib import Path
 from trapezia.console import PROGRESS_VARIABLE, log, warn
 from trapezia.errors import UserError, is_transient
 from trapezia.eval.results import OUTSIDE_RUNS
-from trapezia.runs import run_of
+from trapezia.runs import find_run
 from trapezia.slurm import allocation, client
 from trapezia.slurm.client import SlurmError
 from trapezia.slurm.site import Site
@@ -293,7 +293,7 @@ def _find_save_folder(command: Sequence[str]) -> Path | None:
     if out := split_command(command)[1].get("out"):
         return Path(out[0]).expanduser()
     if isinstance(action, Evaluate) and (
-        run := action.run if action.run.exists() else run_of(action.run.path)
+        run := action.run if action.run.exists() else find_run(action.run.path)
     ):
         return run.evaluation(0).parent
     return OUTSIDE_RUNS

@@ -13,6 +13,7 @@ from trapezia.eval.options import SubjectOptions
 from trapezia.eval.pg19 import pg19_job
 from trapezia.eval.runner import run_job
 from trapezia.eval.subject import Subject, place_subject, read_subject
+from trapezia.kernels.backends import FUSED
 from trapezia.runs import RunFolder
 from trapezia.stopping import Stopped, StopRequest
 from trapezia.train.config import TrainConfig
@@ -80,7 +81,7 @@ def open_probe(config: TrainConfig, tokenizer: Tokenizer, dist: DistContext) -> 
     except UserError as error:
         raise UserError(f"probe: {error}") from error
     # mamba-ssm's kernels carry no state, and ours have not yet been tried with one on this GPU.
-    backend = "auto" if config.backend in ("mamba_ssm", "triton") else config.backend
+    backend = "auto" if dist.device.type == "cuda" and config.backend in FUSED else config.backend
     # The checkpoints are this run's own, and resuming has checked the mixer's code.
     options = SubjectOptions(
         backend=backend,

@@ -20,7 +20,7 @@ def step_name(step: int) -> str:
     return f"step-{step:08d}"
 
 
-def step_of(folder: Path) -> int | None:
+def parse_step(folder: Path) -> int | None:
     """Return the step in the name of a folder such as `step-00000040`."""
     match = re.fullmatch(r"step-(\d{8,})", folder.name)
     return int(match[1]) if match else None
@@ -112,14 +112,14 @@ def _explain_blow_up(records: list[dict[str, Any]]) -> str | None:
     return None
 
 
-def run_of(checkpoint: Path) -> RunFolder | None:
+def find_run(checkpoint: Path) -> RunFolder | None:
     """Return the run that a checkpoint lies in, if any."""
     checkpoint = checkpoint.resolve()
     run = RunFolder(checkpoint.parent.parent)
-    step = step_of(checkpoint)
+    step = parse_step(checkpoint)
     return run if step is not None and run.checkpoint(step) == checkpoint and run.exists() else None
 
 
 def _list_steps(folder: Path) -> list[int]:
-    steps = (step_of(entry) for entry in glob_paths("step-*", folder))
+    steps = (parse_step(entry) for entry in glob_paths("step-*", folder))
     return sorted(step for step in steps if step is not None)

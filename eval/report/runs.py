@@ -31,7 +31,7 @@ from trapezia.eval.statistics import Vector
 from trapezia.files import glob_paths, read_json
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.costs import parameter_count, training_flops_per_token
-from trapezia.runs import RunFolder, step_of
+from trapezia.runs import RunFolder, parse_step
 
 # The two measures that come from metrics.jsonl, and not from an evaluator.
 TRAINING = Measure("perplexity", "Perplexity, last 10% of steps", "perplexity", "headline", "batches")
@@ -285,7 +285,7 @@ def _find_results(path: Path) -> dict[Path, int]:
     if folders := [path] if is_finished(path) else results_in(path):
         return dict.fromkeys(folders, 0)
     nested = (file.parent for depth in range(1, 5) for file in path.glob("*/" * depth + "run.json"))
-    if step_of(path) is not None and path.parent.name == "checkpoints":
+    if parse_step(path) is not None and path.parent.name == "checkpoints":
         hint = f"Give its run, {path.parent.parent}."
     elif inside := next(nested, None):
         hint = f"Give the runs inside it, baseline first, such as {inside}."

@@ -56,7 +56,7 @@ def add_config_flags(parser: ArgumentParser) -> None:
             f"--{key}",
             default=argparse.SUPPRESS,
             metavar=key.split(".")[-1].upper(),
-            help=text.replace("%", "%%"),
+            help=text,
             **arity,
         )
 
