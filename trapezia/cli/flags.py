@@ -21,7 +21,7 @@ def add_flags(parser: ArgumentParser, options_class: type, *names: str) -> None:
 def add_settings(parser: ArgumentParser, settings: Iterable[Setting]) -> None:
     """Add a flag for each setting. Values stay text, so that flags and YAML files are typed by one rule."""
     for each in settings:
-        parser.add_argument(f"--{each.key}", help=each.help.replace("%", "%%"), **_describe_flag(each))
+        parser.add_argument(f"--{each.key}", help=each.help, **_describe_flag(each))
 
 
 def _describe_flag(setting: Setting) -> dict[str, Any]:
