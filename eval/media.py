@@ -118,7 +118,7 @@ def fit_clip(clip: Clip, subject: Subject, name: str) -> Clip:
             kept[stream] = tokens
     if not kept:
         raise UserError(
-            f"{name} has only {'a picture' if clip.picture else 'sound'}, and {source} takes none."
+            f"{name} has only {'images' if clip.picture else 'audio'}, and {source} takes none."
         )
     return Clip(**kept)
 

@@ -145,7 +145,7 @@ def test_recordings_that_differ_only_in_a_short_event_are_different_clips(cli, c
 def test_a_model_without_sound_takes_a_videos_picture_and_no_audio(cli, media_checkpoint, clips, tmp_path):
     deaf = media_checkpoint(tmp_path / "deaf", sound_features=0)
     assert cli("generate", deaf.folder, "--media", clips / "0.mkv", "--max_new_tokens=1").status == 0
-    assert "has only sound" in cli("generate", deaf.folder, "--media", clips / "tone.wav").error
+    assert "has only audio" in cli("generate", deaf.folder, "--media", clips / "tone.wav").error
 
 
 def test_media_that_the_model_cannot_read_are_refused(cli, checkpoint, clips, captions, prepared, tmp_path):
