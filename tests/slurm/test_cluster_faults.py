@@ -61,7 +61,7 @@ def test_a_job_whose_disk_or_node_fails_comes_back_on_another_node(cluster, fold
     def steps_of(kind):
         """An evicted job comes back whatever its tasks made of the fault."""
         evicted = [scripted(folder, f"{kind}-{end}", f"evict,{end}", "save,0") for end in (69, 2, 0)]
-        return [*evicted, scripted(folder, f"{kind}-unsound", "save,69", "save,0")]
+        return [*evicted, scripted(folder, f"{kind}-faulty-node", "save,69", "save,0")]
 
     requeued, succeeded = steps_of("requeued"), steps_of("succeeded")[::3]
     wide = scripted(folder, "on-every-node", "save,69", "2", ranks=2)
