@@ -8,6 +8,7 @@ language_models:
   recipe:
     steps: 190735
     init_from: null
+    branch_from: null
     model.mixer: mamba3
     model.vocab_size: 128256
     model.d_state: 128
@@ -24,6 +25,8 @@ language_models:
     data.reset_documents: false
     batch.size: 256
     optimizer.name: adamw
+    optimizer.schedule: cosine
+    optimizer.warmup_steps: null
     optimizer.min_lr: 1.0e-5
     optimizer.warmup_fraction: 0.00375
     optimizer.cosine_steps: null
@@ -119,6 +122,8 @@ tracking:
     model.decay_activation: heavy_tail
     model.tie_embeddings: false
     optimizer.name: adamw
+    optimizer.schedule: cosine
+    optimizer.warmup_steps: null
     optimizer.min_lr: 1.0e-6
     optimizer.decayed: matrices
     optimizer.warmup_fraction: 0.05

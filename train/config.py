@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import yaml
 
@@ -21,7 +21,16 @@ PRESETS = Path(__file__).parent / "presets"
 _PRESETS = Presets(PRESETS, "preset")
 ELASTIC = frozenset({"model.d_state", "data.context"})
 # config.yaml leaves these keys out at their defaults, so that it reads as it did before they existed.
-OMITTED_DEFAULTS = {"optimizer.name": "adamw", "optimizer.options": {}}
+OMITTED_DEFAULTS = {
+    "tokens": None,
+    "branch_from": None,
+    "optimizer.name": "adamw",
+    "optimizer.options": {},
+    "optimizer.schedule": "cosine",
+    "optimizer.warmup_steps": None,
+}
+# Each of these keys is overruled by another. A file or flag that sets it unsets what it inherits of that one.
+OVERRULED_BY = {"steps": "tokens", "optimizer.warmup_fraction": "optimizer.warmup_steps"}
 PROBE_NAME = "pg19-probe"  # the folder of the probe's results, among a step's evaluations
 DEFAULT_GPU, DEFAULT_MFU = "H100", 0.3  # what a plan assumes
 Precision = Literal["auto", "bf16", "fp32"]
@@ -68,18 +77,26 @@ class BatchConfig:
 
 @dataclass(frozen=True)
 class OptimizerConfig:
-    """The optimiser and its learning rate, which has a linear warm-up and a cosine decay."""
+    """The optimiser and its learning rate, which has a linear warm-up and then follows a schedule."""
 
     name: str = setting("adamw", "The optimiser, from the table in train/optim.py.")
     options: dict[str, Any] = setting({}, "Further keyword arguments, for an optimiser that takes any.")
     lr: float = setting(3e-3, "The peak learning rate.", gt=0)
     min_lr: float = setting(1e-5, "The learning rate of the last step.", ge=0)
+    schedule: Literal["cosine", "linear", "constant", "wsd"] = setting(
+        "cosine",
+        "How the learning rate falls to min_lr after the warm-up. wsd keeps it flat until the cool-down.",
+    )
     warmup_fraction: float = setting(0.00375, "The share of the steps that the warm-up takes.", ge=0, le=1)
+    warmup_steps: int | None = setting(None, "The length of the warm-up, in place of warmup_fraction.", ge=0)
     cosine_steps: int | None = setting(
         None, "The step at which the cosine decay ends. By default it ends with the run.", ge=0
     )
     cooldown_steps: int = setting(
-        0, "Over this many final steps, a second cosine takes the learning rate down to min_lr.", ge=0
+        0,
+        "Over this many final steps the learning rate falls to min_lr: in a line under wsd, and by a second "
+        "cosine under cosine.",
+        ge=0,
     )
     betas: tuple[float, float] = setting((0.9, 0.95), "The decay rates of Adam's two moments.", ge=0, lt=1)
     eps: float = setting(1e-8, "The constant that is added to Adam's denominator.", gt=0)
@@ -96,6 +113,26 @@ class OptimizerConfig:
         object.__setattr__(self, "name", self.name.lower())
         if self.min_lr > self.lr:
             raise UserError(f"optimizer.min_lr is {self.min_lr}, and must not exceed lr, {self.lr}.")
+        if self.schedule == "wsd" and not self.cooldown_steps:
+            raise UserError(
+                "optimizer.schedule is wsd, and optimizer.cooldown_steps is 0.",
+                "Set it, say to a fifth of the steps. The schedule without a cool-down is `constant`.",
+            )
+        if self.cooldown_steps and self.schedule not in ("cosine", "wsd"):
+            raise UserError(
+                f"optimizer.cooldown_steps is {self.cooldown_steps}, and the {self.schedule} schedule has no "
+                "cool-down.",
+                "Set it to 0, or set optimizer.schedule to wsd.",
+            )
+        if self.cosine_steps and self.schedule != "cosine":
+            raise UserError(
+                f"optimizer.cosine_steps is {self.cosine_steps}, and optimizer.schedule is {self.schedule}.",
+                "Set optimizer.cosine_steps to null.",
+            )
+
+    def count_warmup_steps(self, steps: int) -> int:
+        """Count the steps that the warm-up takes in a run of `steps`."""
+        return round(self.warmup_fraction * steps) if self.warmup_steps is None else self.warmup_steps
 
 
 @dataclass(frozen=True)
@@ -193,12 +230,22 @@ class DeepSpeedConfig:
         return 60 * max(self.timeout_minutes, self.long_timeout_minutes)
 
 
+class SharedPast(NamedTuple):
+    """How far a branch's source had trained where the branch begins."""
+
+    step: int = 0
+    tokens: int = 0
+
+
 @dataclass(frozen=True)
 class TrainConfig:
     """A training run. The defaults are the paper's 187M recipe, less its vocabulary."""
 
     run_dir: str | None = setting(None, "The run's folder. If it already holds this run, the run resumes.")
     steps: int = setting(190_735, "The number of optimiser steps.", gt=0)
+    tokens: int | None = setting(
+        None, "The run's length in tokens, in place of steps. It is rounded up to a whole step.", gt=0
+    )
     seed: int = setting(42, "The seed of the initial weights and of the order of the data.", ge=0, lt=2**63)
     arm: str | None = setting(None, "The arm of a study that this run belongs to. Reports use it as a label.")
     group: str | None = setting(
@@ -229,6 +276,11 @@ class TrainConfig:
         "The batches to train on after init_from: those that its run would have taken next, a new order, "
         "or the same batches again.",
     )
+    branch_from: str | None = setting(
+        None,
+        "Continue from this run or checkpoint, with its settings, weights, optimiser state, step and place "
+        "in the data. steps and tokens include the shared past.",
+    )
     stop_at: int | None = setting(None, "Save at this step, and exit as a stopped run does.", gt=0)
     peak_tflops: float | None = setting(
         None, "The peak TFLOP/s of one device, for MFU. By default it is looked up or measured.", gt=0
@@ -252,6 +304,8 @@ class TrainConfig:
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     # The keys that may grow to hold the data's media: those of ELASTIC that still have `tiny`'s value.
     elastic: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    # `resolve_config` fills this in for a branch, whose earlier steps may have had another size.
+    past: SharedPast = field(default=SharedPast(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_bounds(self)
@@ -264,11 +318,34 @@ class TrainConfig:
             raise UserError(
                 f"task.name is {self.task.name}, and text to train on or to probe is set too. Keep one."
             )
+        if self.tokens is not None:
+            if self.task.name:
+                raise UserError(
+                    "tokens is set, and a task's steps vary in size.", "Give its length in steps."
+                )
+            remaining = max(self.tokens - self.past.tokens, 0)
+            object.__setattr__(self, "steps", self.past.step - (-remaining // self.tokens_per_step))
+        if not (self.tokens and self.branch_from) or self.past.step:  # Otherwise `steps` is only an estimate.
+            self._check_schedule_fits()
+
+    def _check_schedule_fits(self) -> None:
         cosine, cooldown = self.optimizer.cosine_steps, self.optimizer.cooldown_steps
         if cosine and cosine < self.steps:
             raise UserError(f"optimizer.cosine_steps is {cosine}, and is below steps, {self.steps}.")
         if cooldown > self.steps:
             raise UserError(f"optimizer.cooldown_steps is {cooldown}, and exceeds steps, {self.steps}.")
+        if (warmup := self.optimizer.warmup_steps or 0) > self.steps:
+            raise UserError(f"optimizer.warmup_steps is {warmup}, and exceeds steps, {self.steps}.")
+        if self.optimizer.schedule == "wsd" and self.warmup_steps + cooldown > self.steps:
+            raise UserError(
+                f"The warm-up of {self.warmup_steps} steps and optimizer.cooldown_steps, {cooldown}, overlap "
+                f"in a run of {self.steps} steps.",
+                "Shorten one of them.",
+            )
+
+    @property
+    def warmup_steps(self) -> int:
+        return self.optimizer.count_warmup_steps(self.steps)
 
     @property
     def run_folder(self) -> RunFolder:
@@ -303,13 +380,19 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
     for path, tree in _PRESETS.read_layers(source):
         with name_file_in_errors(path):
             layer = parse_settings(TrainConfig, tree)
-        values |= layer
+            values = _overlay(values, layer)
         if path.parent != PRESETS:
             stated |= layer.keys()
         elastic = ELASTIC if path == PRESETS / "tiny.yaml" else elastic.difference(layer)
     given = parse_settings(TrainConfig, overrides or {})
-    config = build_config(TrainConfig, values | given)
+    config = build_config(TrainConfig, _overlay(values, given))
     return replace(config, stated=frozenset(stated | given.keys()), elastic=elastic.difference(given))
+
+
+def _overlay(values: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    if "steps" in layer and layer.get("tokens"):
+        raise UserError(f"steps is {layer['steps']}, and tokens is set too. Keep one.")
+    return values | {other: None for key, other in OVERRULED_BY.items() if key in layer} | layer
 
 
 def load_run_config(run_dir: str | Path, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
@@ -363,6 +446,7 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
         config,
         run_dir=config.run_dir and absolute_path(config.run_dir),
         init_from=if_local(config.init_from),
+        branch_from=config.branch_from and absolute_path(config.branch_from),
         data=replace(data, path=data.path and absolute_path(data.path), mix=mix),
         probe=replace(config.probe, data=if_local(config.probe.data)),
     )

@@ -74,6 +74,7 @@ def record_attempt(
     RUN.write(run.provenance, {**code, **budget, "data_fingerprint": feed.fingerprint, "attempts": attempts})
     stored = replace(
         config,
+        tokens=None,  # `steps` holds the length, whichever way it was given.
         stop_at=None,
         allow_edited_mixer=False,  # The user allowed one edit, and not every later one.
         init_from=previous.config.init_from if previous else config.init_from,

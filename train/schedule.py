@@ -1,38 +1,49 @@
 """What happens at each step: its learning rate, micro-batches, validation and save. This imports no torch."""
 
 import math
+from collections.abc import Callable
 
 from trapezia.data.state_tracking import TaskBatches
 from trapezia.errors import UserError
 from trapezia.train.config import BatchConfig, OptimizerConfig, TrainConfig
 
 
-def warmup_steps(optimizer: OptimizerConfig, steps: int) -> int:
-    return round(optimizer.warmup_fraction * steps)
-
-
 def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:
-    """Return the learning rate of a step, counted from 1: a linear warm-up, then a cosine decay to min_lr.
+    """Return the learning rate of a step, counted from 1: a linear warm-up, and then the schedule.
 
     It depends on the step alone, whereas DeepSpeed's schedulers would stall on a skipped step.
     """
-    warmup = warmup_steps(optimizer, steps)
+    warmup = optimizer.count_warmup_steps(steps)
     if step <= warmup:
         return optimizer.lr * step / warmup
+    remaining = SCHEDULES[optimizer.schedule](optimizer, step, warmup, steps)
+    return optimizer.min_lr + (optimizer.lr - optimizer.min_lr) * remaining
+
+
+def _decay_by_cosine(optimizer: OptimizerConfig, step: int, warmup: int, steps: int) -> float:
     remaining = _cosine((step - warmup) / ((optimizer.cosine_steps or steps) - warmup))
     if step > steps - optimizer.cooldown_steps:
         remaining *= _cosine(1 - (steps - step) / optimizer.cooldown_steps)
-    return optimizer.min_lr + (optimizer.lr - optimizer.min_lr) * remaining
+    return remaining
 
 
 def _cosine(share: float) -> float:
     return (1 + math.cos(math.pi * share)) / 2
 
 
+# Each gives the share of lr − min_lr that remains at a step after the warm-up.
+SCHEDULES: dict[str, Callable[[OptimizerConfig, int, int, int], float]] = {
+    "cosine": _decay_by_cosine,
+    "linear": lambda _optimizer, step, warmup, steps: (steps - step) / (steps - warmup),
+    "constant": lambda *_: 1.0,
+    "wsd": lambda optimizer, step, _warmup, steps: min((steps - step) / optimizer.cooldown_steps, 1.0),
+}
+
+
 def tokens_through(config: TrainConfig, step: int) -> int:
-    """Return the number of tokens that a run has read by the end of a step."""
+    """Return the number of tokens that a run has read by the end of a step, with a branch's shared past."""
     if config.task.name is None:
-        return step * config.tokens_per_step
+        return config.past.tokens + (step - config.past.step) * config.tokens_per_step
     return TaskBatches(config.task, config.batch.size, config.seed).tokens_through(step)
 
 

@@ -38,7 +38,7 @@ TRAINING = Measure("perplexity", "Perplexity, last 10% of steps", "perplexity", 
 VALIDATION = Measure("perplexity", "Perplexity", "perplexity", "headline", "runs")
 
 # config.yaml leaves these keys out at their defaults, and they must count when another run sets them.
-IMPLIED_SETTINGS: dict[str, Any] = {"optimizer.name": "adamw"}
+IMPLIED_SETTINGS: dict[str, Any] = {"optimizer.name": "adamw", "optimizer.schedule": "cosine"}
 
 RESOURCES = {"tokens": "tokens", "parameters": "parameters", "flops": "FLOPs"}
 BUDGET_TOLERANCE = 0.01  # Rotation alone adds a few tenths of a percent to the parameters.

@@ -24,8 +24,8 @@ from trapezia.study.folder import StudyFolder
 from trapezia.study.inputs import InputReader, stamp_mixer
 from trapezia.study.runs import Run, check_effects, list_runs
 from trapezia.study.steps import SECRET_KEY, Evaluate, MakeStreams, ReadText, Step, Train, format_flags
-from trapezia.train.config import PROBE_NAME
-from trapezia.train.schedule import saves_at, validates_at, warmup_steps
+from trapezia.train.config import OVERRULED_BY, PROBE_NAME
+from trapezia.train.schedule import saves_at, validates_at
 
 SMOKE = "smoke-"  # begins the name of each step of the smoke test
 SMOKE_STEPS = 50
@@ -327,14 +327,17 @@ def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, nee
 def _shorten(run: Run) -> Run:
     config = run.config
     steps = min(SMOKE_STEPS, config.steps)
+    cooldown = min(config.optimizer.cooldown_steps, steps // 2)
+    warmup = min(config.warmup_steps, steps - (cooldown if config.optimizer.schedule == "wsd" else 0))
     return run.with_settings(
         {
             "steps": steps,
             # The same fraction of so few steps would start at the peak rate.
-            "optimizer.warmup_fraction": min(1.0, warmup_steps(config.optimizer, config.steps) / steps),
+            "optimizer.warmup_fraction": warmup / steps,
             "validation.tokens": min(config.validation.tokens, config.tokens_per_step),
-            "optimizer.cooldown_steps": min(config.optimizer.cooldown_steps, steps // 2),
+            "optimizer.cooldown_steps": cooldown,
             "probe.books": SMOKE_ITEMS,
+            **{key: None for key in OVERRULED_BY.values() if key in run.settings},
         }
     )
 

@@ -18,8 +18,8 @@ from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint
 from trapezia.study.config import COMMAND_LINE, OWNED_BY_STUDY, Location, Overrides, Study
 from trapezia.study.steps import Train
-from trapezia.train.config import TrainConfig, load_config, preset_names
-from trapezia.train.schedule import split_batch, warmup_steps
+from trapezia.train.config import OVERRULED_BY, TrainConfig, load_config, preset_names
+from trapezia.train.schedule import split_batch
 
 MOST_RUNS = 2000
 BASE_PRESET = "187m"  # A user's training file is spelled out as settings over this preset.
@@ -95,6 +95,8 @@ def _make_runs(group: str, arm: str, settings: Overrides, seeds: Sequence[int]) 
     ranks, base = settings.pop("ranks", 1), settings.pop("extends", None)
     if base is None:
         raise UserError(f"train.extends is not set. Name a YAML file or one of: {', '.join(preset_names())}.")
+    if settings.get("tokens"):
+        settings.pop("steps", None)  # `check_effects` refuses it, unless it is a default.
     if base not in preset_names():
         base, settings = BASE_PRESET, _spell_out(load_config(base, settings))
     runs = [Run(group, arm, seed, ranks, base, settings) for seed in seeds]
@@ -106,10 +108,11 @@ def _make_runs(group: str, arm: str, settings: Overrides, seeds: Sequence[int]) 
 def _spell_out(config: TrainConfig) -> Overrides:
     """Turn a user's file into settings over a preset, so that editing it does not change a queued job."""
     preset = flatten_config(load_config(BASE_PRESET))
+    left_out = {*OWNED_BY_STUDY, *(["steps"] if config.tokens else [])}
     return {
         key: value
         for key, value in flatten_config(config).items()
-        if key not in OWNED_BY_STUDY and (key in config.stated or value != preset[key])
+        if key not in left_out and (key in config.stated or value != preset[key])
     }
 
 
@@ -137,7 +140,7 @@ class Recipe:
         """The settings that matter, which are equal for two recipes that train alike."""
         config = self.run.config
         values = flatten_config(config) | _round_settings(config, self.run.ranks)
-        unread = {*OWNED_BY_STUDY, *self.ignored}
+        unread = {*OWNED_BY_STUDY, *self.ignored} - OVERRULED_BY.keys()  # Those hold the values in effect.
         if config.init_from:
             unread |= {key for key in values if key.startswith("model.") and key not in MEDIA_KEYS}
         return {key: value for key, value in values.items() if key not in unread}
@@ -179,6 +182,12 @@ def find_ignored_keys(config: TrainConfig, *, media: bool) -> dict[str, str]:
         found |= {f"model.{name}": reason for name, reason in config.model.ignored(media=media).items()}
     if not config.probe.data:
         ignore(["probe.lengths", "probe.books"], "probe.data is not set")
+    if config.tokens:
+        ignore(["steps"], "tokens is set")
+    if config.optimizer.warmup_steps is not None:
+        ignore(["optimizer.warmup_fraction"], "optimizer.warmup_steps is set")
+    if config.optimizer.schedule == "constant":
+        ignore(["optimizer.min_lr"], "optimizer.schedule is constant")
     if not config.optimizer.weight_decay:
         ignore(["optimizer.decayed"], "optimizer.weight_decay is 0")
     if task.first_length == task.last_length:
@@ -200,7 +209,9 @@ def _round_settings(config: TrainConfig, ranks: int) -> dict[str, Any]:
         "ranks": ranks,
         "batch.micro": split_batch(config.batch, ranks)[0],
         "data.mix": [(path, weight / sum(mix.values())) for path, weight in mix.items()],
-        "optimizer.warmup_fraction": warmup_steps(optimizer, config.steps),
+        "tokens": config.steps,
+        "optimizer.warmup_fraction": config.warmup_steps,
+        "optimizer.warmup_steps": config.warmup_steps,
         "optimizer.cosine_steps": optimizer.cosine_steps or config.steps,
         "model.d_mlp": model.mlp_width,
     }
