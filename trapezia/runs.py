@@ -5,7 +5,7 @@ import re
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trapezia.errors import UserError
 from trapezia.files import Format, glob_paths
@@ -14,6 +14,19 @@ DIVERGED = Format("trapezia.diverged", 1)
 # A run blew up if its loss ends this many nats above its first, or above the lowest that it held.
 RISE_FROM_FIRST, RISE_FROM_LOWEST = 1.0, 2.0
 STRETCHES = 20  # Losses are judged by their median over each twentieth of a run, so a spike does not count.
+# A loss is a spike if it exceeds the median of the steps just before it by this many nats, and by this many
+# of their median deviations, which for normal noise is about 7 standard deviations.
+SPIKE_NATS, SPIKE_DEVIATIONS = 0.5, 10
+SPIKE_WINDOW, LEAST_SPIKE_WINDOW = 50, 20  # steps
+QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)  # of each distribution in diagnostics.jsonl
+
+
+class Spike(NamedTuple):
+    """A sudden rise of the training loss."""
+
+    step: int  # of its peak
+    loss: float
+    usual: float  # the median loss before it
 
 
 def step_name(step: int) -> str:
@@ -47,8 +60,17 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def diagnostics(self) -> Path:
+        """Figures by layer, every so many steps."""
+        return self.path / "diagnostics.jsonl"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
+
+    @property
+    def wandb(self) -> Path:
+        return self.path / "wandb"
 
     @property
     def finished(self) -> Path:
@@ -78,21 +100,54 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Read one record for each step. A last line that a kill cut short is left out."""
-        if not self.metrics.is_file():
-            return []
-        records = []
-        for number, line in enumerate(self.metrics.read_bytes().split(b"\n")[:-1], start=1):
-            try:
-                records.append(json.loads(line))
-            except ValueError as error:
-                raise UserError(f"{self.metrics}, line {number}, is damaged: {error}.") from error
-        return records
+        return _read_records(self.metrics)
+
+    def read_diagnostics(self) -> list[dict[str, Any]]:
+        """Read one record for each step that was diagnosed. Runs of earlier releases have none."""
+        return _read_records(self.diagnostics)
+
+    def loss_spikes(self) -> list[Spike]:
+        return find_spikes(self.read_metrics())
 
     def divergence(self) -> str | None:
         """Say why the run counts as diverged, if it does. A run that is still under way may yet recover."""
         if self.diverged.is_file():
             return DIVERGED.read(self.diverged)["reason"]
         return _explain_blow_up(self.read_metrics()) if self.finished.is_file() else None
+
+
+def find_spikes(records: list[dict[str, Any]]) -> list[Spike]:
+    """Find the spikes in a run's metrics. High losses that follow each other closely count as one."""
+    records = [record for record in records if record.get("loss") is not None]
+    losses = [record["loss"] for record in records]
+    spikes: list[Spike] = []
+    last_high = 0
+    for index in range(LEAST_SPIKE_WINDOW, len(losses)):
+        loss, before = losses[index], losses[max(index - SPIKE_WINDOW, 0) : index]
+        if loss <= min(before) + SPIKE_NATS:  # which spares the medians at almost every step
+            continue
+        usual = statistics.median(before)
+        deviation = statistics.median(abs(each - usual) for each in before)
+        if loss <= usual + max(SPIKE_NATS, SPIKE_DEVIATIONS * deviation):
+            continue
+        if not spikes or index - last_high > LEAST_SPIKE_WINDOW:
+            spikes.append(Spike(records[index]["step"], loss, usual))
+        elif loss > spikes[-1].loss:
+            spikes[-1] = spikes[-1]._replace(step=records[index]["step"], loss=loss)
+        last_high = index
+    return spikes
+
+
+def _read_records(path: Path) -> list[dict[str, Any]]:
+    if not path.is_file():
+        return []
+    records = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):
+        try:
+            records.append(json.loads(line))
+        except ValueError as error:
+            raise UserError(f"{path}, line {number}, is damaged: {error}.") from error
+    return records
 
 
 def _explain_blow_up(records: list[dict[str, Any]]) -> str | None:

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from trapezia.console import duration, read_published_progress
+from trapezia.errors import UserError
 from trapezia.runs import RunFolder
 from trapezia.study.folder import (
     Record,
@@ -46,6 +47,7 @@ class StepStatus:
     total: int | None = None
     loss: float | None = None
     seconds_left: float | None = None
+    spike: str | None = None  # points to the run's worst loss spike
 
 
 def read_statuses(
@@ -103,6 +105,7 @@ def make_status_table(statuses: Sequence[StepStatus], folder: StudyFolder) -> Ta
         for each in statuses
     ]
     causes = [f"{each.name} {each.state}: {each.detail}" for each in statuses if each.state in EXPLAINED]
+    causes += [f"{each.name}: {each.spike}" for each in statuses if each.spike]
     columns = "step", "state", "progress", "loss", "time left", "job", "log"
     return Table(str(folder.path), columns, rows, "\n".join(causes))
 
@@ -139,7 +142,21 @@ def _read_training_progress(step: Step, run: RunFolder) -> dict[str, Any]:
     steady = [record for record in records if record["step"] > 1] or records  # The first step compiles.
     last, pace = records[-1], mean(record["seconds"] for record in steady)
     seconds_left = pace * (step.steps - last["step"])
-    return {"done": last["step"], "total": step.steps, "loss": last["loss"], "seconds_left": seconds_left}
+    progress = {"done": last["step"], "total": step.steps, "loss": last["loss"], "seconds_left": seconds_left}
+    return progress | {"spike": _describe_spikes(run)}
+
+
+def _describe_spikes(run: RunFolder) -> str | None:
+    try:
+        spikes = run.loss_spikes()
+    except UserError:  # A power cut may leave a damaged line, which the next start drops.
+        return None
+    if not spikes:
+        return None
+    worst = max(spikes, key=lambda spike: spike.loss - spike.usual)
+    count = f", the worst of {len(spikes)}" if len(spikes) > 1 else ""
+    hint = f" {run.diagnostics} has the figures by layer." if run.diagnostics.is_file() else ""
+    return f"loss spike at step {worst.step:,}, from {worst.usual:.2f} to {worst.loss:.2f}{count}.{hint}"
 
 
 # The smoke test's projection
