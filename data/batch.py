@@ -54,6 +54,8 @@ class Batch:
     resets: np.ndarray | None = None  # (rows, context) bool, true at a document's first token
     sizes: np.ndarray | None = None  # (rows,), each row's tokens before its padding, where rows differ
     media: MediaRows | None = None
+    # Under a carried state, whether every row continues the text of the same row in the step before.
+    continues: bool | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -61,7 +63,7 @@ class Batch:
     def __getitem__(self, rows: slice | list[int]) -> "Batch":
         resets, sizes = (None if part is None else part[rows] for part in (self.resets, self.sizes))
         media = self.media and self.media.select_rows(np.arange(len(self))[rows])
-        return Batch(self.inputs[rows], self.targets[rows], resets, sizes, media)
+        return Batch(self.inputs[rows], self.targets[rows], resets, sizes, media, self.continues)
 
     def without_padding(self) -> "Batch":
         """Lay rows of different sizes end to end in one row, with a state reset where each begins."""

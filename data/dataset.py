@@ -40,6 +40,7 @@ class SampleOptions:
     reset_documents: bool  # for text; media documents always reset the state
     readout: str  # for media
     readers: Executor  # threads for reading from disk
+    stretch: int = 1  # Text is shuffled in stretches of this many consecutive samples.
 
 
 class Samples(ABC):
@@ -157,6 +158,9 @@ class Dataset(StoredSet):
     def samples(self, options: SampleOptions) -> "TextSamples":
         return TextSamples(self, options)
 
+    def count_samples(self, context: int) -> int:
+        return (self.tokens("train") - 1) // context
+
     def read(self, split: str, start: int, count: int) -> np.ndarray:
         """Read (count,) int64 tokens of a split, from position `start` on."""
         if not 0 <= start <= start + count <= self.tokens(split):
@@ -182,7 +186,10 @@ class Dataset(StoredSet):
 
 
 class TextSamples(Samples):
-    """A sample is `context + 1` consecutive tokens, and samples begin `context` apart."""
+    """A sample is `context + 1` consecutive tokens, and samples begin `context` apart.
+
+    The draws of one stretch take consecutive samples. Samples after the last whole stretch are left out.
+    """
 
     def __init__(self, dataset: Dataset, options: SampleOptions) -> None:
         if dataset.tokens("train") <= options.context:
@@ -191,12 +198,19 @@ class TextSamples(Samples):
                 f"{options.context + 1:,}. Prepare more text, or lower data.context."
             )
         self._dataset, self._options, self._context = dataset, options, options.context
-        self.count = (dataset.tokens("train") - 1) // options.context
+        self.count = dataset.count_samples(options.context) // options.stretch * options.stretch
         self.has_resets = options.reset_documents
 
     def batch(self, draws: np.ndarray) -> Batch:
-        samples = shuffle(draws, self.count, self._options.shuffle_key)
-        return self._read_rows("train", samples.tolist(), self.count * self._context)
+        length = self._options.stretch
+        stretches, places = np.divmod(draws, length)
+        samples = shuffle(stretches, self.count // length, self._options.shuffle_key) * length + places
+        batch = self._read_rows("train", samples.tolist(), self.count * self._context)
+        if batch.resets is not None:
+            for row in np.flatnonzero(places):  # A document may have ended with the sample before.
+                [before] = self._dataset.read("train", int(samples[row]) * self._context - 1, 1)
+                batch.resets[row, 0] = before == self._dataset.eos_id
+        return batch
 
     def target_count(self, draws: np.ndarray) -> int:
         return len(draws) * self._context

@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,12 +40,22 @@ def _read_set(path: str | Path) -> Dataset | MediaDataset:
     return MediaDataset(folder) if is_media_dataset(folder) else Dataset(folder, read_manifest(folder))
 
 
+class Stretches(NamedTuple):
+    """The order for a carried state: each row reads on in one text for some steps, and then all move on."""
+
+    rows: int  # in a step, over all ranks
+    steps: int
+
+
 class Sampler:
     """Gives the batch for any global sample indices, with no state.
 
     `weights` are the sets' shares of the rows, equal by default. Each set decides what its own samples are:
     windows of a token stream for text, and rows of whole documents for media. `reset_documents` resets the
     model's state after each EOS in text, and `readout` says how media tokens' positions reach the model.
+
+    With `stretches`, whole stretches of text are mixed and shuffled in place of samples. They are shortened
+    if a set is too small to give each of its rows one.
     """
 
     def __init__(
@@ -55,6 +67,7 @@ class Sampler:
         seed: int,
         reset_documents: bool = False,
         readout: str = "exact",
+        stretches: Stretches | None = None,
     ) -> None:
         for first, second in combinations(datasets, 2):
             _check_mixable(first, second)
@@ -66,9 +79,12 @@ class Sampler:
         self.sound_features = max(dataset.sound_features for dataset in datasets)
 
         self._mixture = Mixture([1.0] * len(datasets) if weights is None else weights)
+        self.stretches = stretches and self._fit_stretches(stretches)
+        self._rows, self._stretch = self.stretches or (1, 1)
         readers = ThreadPoolExecutor(CONCURRENT_READS, thread_name_prefix="sampler")
+        options = SampleOptions(context, "", reset_documents, readout, readers, self._stretch)
         self._samples = [
-            dataset.samples(SampleOptions(context, f"{seed}/{number}", reset_documents, readout, readers))
+            dataset.samples(replace(options, shuffle_key=f"{seed}/{number}"))
             for number, dataset in enumerate(datasets)
         ]
         # The sets of a mix are read side by side. They wait for `readers`, so they cannot share its threads.
@@ -80,7 +96,11 @@ class Sampler:
 
     def batch(self, indices: Sequence[int]) -> Batch:
         """Read one training row for each global sample index."""
-        sets, draws = self._mixture.locate(np.asarray(indices, dtype=np.int64))
+        sets, draws = self._locate(indices)
+        batch = self._read(sets, draws)
+        return replace(batch, continues=bool((draws % self._stretch).all())) if self.stretches else batch
+
+    def _read(self, sets: np.ndarray, draws: np.ndarray) -> Batch:
         if len(self._samples) == 1:
             return self._samples[0].batch(draws)
 
@@ -102,7 +122,7 @@ class Sampler:
 
     def target_count(self, indices: Sequence[int]) -> int:
         """Count the targets that `batch(indices)` scores, without reading it."""
-        sets, draws = self._mixture.locate(np.asarray(indices, dtype=np.int64))
+        sets, draws = self._locate(indices)
         return sum(each.target_count(draws[sets == number]) for number, each in enumerate(self._samples))
 
     def validation_samples(self, max_tokens: int) -> int:
@@ -115,11 +135,11 @@ class Sampler:
 
     def epochs(self, total_samples: int) -> float:
         """Return the most epochs that a run of `total_samples` makes over any one set."""
-        return float((self._mixture.counts(total_samples) / [each.count for each in self._samples]).max())
+        return float((self._count_draws(total_samples) / [each.count for each in self._samples]).max())
 
     def repeat_warnings(self, total_samples: int) -> list[str]:
         """Return a warning for each set that a run of `total_samples` would go through more than once."""
-        draws = self._mixture.counts(total_samples).tolist()
+        draws = self._count_draws(total_samples).tolist()
         return [
             f"The run will repeat data: it draws {drawn:,} samples from {dataset.path}, which has "
             f"{samples.count:,} ({drawn / samples.count:.2f} epochs)."
@@ -135,6 +155,37 @@ class Sampler:
             for dataset, samples in zip(self.datasets, self._samples, strict=True)
             if samples.fill < MIN_FILL
         ]
+
+    def _locate(self, indices: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the set and the draw of each global index. Plain samples are stretches of one step."""
+        steps, rows = np.divmod(np.asarray(indices, dtype=np.int64), self._rows)
+        rounds, places = np.divmod(steps, self._stretch)
+        sets, stretches = self._mixture.locate(rounds * self._rows + rows)
+        return sets, stretches * self._stretch + places
+
+    def _count_draws(self, total_samples: int) -> np.ndarray:
+        """Count each set's draws among the first samples. A stretch that was begun counts whole."""
+        rounds = -(-total_samples // (self._rows * self._stretch))
+        return self._mixture.counts(rounds * self._rows) * self._stretch
+
+    def _fit_stretches(self, wanted: Stretches) -> Stretches:
+        steps, quotas = wanted.steps, self._mixture.quotas.tolist()
+        for dataset, quota in zip(self.datasets, quotas, strict=True):
+            if not isinstance(dataset, Dataset):
+                raise UserError(
+                    f"data.carry_state needs text that runs on from row to row, and {dataset.path} holds "
+                    "media, whose documents each begin afresh.",
+                    "Leave one of the two out.",
+                )
+            rows, samples = -(-wanted.rows * quota // sum(quotas)), dataset.count_samples(self.context)
+            if samples < 2 * rows:
+                raise UserError(
+                    f"data.carry_state needs two samples for each of the {rows:,} rows that {dataset.path} "
+                    f"fills in a step, and it has {max(samples, 0):,}.",
+                    "Prepare more text, or lower batch.size or data.context.",
+                )
+            steps = min(steps, samples // rows)
+        return wanted._replace(steps=steps)
 
 
 def _check_mixable(first: StoredSet, second: StoredSet) -> None:

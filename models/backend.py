@@ -67,7 +67,7 @@ def choose_backend(
 ) -> str:
     """Resolve "auto" for scans of `dtype`. A backend that is named is used or refused, and never replaced."""
     workload = Workload(config, torch.device(device), dtype, resets=resets, checkpointing=checkpointing)
-    workload = replace(workload, carried_state=not training)
+    workload = replace(workload, carried_state=not training, decoding=not training)
     if requested == "auto":
         return pick_fastest([try_candidates(workload)], "training" if training else "inference")
     check_named_backend(requested, workload)
@@ -135,7 +135,7 @@ def try_backend(name: str, workload: Workload, *, isolated: bool) -> Verdict:
     if not left_to_child and (reason := unavailable(backend, _kernel_shape(workload.config))):
         return Verdict(reason)
     scans = make_scan(workload.config, name), make_scan(workload.config, "reference")
-    work = partial(_run_trial, backend, *scans, workload, timed=isolated and not workload.carried_state)
+    work = partial(_run_trial, backend, *scans, workload, timed=isolated and not workload.decoding)
     if not isolated:
         return work()
     log(f"Trying the {name} backend. The first time, its kernels are compiled.")

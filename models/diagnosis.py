@@ -122,7 +122,7 @@ def _is_isolated(backend: str, device: torch.device) -> bool:
 
 def _try(backend: str, case: str, workload: Workload) -> Finding:
     isolated, does_all = _is_isolated(backend, workload.device), not BACKENDS[backend].package
-    workload = replace(workload, batch=MOST_ROWS, resets=does_all, carried_state=does_all)
+    workload = replace(workload, batch=MOST_ROWS, resets=does_all, carried_state=does_all, decoding=does_all)
     if reason := explain_unusable(backend, workload) or explain_inaccurate(backend, workload):
         return Finding(backend, case, "unavailable", reason)
     verdict = try_backend(backend, workload if isolated else with_few_heads(workload), isolated=isolated)

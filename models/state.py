@@ -33,6 +33,16 @@ def select_rows(state: ModelState, rows: Sequence[int]) -> ModelState:
     return ModelState(select([state.layers]), tuple(state.positions[row] for row in rows))
 
 
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuild a mixer's state, or a tuple of them, with `change` applied to each tensor and plain value."""
+
+    def visit(trees: list[Any]) -> Any:
+        is_leaf = isinstance(trees[0], Tensor | int | float | str | None)
+        return change(trees[0]) if is_leaf else _map_branches(visit, trees)
+
+    return visit([tree])
+
+
 def _stack(trees: list[Any]) -> Any:
     if callable(stack := getattr(type(trees[0]), "stack", None)):
         return stack(trees)

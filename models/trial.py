@@ -38,7 +38,8 @@ class Workload:
     batch: int = 1  # the micro-batch, on which it is timed
     length: int = LONG
     resets: bool = False
-    carried_state: bool = False  # as in inference
+    carried_state: bool = False  # Calls begin from a state, and return one.
+    decoding: bool = False  # Some also take a single token, as in inference.
     checkpointing: bool = False
     checked_length: int = LONG
 
@@ -90,9 +91,10 @@ def scan_errors(scan: Scan, exact: Scan, workload: Workload) -> dict[str, float]
             if workload.carried_state:
                 with torch.no_grad():
                     state = ScanState._make(part.float() for part in exact(inputs, None)[1])
-                token = mixer_inputs(workload, rows, 1, resets=resets)
                 errors = state_errors(scan, exact, inputs, state)
-                errors |= {f"decoded {n}": e for n, e in state_errors(scan, exact, token, state).items()}
+                if workload.decoding:
+                    token = mixer_inputs(workload, rows, 1, resets=resets)
+                    errors |= {f"decoded {n}": e for n, e in state_errors(scan, exact, token, state).items()}
             errors |= errors_by_head(scan, exact, inputs, state, apart=rows == 1)
             worst |= {name: max(error, worst.get(name, 0)) for name, error in errors.items()}
     return worst

@@ -59,7 +59,7 @@ def test_the_real_layer_matches_chunked_by_head_and_gives_the_same_bits(model, r
 @rehearsed
 @pytest.mark.parametrize("model", PAPER_MODELS)
 def test_the_mixer_matches_the_reference_from_a_state(model):
-    work = replace(micro_batch(model), batch=2, carried_state=True)
+    work = replace(micro_batch(model), batch=2, carried_state=True, decoding=True)
     scans = (make_scan(work.config, backend) for backend in (BACKEND, "reference"))
     assert judge(scan_errors(*scans, work), work.dtype).fault is None
 
