@@ -117,9 +117,7 @@ def fit_clip(clip: Clip, subject: Subject, name: str) -> Clip:
                 raise UserError(f"{name} has {found:,} {stream} features, and {source} takes {wanted:,}.")
             kept[stream] = tokens
     if not kept:
-        raise UserError(
-            f"{name} has only {'images' if clip.picture else 'audio'}, and {source} takes none."
-        )
+        raise UserError(f"{name} has only {'images' if clip.picture else 'audio'}, and {source} takes none.")
     return Clip(**kept)
 
 

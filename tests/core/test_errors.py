@@ -4,6 +4,7 @@ import errno
 import gzip
 import os
 import pickle
+from dataclasses import replace
 
 import pytest
 
@@ -48,7 +49,7 @@ def ending_with(cli, monkeypatch):
         def fail(_):
             raise error
 
-        monkeypatch.setattr(verify, "run", fail)
+        monkeypatch.setattr("trapezia.cli.data.verify", replace(verify, run=fail))
         return cli("verify", "set")
 
     return run
