@@ -18,6 +18,12 @@ def parameter_count(config: ModelConfig) -> int:
     return blocks + tables + config.d_model + _media_weights(config)
 
 
+def matrix_parameter_count(config: ModelConfig) -> int:
+    """Count the weights of the blocks' linear layers."""
+    mixers = sum(_ask_mixer(config, layer, "count_matrix_parameters") for layer in range(config.n_layers))
+    return mixers + config.n_layers * _mlp_weights(config)
+
+
 def training_flops_per_token(config: ModelConfig, context: int = 0, *, recomputed: bool = False) -> int:
     """Count the forward and backward FLOPs of the mean token in a row of `context` tokens.
 

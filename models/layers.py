@@ -50,3 +50,7 @@ class GatedMLP(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.fc1(x).chunk(2, dim=-1)
         return self.fc2(value * functional.silu(gate))
+
+    def list_fused_projections(self) -> dict[nn.Linear, list[int]]:
+        """Give the rows of the value and of the gate in `fc1`, as a `Mixer` does for its projections."""
+        return {self.fc1: [self.fc2.in_features] * 2}

@@ -83,6 +83,10 @@ class Mamba2(ScanMixer):
         y, scan_state = scan(placed(config, inputs, placement), scan_state)
         return self.out_proj(self.norm(y.flatten(-2))), Mamba2State(history, scan_state)
 
+    def list_fused_projections(self) -> dict[nn.Linear, list[int]]:
+        inner, keys = self.config.d_inner, self.config.n_groups * self.config.d_state
+        return {self.in_proj: [inner, inner, keys, keys, *self.sizes[2:]]}  # z, x, B, C and Δ
+
     def set_decay_rate(self, rate: float, inputs: Tensor) -> None:
         self.A_log.fill_(math.log(rate))
 

@@ -56,6 +56,25 @@ class Mixer(nn.Module):
     def count_parameters(self: nn.Module) -> int:
         return sum(weight.numel() for weight in self.parameters())
 
+    def count_matrix_parameters(self: nn.Module) -> int:
+        """Count the weights of the linear layers, without their biases."""
+        weights = {each.weight for each in self.modules() if isinstance(each, nn.Linear)}
+        return sum(weight.numel() for weight in weights)
+
+    def list_fused_projections(self: nn.Module) -> dict[nn.Linear, list[int]]:
+        """Give the rows of each projection in a linear layer that stacks several. Muon treats them apart.
+
+        By default that is `in_proj`, if the mixer has `sizes` that add up to its rows.
+        """
+        fused, sizes = getattr(self, "in_proj", None), getattr(self, "sizes", None)
+        if (
+            isinstance(fused, nn.Linear)
+            and isinstance(sizes, list | tuple)
+            and sum(sizes) == len(fused.weight)
+        ):
+            return {fused: list(sizes)}
+        return {}
+
     def count_flops(self: nn.Module, context: int) -> int:
         """Count the forward FLOPs of the mean token in a row of `context` tokens."""
         return 2 * sum(weight.numel() for weight in self.parameters() if weight.ndim == 2)

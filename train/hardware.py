@@ -101,6 +101,18 @@ def share_cores(dist: DistContext) -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
 
 
+def check_ranks_round_alike(dist: DistContext, optimizer: str) -> None:
+    """Refuse unlike ranks. Each updates its own copy of the weights, and their products would drift apart."""
+    kind = device_name(dist.device)
+    if dist.device.type == "cpu":
+        kind = f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()} threads"
+    if len(kinds := sorted(set(dist.all_gather(kind)))) > 1:
+        raise UserError(
+            f"The {optimizer} optimiser needs ranks that round alike, and they have {' and '.join(kinds)}.",
+            "Launch on one kind of device, and on CPUs set OMP_NUM_THREADS.",
+        )
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
 

@@ -32,6 +32,7 @@ from trapezia.train.distributed import DistContext, Watchdog, init_distributed, 
 from trapezia.train.feed import Feed, apply_data_order, open_data
 from trapezia.train.loggers import MetricsLog, truncate_metrics
 from trapezia.train.loop import Loop
+from trapezia.train.optim import find_optimizer
 from trapezia.train.provenance import FINISHED, PreviousRun, read_previous_run, record_attempt, record_finish
 from trapezia.train.resolve import Hardware, choose_recipe, grow_for_media, resolve_config, warn_of_unused_ids
 from trapezia.train.schedule import split_batch
@@ -86,6 +87,8 @@ def train(
             warn_of_unused_ids(config, feed)
             if feed.recipe is not None and config.model.readout != readout:
                 feed = open_feed(config)  # init_from brought a readout, which the batches must follow.
+        if not find_optimizer(config.optimizer).elementwise:
+            hardware.check_ranks_round_alike(dist, config.optimizer.name)
 
         # Find where the run stands, and do what remains.
         checkpoints = Checkpoints(run, config, dist, lock, feed.tokenizer)

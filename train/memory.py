@@ -42,7 +42,7 @@ def estimate_memory(config: TrainConfig, ranks: int, device: str) -> dict[str, i
     micro, accumulation = split_batch(config.batch, ranks)
     width = WIDTHS[config.precision]
     weights = FLOAT * parameter_count(model)
-    optimizer = find_optimizer(config.optimizer).state_size * weights
+    optimizer = FLOAT * find_optimizer(config.optimizer).count_state(model)
     embedding = FLOAT * model.padded_vocab_size * model.d_model
     activations = _estimate_activations(config, micro, device)
 

@@ -81,15 +81,17 @@ def make_plan(
             "activation_checkpointing."
         )
     rate, basis = _estimate_rate(config, ranks, gpu, mfu, tokens_per_second)
-    hours = None if rate is None else tokens / rate / 3600
-    floats = WEIGHT_COPIES[int(config.deepspeed.zero_stage)] + find_optimizer(config.optimizer).state_size
-    checkpoint, checkpoints = round(FLOAT * floats * parameters), _count_checkpoints(config)
+    new_tokens = tokens - config.past.tokens  # A branch does not train its shared past again.
+    hours = None if rate is None else new_tokens / rate / 3600
+    state = find_optimizer(config.optimizer).count_state(config.model)
+    floats = WEIGHT_COPIES[int(config.deepspeed.zero_stage)] * parameters + state
+    checkpoint, checkpoints = round(FLOAT * floats), _count_checkpoints(config)
     return Plan(
         parameters=parameters,
         steps=config.steps,
         tokens_per_step=config.tokens_per_step,
         tokens=tokens,
-        flops=float(tokens * _flops_per_token(config)),
+        flops=float(new_tokens * _flops_per_token(config)),
         ranks=ranks,
         micro_batch=micro,
         passes=accumulation,
@@ -111,6 +113,7 @@ def make_plan(
                 if config.activation_checkpointing
                 else []
             ),
+            *([f"FLOPs and time are for the steps after {config.past.step:,}."] if config.past.step else []),
             "Disk is for data that is not repeated, and for the checkpoints kept plus one being written.",
         ],
         warnings=warnings,
