@@ -1,6 +1,7 @@
 """95% intervals and p-values for paired differences, built to hold with few seeds or books.
 
-Every function takes differences that are already paired, and tests them against zero.
+Every interval takes differences that are already paired, and tests them against zero. `resolvable_effect`
+and `count_seeds_needed` forecast what that test will find.
 """
 
 import math
@@ -16,6 +17,10 @@ ALPHA = 0.05
 # little too often, and the room keeps false verdicts to under one report in twenty all the same.
 VERDICT_LEVEL = 0.03
 EXACT_CLUSTER_LIMIT = 200  # the exact distribution takes eigenvalues of a clusters × clusters matrix
+
+POWER = 0.8  # the chance of a verdict that a forecast aims at
+SEED_COUNTS = (*range(3, 21), 25, 30, 35, 40, 50, 60, 80, 100)  # that a forecast may name
+FORECAST_DRAWS = 20_000
 
 Vector = NDArray[np.float64]
 
@@ -53,15 +58,19 @@ class Interval:
         return f"{self.estimate:{spec}} {self.bounds(spec) if self.low is not None else '(no interval)'}"
 
 
-def mean_interval(differences: ArrayLike) -> Interval:
-    """The paired t interval, over seeds or over examples."""
-    return task_mean_interval([differences])
+def mean_interval(differences: ArrayLike, common_variance: float = 0.0) -> Interval:
+    """The paired t interval, over seeds or over examples.
+
+    `common_variance` is that of an error which all the differences share, so that more of them do not average
+    it away. It is given as a multiple of their own variance.
+    """
+    return task_mean_interval([differences], [common_variance])
 
 
-def task_mean_interval(tasks: Sequence[ArrayLike]) -> Interval:
+def task_mean_interval(tasks: Sequence[ArrayLike], common_variances: ArrayLike = 0.0) -> Interval:
     """The unweighted mean of each task's mean difference, with Welch's degrees of freedom.
 
-    The tasks are fixed and their examples are the sample.
+    The tasks are fixed and their examples are the sample. `common_variances` is as in `mean_interval`.
     """
     samples = [_vector(task) for task in tasks]
     sizes = np.array([len(sample) for sample in samples])
@@ -69,6 +78,7 @@ def task_mean_interval(tasks: Sequence[ArrayLike]) -> Interval:
     if sizes.min() < 2:
         return Interval(estimate, None, None, None, units)
     variances = np.array([sample.var(ddof=1) for sample in samples]) / sizes / len(samples) ** 2
+    variances *= 1 + sizes * np.asarray(common_variances)
     error = math.sqrt(variances.sum())
     if _is_negligible(error, estimate):
         return _without_spread(estimate, units)
@@ -106,6 +116,56 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
         largest = max(largest, min(1.0, (len(tests) - rank) * p))
         adjusted[position] = largest
     return adjusted
+
+
+@lru_cache(maxsize=1024)
+def resolvable_effect(seeds: int, level: float, common_variance: float = 0.0) -> float:
+    """The true difference that a paired t test at `level` finds with the chance `POWER`.
+
+    It is in units of the standard deviation that these seeds showed. That is itself an estimate, often far
+    too low, so the chance is taken over its error as well as over a repeat of the experiment.
+    """
+    random = np.random.default_rng(0)
+    seen, repeated = np.sqrt(random.chisquare(seeds - 1, (2, FORECAST_DRAWS)) / (seeds - 1))
+    luck = random.standard_normal(FORECAST_DRAWS) / math.sqrt(seeds)
+    return float(np.quantile((_margin(seeds, level, common_variance) * repeated - luck) / seen, POWER))
+
+
+def count_seeds_needed(
+    effect: float, seeds: int, level: float, chance: float = POWER, common_variance: float = 0.0
+) -> int | None:
+    """Count the seeds, with those so far, at which a paired t test confirms an effect with this chance.
+
+    `effect` is the mean of the differences so far, over their standard deviation. The count is None if none
+    of `SEED_COUNTS` is enough, as when the sign of the effect is itself in doubt.
+    """
+    for total in SEED_COUNTS:
+        if total > seeds and abs(effect) >= _effect_to_confirm(seeds, total, level, chance, common_variance):
+            return total
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _effect_to_confirm(seeds: int, total: int, level: float, chance: float, common_variance: float) -> float:
+    """The least effect that `seeds` must show for `total` seeds to confirm it with this chance.
+
+    The further seeds are drawn from the predictive distribution of a normal sample, which allows for the
+    errors of both its mean and its variance. Putting the estimates in their place would promise too much.
+    """
+    random, added = np.random.default_rng(0), total - seeds
+    variance = (seeds - 1) / random.chisquare(seeds - 1, FORECAST_DRAWS)
+    # The mean of the added seeds, less that of the seeds so far.
+    shift = np.sqrt(variance * total / (seeds * added)) * random.standard_normal(FORECAST_DRAWS)
+    within = variance * random.gamma((added - 1) / 2, 2, FORECAST_DRAWS)  # χ², and zero for one seed
+    spread = np.sqrt((seeds - 1 + within + seeds * added / total * shift**2) / (total - 1))
+    return float(np.quantile(_margin(total, level, common_variance) * spread - added / total * shift, chance))
+
+
+def _margin(seeds: int, level: float, common_variance: float) -> float:
+    """The mean, in standard deviations of the differences, at which `mean_interval` gives p = `level`."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(seeds - 1, 1 - level / 2)) * math.sqrt(1 / seeds + common_variance)
 
 
 def _weighted_interval(means: Vector, weights: Vector) -> Interval:

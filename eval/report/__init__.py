@@ -6,6 +6,8 @@ verdicts.py   pairs each arm with the baseline, and gives the verdicts
 render.py     defines `Report`, and writes it as HTML, Markdown, CSV or JSON
 sections.py   turns differences into tables, sentences and caveats
 figures.py    draws them
+tuning.py, seeds.py, scaling.py and diagnostics.py
+              each add one topic: its tables, figures and JSON
 compare.py    assembles the report of `trapezia compare`
 
 tracking.py and aperture.py assemble the two other kinds of report from the same parts.

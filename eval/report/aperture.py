@@ -25,6 +25,7 @@ from trapezia.eval.report.sections import (
     format_cells,
     list_caveats,
 )
+from trapezia.eval.report.tuning import RunsByArm, selections_to_json, sweep_blocks, sweep_table
 from trapezia.eval.report.verdicts import (
     Benchmark,
     Comparison,
@@ -76,6 +77,7 @@ class Findings:
     budgets: Mapping[str, Budget]
     settings: str  # a sentence on those in which the arms differ
     caveats: Sequence[str]
+    runs: RunsByArm
 
     @property
     def accuracy(self) -> dict[str, dict[str, float]]:
@@ -171,6 +173,7 @@ def _contrast_arms(comparison: Comparison, benchmark: Benchmark) -> Findings:
         budgets=comparison.group.budgets,
         settings=describe_settings(this_part) if others else "",
         caveats=list_caveats(this_part),
+        runs=comparison.group.runs_by_arm,
     )
 
 
@@ -190,7 +193,7 @@ def _screen_blocks(found: Sequence[Findings], runs: Sequence[RunRecord]) -> Iter
     for each in found:
         yield _accuracy_table(each)
         yield from (block.table for block in _contrast_tables(each, "headline"))
-        yield from filter(None, (budget_table(each.budgets), each.settings))
+        yield from filter(None, (budget_table(each.budgets), each.settings, sweep_table(each.runs)))
         yield _published_table(each)
         yield from each.caveats
     if diverged := divergence_table(runs):
@@ -208,7 +211,7 @@ def _draw_page(found: Sequence[Findings], runs: Sequence[RunRecord]) -> Document
         ]
         blocks += filter(None, (budget_table(each.budgets), each.settings))
         blocks += [_published_table(each), *([Caveats(each.caveats)] if each.caveats else [])]
-        summary.append(Section(name, blocks))
+        summary.append(Section(name, [*blocks, *sweep_blocks(each.runs)]))
         if tables := list(_contrast_tables(each, "detail")):
             details.append(Section("Other conditions", tables, name))
     if diverged := divergence_table(runs):
@@ -300,6 +303,7 @@ def _findings_to_json(findings: Findings) -> dict[str, Any]:
         "budgets": {arm: asdict(budget) for arm, budget in findings.budgets.items()},
         "settings": findings.settings,
         "caveats": findings.caveats,
+        "tuning": selections_to_json(findings.runs),
     }
 
 

@@ -9,15 +9,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trapezia.eval.report.runs import Budget, RunRecord, RunResult, budget_so_far, printable
+from trapezia.eval.report.runs import Budget, RunRecord, RunResult, budget_so_far, hide_secrets, printable
 
 # Keys that change nothing about the model trained.
 LABEL_KEYS = ("run_dir", "arm", "group", "stop_at", "trust_code", "allow_edited_mixer")
+TRUNK = "trunk"  # stands in a recipe for `branch_from`, which is another path for each seed
 # Prefixes of the keys that decide what a run learns. The data is compared by its fingerprint instead, and
 # each seed may have an init_from of its own.
 DEFINING_KEYS = (
     *("steps", "precision", "model.", "batch.size"),
-    *("data.context", "data.reset_documents", "optimizer.", "task."),
+    *("data.context", "data.reset_documents", "optimizer.", "task.", TRUNK),
 )
 NOT_DEFINING_KEYS = ("optimizer.max_skipped",)
 ABSENT = "–"
@@ -46,6 +47,10 @@ class Group:
     @property
     def runs(self) -> list[RunRecord]:
         return [run for arm in self.arms for run in arm.runs]
+
+    @property
+    def runs_by_arm(self) -> dict[str, Sequence[RunRecord]]:
+        return {arm.name: arm.runs for arm in self.arms}
 
     @property
     def budgets(self) -> dict[str, Budget]:
@@ -119,14 +124,28 @@ def _name_arm(runs: Sequence[RunRecord], varied_keys: Sequence[str]) -> str:
     if first.label("arm") or len(runs) == 1:
         return first.label("arm") or first.name
     name = ", ".join(
-        f"{key.rpartition('.')[2]}={_format_value(first.config.get(key))}" for key in varied_keys
+        f"{key.rpartition('.')[2]}={format_value(recipe(first).get(key))}" for key in varied_keys
     )
     return name if 0 < len(name) <= MAX_DERIVED_NAME else f"{first.name} and {len(runs) - 1} more"
 
 
 def recipe(run: RunRecord) -> dict[str, Any]:
     """The settings that the seeds of one arm share."""
-    return {key: value for key, value in run.config.items() if key not in (*LABEL_KEYS, "seed")}
+    own = {key: value for key, value in run.config.items() if key not in (*LABEL_KEYS, "seed", "branch_from")}
+    return own | {TRUNK: _describe_past(run.parent) or None} if run.config else own
+
+
+def _describe_past(parent: Mapping[str, Any] | None) -> str:
+    """Say how a branch's past differs from that of a run with its settings, as in "to step 20 with ..."."""
+    if not parent:
+        return ""
+    earlier = _describe_past(parent.get("parent"))
+    if parent.get("same_past"):
+        return earlier
+    changes = hide_secrets(parent.get("changes", {}))
+    keys = [key for key in sorted(changes) if key.startswith((*DEFINING_KEYS, "data."))]
+    settings = "".join(f", {key}={format_value(changes[key][0])}" for key in keys)
+    return "; ".join(filter(None, (earlier, f"to step {parent['step']:,}{settings}")))
 
 
 def defining_differences(first: RunRecord, second: RunRecord) -> list[str]:
@@ -159,7 +178,7 @@ def differing_values(columns: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str
     keys = dict.fromkeys(key for column in columns for settings in column for key in settings)
     found = {
         printable(key): [
-            list(dict.fromkeys(_format_value(settings.get(key)) for settings in column)) for column in columns
+            list(dict.fromkeys(format_value(settings.get(key)) for settings in column)) for column in columns
         ]
         for key in keys
     }
@@ -177,7 +196,7 @@ def _differing_keys(first: RunRecord, second: RunRecord) -> list[str]:
     ]
 
 
-def _format_value(value: Any) -> str:
+def format_value(value: Any) -> str:
     if value is None:
         return ABSENT
     if isinstance(value, float) and value.is_integer():

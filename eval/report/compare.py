@@ -1,6 +1,5 @@
 """The report that sets arms against a baseline: its summary, its page, and its JSON and CSV."""
 
-import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -14,6 +13,12 @@ from trapezia.errors import UserError
 from trapezia.eval.published import read_published
 from trapezia.eval.registry import read_title
 from trapezia.eval.report.arms import ABSENT, Arm
+from trapezia.eval.report.diagnostics import (
+    LayerHistory,
+    diagnostics_blocks,
+    history_to_json,
+    read_layer_histories,
+)
 from trapezia.eval.report.render import (
     IMAGE_TYPES,
     Answer,
@@ -27,8 +32,8 @@ from trapezia.eval.report.render import (
     Section,
 )
 from trapezia.eval.report.runs import IMPLIED_SETTINGS, RESOURCES, RunRecord, RunResult, printable, read_runs
+from trapezia.eval.report.scaling import Ladder, curve_to_json, find_ladders, scaling_blocks, scaling_table
 from trapezia.eval.report.sections import (
-    BEYOND_CONTEXT,
     budget_table,
     describe_settings,
     differences_table,
@@ -37,9 +42,13 @@ from trapezia.eval.report.sections import (
     format_cells,
     format_compact,
     format_count,
+    full_label,
+    label_row,
     list_caveats,
     state_answer,
 )
+from trapezia.eval.report.seeds import SEEDS_NOTE, forecast_seeds, seeds_table
+from trapezia.eval.report.tuning import selections_to_json, sweep_blocks, sweep_table
 from trapezia.eval.report.verdicts import Benchmark, Comparison, Difference, Row, compare_arms
 from trapezia.eval.results import Evaluation
 from trapezia.eval.statistics import VERDICT_LEVEL
@@ -51,10 +60,13 @@ COLUMNS = (
     *("change", "low", "high", "change_unit", "over", "units", "covers_seeds", "p_value", "p_holm", "family"),
     *("verdict", "not_paired_because", "baseline_bits_per_byte", "arm_bits_per_byte"),
     *(f"{side}_{name}" for name in RESOURCES for side in SIDES),
-    *("unequal", "beyond_context"),
+    *("unequal", "beyond_context", "resolvable", "seeds_for_even_chance", "seeds_needed"),
+    *(f"{side}_{name}" for name in ("tuned_cell", "edge", "branch_step") for side in SIDES),
+    "widened_for_tuning",
 )
 CHANGE_UNITS = {"perplexity": "percent", "bits": "bits per byte", "score": "points"}
 SCREEN_WIDTH = 100
+DIAGNOSTICS_TITLE = "Diagnostics by layer"
 MAX_PREDICTION = 200  # characters
 
 SCREEN_KEY = (
@@ -84,7 +96,8 @@ def compare_runs(
     """Report the differences between runs, with paired intervals. Only stored results are read.
 
     Args:
-        runs: Run folders, or folders of evaluation results. The first one's arm is the baseline.
+        runs: Run folders, tuned arms' selection.json files, or folders of evaluation results. The first
+            one's arm is the baseline.
         evaluations: The names of the only results to read. By default all are read.
         title: The title of the page. By default it names the arms.
     """
@@ -92,13 +105,21 @@ def compare_runs(
     if not any(comparison.benchmarks for comparison in comparisons):
         raise UserError(f"{runs[0]} has no metrics or results yet, nor has any other run.", "Train first.")
     rows = [_difference_to_json(each, *row) for each in comparisons for row in each.rows]
+    ladders, layers = find_ladders(comparisons), [read_layer_histories(each.group) for each in comparisons]
+    screen = [
+        block for each, own in zip(comparisons, layers, strict=True) for block in _screen_blocks(each, own)
+    ]
     return Report(
         kind="compare",
-        findings={"groups": list(map(_group_to_json, comparisons)), "differences": rows},
+        findings={
+            "groups": list(map(_group_to_json, comparisons, layers)),
+            "differences": rows,
+            "scaling": [curve_to_json(curve) for ladder in ladders for curve in ladder],
+        },
         columns=COLUMNS,
         rows=rows,
-        screen=[block for comparison in comparisons for block in _screen_blocks(comparison)],
-        draw=partial(_draw_page, comparisons, title),
+        screen=[*screen, *(scaling_table(ladder[0]) for ladder in ladders)],
+        draw=partial(_draw_page, comparisons, ladders, layers, title),
     )
 
 
@@ -110,20 +131,17 @@ def _split_by_arm(rows: Sequence[Row]) -> dict[str | None, list[Row]]:
     return found
 
 
-def _label(row: Difference) -> str:
-    return f"{row.measure.label} {BEYOND_CONTEXT}" if row.beyond_context else row.measure.label
-
-
-def _full_label(benchmark: Benchmark, row: Difference) -> str:
-    """Name a measure away from its benchmark's section, as in "PG-19: perplexity at 2K"."""
-    name = re.sub(r"^(Perplexity|Bits|Mean)\b", lambda word: word[0].lower(), _label(row))
-    return f"{benchmark.title}: {name}"
+def _seeds_tables(comparison: Comparison) -> list[Table]:
+    by_arm = _split_by_arm(comparison.headline).values()
+    found = (seeds_table([full_label(*each) for each in rows], [row for _, row in rows]) for rows in by_arm)
+    tables = list(filter(None, found))
+    return [*tables[:-1], *(replace(last, note=SEEDS_NOTE) for last in tables[-1:])]
 
 
 # The terminal
 
 
-def _screen_blocks(comparison: Comparison) -> Iterator[Table | str]:
+def _screen_blocks(comparison: Comparison, layers: Sequence[LayerHistory]) -> Iterator[Table | str]:
     group = comparison.group
     prefix, baseline = f"{group.name}: " if group.name else "", group.baseline.name
     wrap = partial(textwrap.fill, width=SCREEN_WIDTH, break_on_hyphens=False)
@@ -133,14 +151,16 @@ def _screen_blocks(comparison: Comparison) -> Iterator[Table | str]:
             title = state_answer(arm, baseline, [row for _, row in rows])
             columns |= {"arm": arm, "change": "change", "interval": "95% interval"}
             columns |= {"over": "over", "verdict": "verdict"}
-        body = [[_full_label(each, row), *map(format_cells(row).__getitem__, columns)] for each, row in rows]
+        body = [[full_label(each, row), *map(format_cells(row).__getitem__, columns)] for each, row in rows]
         yield Table(wrap(prefix + title), ["", *columns.values()], body)
     yield from filter(None, (budget_table(group.budgets), divergence_table(group.runs)))
-    if published := _published_table(comparison):
-        yield replace(published, note=textwrap.fill(published.note, SCREEN_WIDTH))
+    for table in (*_seeds_tables(comparison), sweep_table(group.runs_by_arm), _published_table(comparison)):
+        if table:
+            yield replace(table, note=textwrap.fill(table.note, SCREEN_WIDTH))
 
     notes = [SCREEN_KEY, describe_settings(comparison)] if len(group.arms) > 1 else []
-    if others := [benchmark.title for benchmark in comparison.benchmarks if not benchmark.differences]:
+    others = [benchmark.title for benchmark in comparison.benchmarks if not benchmark.differences]
+    if others := [*others, *([DIAGNOSTICS_TITLE] if layers else [])]:
         notes.append(f"Shown only in the HTML and Markdown reports: {', '.join(others)}.")
     if notes := [*notes, *list_caveats(comparison)]:
         yield "\n".join(wrap(note, subsequent_indent="  ") for note in notes)
@@ -149,17 +169,26 @@ def _screen_blocks(comparison: Comparison) -> Iterator[Table | str]:
 # The page, with the answer first
 
 
-def _draw_page(comparisons: Sequence[Comparison], title: str | None) -> Document:
+def _draw_page(
+    comparisons: Sequence[Comparison],
+    ladders: Sequence[Ladder],
+    layers: Sequence[Sequence[LayerHistory]],
+    title: str | None,
+) -> Document:
     sections = []
     with console.progress("drawing", sum(len(each.benchmarks) for each in comparisons)) as progress:
-        for comparison in comparisons:
+        for comparison, histories in zip(comparisons, layers, strict=True):
             group = comparison.group.name
             for benchmark in comparison.benchmarks:
                 sections.append(Section(benchmark.title, [*_benchmark_blocks(comparison, benchmark)], group))
                 progress.advance()
+            if histories:
+                sections.append(Section(DIAGNOSTICS_TITLE, [*diagnostics_blocks(histories)], group))
             sections.append(Section("Runs and settings", [*_settings_blocks(comparison)], group))
     sections.append(Section("Method", METHOD))
     summary = [Section(each.group.name, [*_summary_blocks(each)]) for each in comparisons]
+    if ladders:
+        summary.append(Section("Scaling", [block for each in ladders for block in scaling_blocks(each)]))
     title = printable(title) if title else _default_title(comparisons)
     return Document(title, _subtitle(comparisons), summary, sections)
 
@@ -187,12 +216,14 @@ def _summary_blocks(comparison: Comparison) -> Iterator[Block]:
     for arm, rows in _split_by_arm(comparison.headline).items():
         if arm is not None:
             yield Answer(state_answer(arm, group.baseline.name, [row for _, row in rows]))
-        yield _arm_table(comparison, rows, [_full_label(*row) for row in rows], PAGE_KEY)
+        yield _arm_table(comparison, rows, [full_label(*row) for row in rows], PAGE_KEY)
     yield from filter(None, (budget_table(group.budgets), divergence_table(group.runs)))
     if len(group.arms) > 1:
         yield describe_settings(comparison)
     if caveats := list_caveats(comparison):
         yield Caveats(caveats)
+    yield from _seeds_tables(comparison)
+    yield from sweep_blocks(group.runs_by_arm)
     if published := _published_table(comparison):
         yield published
 
@@ -203,7 +234,7 @@ def _benchmark_blocks(comparison: Comparison, benchmark: Benchmark) -> Iterator[
     def tables(*roles: str) -> Iterator[Block]:
         rows = [(benchmark, row) for row in benchmark.differences if row.measure.role in roles]
         for own in _split_by_arm(rows).values():
-            yield _arm_table(comparison, own, [_label(row) for _, row in own])
+            yield _arm_table(comparison, own, [label_row(row) for _, row in own])
 
     yield from draw_benchmark(comparison.group, benchmark)
     yield from tables("headline", "detail")
@@ -353,7 +384,7 @@ def _published_table(comparison: Comparison) -> Table | None:
 # JSON and CSV
 
 
-def _group_to_json(comparison: Comparison) -> dict[str, Any]:
+def _group_to_json(comparison: Comparison, layers: Sequence[LayerHistory]) -> dict[str, Any]:
     group = comparison.group
     names, budgets = [arm.name for arm in group.arms], group.budgets
     settings = differing_settings(comparison)
@@ -377,6 +408,8 @@ def _group_to_json(comparison: Comparison) -> dict[str, Any]:
             for each in benchmark.results
             if each.evaluation
         ],
+        "tuning": selections_to_json(group.runs_by_arm),
+        "diagnostics": list(map(history_to_json, layers)),
     }
 
 
@@ -388,6 +421,18 @@ def _run_to_json(run: RunRecord) -> dict[str, Any]:
         "step": run.history.step,
         "finished": run.finished,
         "diverged": run.divergence,
+        "parent": run.parent and {key: run.parent.get(key) for key in ("run", "step", "tokens", "same_past")},
+        "spikes": [spike._asdict() for spike in run.history.spikes],
+    }
+
+
+def _origin_to_json(run: RunRecord) -> dict[str, Any]:
+    """Say which cell tuning chose for a run, which of its keys lie at an edge, and where the run branched."""
+    selection = run.selection
+    return {
+        "tuned_cell": printable(selection.chosen) if selection and selection.chosen else None,
+        "edge": printable(", ".join(selection.edges)) if selection and selection.edges else None,
+        "branch_step": run.parent["step"] if run.parent else None,
     }
 
 
@@ -408,10 +453,15 @@ def _difference_to_json(comparison: Comparison, benchmark: Benchmark, row: Diffe
         "not_paired_because": row.mismatch_reason or None,
         "unequal": ", ".join(row.unequal) or None,
         "beyond_context": row.beyond_context,
+        "widened_for_tuning": bool(row.tuning_variance),
     }
+    if forecast := forecast_seeds(row):
+        fields |= asdict(forecast)
     means = row.baseline_mean, row.arm_mean
     for side, mean, results, budget in zip(SIDES, means, row.sides, row.budgets, strict=True):
         fields |= {f"{side}_{name}": getattr(budget, name) for name in RESOURCES}
+        if results:
+            fields |= {f"{side}_{name}": value for name, value in _origin_to_json(results[0].run).items()}
         if mean is not None and measure.scale == "bits":
             fields[f"{side}_bits_per_byte"] = mean
         elif mean is not None:

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from trapezia.eval.measures import Measure
 from trapezia.eval.plotting import MUTED, legend, length_axis, log_scale, render, series_style, styled_figure
@@ -42,6 +42,7 @@ WIDTH, HEIGHT = 4.1, 2.9  # inches; the text stays legible at a phone's width
 MAX_LABEL = 40  # characters
 MAX_MARKERS = 12  # on one line
 LOG_RANGE = 5  # values that span more than this factor get a logarithmic axis
+BRANCH_NOTE = "A dotted line marks a branch. To its left, the curve is the trunk's."
 
 Point = Sequence[float]  # (x, y) or (x, y, low, high)
 
@@ -52,12 +53,22 @@ class Series:
 
     name: str
     style: int  # the arm's place in its group
-    points: Sequence[Point]
+    points: Sequence[Point]  # a NaN breaks the line
+    ringed: Sequence[Point] = ()  # points to single out
 
     def columns(self) -> np.ndarray:
         """Return x, y, low and high as (4, points), with NaN for absent bounds."""
         padded = [[*point, np.nan, np.nan][:4] for point in self.points]
         return np.array(padded, dtype=np.float64).reshape(-1, 4).T
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An x axis other than tokens, length or position. Without `ticks` it counts in whole numbers."""
+
+    title: str
+    ticks: Mapping[float, str] | None = None
+    is_log: bool = False
 
 
 def draw_benchmark(group: Group, benchmark: Benchmark) -> list[Gallery]:
@@ -81,12 +92,15 @@ def _draw_training(group: Group, benchmark: Benchmark) -> Gallery:
         return _make_series(group, [_smooth_loss(own or [History()], start, points) for own in histories])
 
     end = max(history.tokens.max(initial=0) for own in histories for history in own)
-    inset = _keep_if_readable(losses(INSET_FROM * end, INSET_POINTS))
-    images = line_panel("Training loss (nats a token)", losses(0, CURVE_POINTS), "tokens", inset=inset)
+    inset, branches = _keep_if_readable(losses(INSET_FROM * end, INSET_POINTS)), _branch_points(group)
+    images = line_panel(
+        "Training loss (nats a token)", losses(0, CURVE_POINTS), "tokens", inset=inset, branches=branches
+    )
     changes = _changes_over_training(group, read_trend(group, benchmark), TRAINING)
-    images += line_panel(f"{CHANGE_TITLES['perplexity']}, same batches", changes, "tokens", of_changes=True)
+    title = f"{CHANGE_TITLES['perplexity']}, same batches"
+    images += line_panel(title, changes, "tokens", of_changes=True, branches=branches)
     caption = f"Losses are means over spans of steps and over seeds. {_caption(group, 'Bands', changes)}"
-    return Gallery(images, caption)
+    return Gallery(images, f"{caption.strip()} {BRANCH_NOTE}" if branches else caption)
 
 
 def _draw_by_position(group: Group, benchmark: Benchmark) -> Gallery:
@@ -119,16 +133,18 @@ def _draw_trend(group: Group, benchmark: Benchmark) -> Gallery:
     measures = measures or [measure for measure in benchmark.measures if measure.position]
     if not measures or len(trend := read_trend(group, benchmark)) < 2:
         return Gallery([])
-    images = []
+    images, branches = [], _branch_points(group)
     for measure in measures:
         levels = _make_series(group, [_levels_over_training(trend, arm, measure) for arm in group.arms])
         inset = _late_points(levels) if benchmark.name == VALIDATION_LOG else []
-        images += line_panel(f"{measure.label} over training", levels, "tokens", inset=inset)
+        images += line_panel(
+            f"{measure.label} over training", levels, "tokens", inset=inset, branches=branches
+        )
     # One panel of changes is enough to show a trend. By length, the longest is the one in question.
     last = measures[-1]
     title = CHANGE_TITLES[last.scale] + (f", {last.label.rpartition(' at ')[2]}" if len(measures) > 1 else "")
     changes = _changes_over_training(group, trend, last)
-    images += line_panel(title, changes, "tokens", of_changes=True)
+    images += line_panel(title, changes, "tokens", of_changes=True, branches=branches)
     return Gallery(images, _caption(group, "Bands", changes))
 
 
@@ -146,6 +162,17 @@ def _caption(group: Group, marks: str, changes: Sequence[Series]) -> str:
 def _make_series(group: Group, points: Iterable[Sequence[Point]]) -> list[Series]:
     by_arm = zip(group.arms, points, strict=True)
     return [Series(arm.name, style, own) for style, (arm, own) in enumerate(by_arm)]
+
+
+def _branch_points(group: Group) -> list[int]:
+    """List the tokens at which any run, or any trunk of one, branched."""
+    points = set()
+    for run in group.runs:
+        parent = run.parent
+        while parent:
+            points.add(parent["tokens"])
+            parent = parent.get("parent")
+    return sorted(points)
 
 
 def _smooth_loss(histories: Sequence[History], start: float, points: int) -> list[Point]:
@@ -225,27 +252,35 @@ def _keep_if_readable(inset: list[Series]) -> list[Series]:
 def line_panel(
     title: str,
     series: Sequence[Series],
-    x_axis: Literal["tokens", "length", "position"],
+    x_axis: Literal["tokens", "length", "position"] | Axis,
     *,
     of_changes: bool = False,
     inset: Sequence[Series] = (),
+    branches: Iterable[float] = (),
 ) -> list[Image]:
-    """Draw a line for each series. The list holds one image, or none if there are no points."""
-    if not (series := [each for each in series if each.points]):
+    """Draw a line for each series. The list holds one image, or none if there are no points.
+
+    `branches` are the places on the x axis at which runs left their trunk.
+    """
+    if not (series := [each for each in series if np.isfinite(each.columns()[1]).any()]):
         return []
     with styled_figure(WIDTH, HEIGHT) as figure:
         axes = figure.subplots()
         dense = max(len(each.points) for each in series) > MAX_MARKERS
         for each in series:
-            _draw_line(axes, each, dense, as_band=x_axis == "tokens")
+            _draw_line(axes, each, dense, as_band=x_axis == "tokens" or (dense and isinstance(x_axis, Axis)))
+        for place in branches:
+            axes.axvline(place, color=MUTED, linewidth=0.8, linestyle=":")
         x, y = np.concatenate([each.columns() for each in series], axis=1)[:2]
         if of_changes:
             axes.axhline(0, color=MUTED, linewidth=0.8)
             if x_axis == "tokens" and dense:
                 _fit_late_changes(axes, series)
-        elif y.max() > LOG_RANGE * y.min() > 0:
+        elif np.nanmax(y) > LOG_RANGE * np.nanmin(y) > 0:
             log_scale(axes)
-        if x_axis == "length":
+        if isinstance(x_axis, Axis):
+            _label_axis(axes, x_axis)
+        elif x_axis == "length":
             length_axis(axes, sorted(set(map(int, x))))
         else:
             _count_axis(axes, 6)
@@ -285,6 +320,8 @@ def _draw_line(axes: Axes, series: Series, dense: bool, as_band: bool) -> None:
     x, y, low, high = series.columns()
     style = _line_style(series, dense)
     axes.plot(x, y, **style)
+    for point in series.ringed:
+        axes.plot(*point[:2], marker="o", markersize=11, markerfacecolor="none", color=style["color"])
     if np.isnan(low).all():
         return
     if as_band and len(x) > 1:
@@ -322,6 +359,19 @@ def _draw_inset(axes: Axes, series: Sequence[Series], dense: bool) -> None:
     inner.tick_params(labelsize=7.5, length=2)
     inner.yaxis.set_major_locator(MaxNLocator(3))
     _count_axis(inner, 3)
+
+
+def _label_axis(axes: Axes, axis: Axis) -> None:
+    axes.set_xlabel(_clip(axis.title))
+    if axis.is_log:
+        axes.set_xscale("log")
+        axes.xaxis.set_minor_locator(NullLocator())
+    if axis.ticks is None:
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        return
+    axes.set_xticks(list(axis.ticks), list(map(_clip, axis.ticks.values())))
+    if len(axis.ticks) * max(map(len, axis.ticks.values())) > MAX_LABEL:
+        axes.tick_params(axis="x", labelrotation=30, labelsize=8)
 
 
 def _count_axis(axes: Axes, ticks: int) -> None:

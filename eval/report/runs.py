@@ -31,7 +31,8 @@ from trapezia.eval.statistics import Vector
 from trapezia.files import glob_paths, read_json
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.costs import parameter_count, training_flops_per_token
-from trapezia.runs import RunFolder, parse_step
+from trapezia.runs import RunFolder, Spike, find_spikes, parse_step
+from trapezia.selection import SELECTION_FILE, Selection, read_selection
 
 # The two measures that come from metrics.jsonl, and not from an evaluator.
 TRAINING = Measure("perplexity", "Perplexity, last 10% of steps", "perplexity", "headline", "batches")
@@ -60,6 +61,7 @@ class History:
     loss: Vector = field(default_factory=lambda: np.empty(0))
     validation: dict[int, float] = field(default_factory=dict)  # by step; NaN once the model has diverged
     tokens_per_second: float | None = None  # the median
+    spikes: Sequence[Spike] = ()
 
     @property
     def step(self) -> int:
@@ -105,6 +107,7 @@ class RunRecord:
     history: History = field(default_factory=History)
     finished: bool = True
     divergence: str | None = None  # why the run counts as diverged
+    selection: Selection | None = None  # the tuning that chose this run's settings
 
     def label(self, key: str) -> str:
         """A setting as printable text, which is empty if the setting is unset."""
@@ -140,6 +143,11 @@ class RunRecord:
         """With the seed, this decides the batches. A run continues from where its `init_from` stopped."""
         order = self.provenance.get("data_order") or {}
         return order.get("shuffle", 0), order.get("start", 0)
+
+    @property
+    def parent(self) -> Mapping[str, Any] | None:
+        """What run.json says of the trunk that this run branched from. Its metrics begin with the trunk's."""
+        return self.provenance.get("parent")
 
     @property
     def attempts(self) -> list[Mapping[str, Any]]:
@@ -186,6 +194,9 @@ class RunRecord:
         parameters, flops_per_token = self._model_size
         tokens = self.history.tokens_at(step)
         flops = flops_per_token and float(flops_per_token * tokens)
+        if flops and (parent := self.parent) and parent.get("flops"):  # Its context may have been another.
+            shared = min(tokens, parent["tokens"])
+            flops = parent["flops"] * shared / parent["tokens"] + flops * (tokens - shared) / tokens
         return Budget(parameters, tokens, flops, self._epochs and self._epochs * step / self.last_step)
 
     @cached_property
@@ -245,8 +256,12 @@ def budget_so_far(runs: Sequence[RunRecord]) -> Budget:
 
 
 def read_runs(folders: Sequence[str | Path], evaluations: Collection[str] | None = None) -> list[RunRecord]:
-    """Read run folders, or folders of results. `evaluations` names the only results to read."""
-    paths = [Path(folder).expanduser() for folder in folders]
+    """Read run folders, or folders of results. `evaluations` names the only results to read.
+
+    A tuned arm's selection.json stands for the runs that it chose.
+    """
+    given = [each for folder in folders for each in _list_runs(Path(folder).expanduser())]
+    paths = [path for path, _ in given]
     resolved = [path.resolve() for path in paths]
     if not paths:
         raise UserError("A report needs at least one folder.", "Give run folders, with the baseline first.")
@@ -259,11 +274,11 @@ def read_runs(folders: Sequence[str | Path], evaluations: Collection[str] | None
     wanted = [each for own in found for each in own if evaluations is None or each.name in evaluations]
     names, runs = match_names(wanted), []
     with console.progress("reading runs", len(paths)) as progress:
-        for path, name, steps in zip(paths, _short_names(resolved), found, strict=True):
+        for (path, selection), name, steps in zip(given, _short_names(resolved), found, strict=True):
             results: dict[str, dict[int, Path]] = {}
             for folder in filter(names.__contains__, steps):
                 results.setdefault(names[folder], {})[steps[folder]] = folder
-            runs.append(_read_run(path, name, results))
+            runs.append(replace(_read_run(path, name, results), selection=selection))
             progress.advance()
     if all(is_finished(path) for path in paths):
         # Single results were picked to be compared, whatever their folders are called.
@@ -271,6 +286,19 @@ def read_runs(folders: Sequence[str | Path], evaluations: Collection[str] | None
             RunRecord(run.name, run.path, {_read_evaluator_name(run.path): {0: run.path}}) for run in runs
         ]
     return runs
+
+
+def _list_runs(path: Path) -> list[tuple[Path, Selection | None]]:
+    """List the folders that a path stands for, each with the selection that chose it."""
+    if path.name == SELECTION_FILE and path.is_file():
+        selection = read_selection(path)
+        begun = [run for run in selection.runs if RunFolder(run).exists()]  # Other seeds may be waiting.
+        return [(run, selection) for run in begun or selection.runs]
+    # A chosen run is no less chosen for being named by its own folder, ARM/CELL/seed-N.
+    beside = path.resolve().parent.parent / SELECTION_FILE
+    if beside.is_file() and path.resolve() in map(Path.resolve, (selection := read_selection(beside)).runs):
+        return [(path, selection)]
+    return [(path, None)]
 
 
 def _find_results(path: Path) -> dict[Path, int]:
@@ -333,6 +361,7 @@ def _read_history(run: RunFolder) -> History:
         loss,
         validation={int(steps[index]): float(validation[index]) for index in validated},
         tokens_per_second=float(np.median(speed)) if speed.size else None,
+        spikes=find_spikes(records),
     )
 
 

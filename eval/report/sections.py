@@ -1,6 +1,7 @@
 """The parts that reports are put together from: tables, the answer in a sentence, settings and caveats."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -25,6 +26,7 @@ from trapezia.eval.report.runs import (
     printable,
     tokenizers_differ,
 )
+from trapezia.eval.report.tuning import list_edge_caveats
 from trapezia.eval.report.verdicts import (
     DIVERGED,
     IDENTICAL,
@@ -33,6 +35,7 @@ from trapezia.eval.report.verdicts import (
     Benchmark,
     Comparison,
     Difference,
+    is_close_call,
 )
 from trapezia.tables import Table
 
@@ -51,6 +54,16 @@ REPEATED_EPOCHS = 1.005  # fewer would be shown as 1.00
 
 
 # Tables
+
+
+def label_row(row: Difference) -> str:
+    return f"{row.measure.label} {BEYOND_CONTEXT}" if row.beyond_context else row.measure.label
+
+
+def full_label(benchmark: Benchmark, row: Difference) -> str:
+    """Name a measure away from its benchmark's section, as in "PG-19: perplexity at 2K"."""
+    name = re.sub(r"^(Perplexity|Bits|Mean)\b", lambda word: word[0].lower(), label_row(row))
+    return f"{benchmark.title}: {name}"
 
 
 def format_cells(row: Difference) -> dict[str, str]:
@@ -206,7 +219,8 @@ def list_caveats(comparison: Comparison) -> list[str]:
         for remark in dict.fromkeys(_benchmark_remarks(benchmark)):
             titles.setdefault(remark, []).append(benchmark.title)
     remarks = [f"{', '.join(each)}: {remark}." for remark, each in titles.items()]
-    return [*_seed_caveats(comparison), *_run_caveats(comparison), *_arm_caveats(comparison), *remarks]
+    kinds = _seed_caveats, _tuning_caveats, _trunk_caveats, _run_caveats, _arm_caveats
+    return [*(caveat for kind in kinds for caveat in kind(comparison)), *remarks]
 
 
 def _seed_caveats(comparison: Comparison) -> Iterator[str]:
@@ -218,6 +232,28 @@ def _seed_caveats(comparison: Comparison) -> Iterator[str]:
         yield "Each arm starts from one model of its own, so no interval covers the seed of that training."
     if any(row.over == UNPAIRED_SEEDS for row in rows):
         yield "Where the arms share fewer than two seeds, intervals are Welch's, over unpaired seeds."
+
+
+def _tuning_caveats(comparison: Comparison) -> Iterator[str]:
+    group = comparison.group
+    yield from list_edge_caveats(group.runs_by_arm)
+    if any(row.tuning_variance for _, row in comparison.rows):
+        names = _list_names(arm.name for arm in group.arms if is_close_call(arm.runs)) or "an arm"
+        yield (
+            f"Tuning was a close call for {names}: another cell came within the noise between seeds. The "
+            "intervals are widened to cover a wrong choice, and more seeds do not shrink that part."
+        )
+
+
+def _trunk_caveats(comparison: Comparison) -> Iterator[str]:
+    parents = {arm.name: run.parent for arm in comparison.group.arms for run in arm.runs if run.parent}
+    if names := _list_names(f"{name} (step {parent['step']:,})" for name, parent in parents.items()):
+        yield f"Branched from a trunk: {names}. Tokens, FLOPs and curves include the trunk."
+    if len(comparison.group.arms) > 1 and not all(parent.get("same_past") for parent in parents.values()):
+        yield (
+            "A branch's difference is that of changing its settings at that step, not of training with them "
+            "from the start. Each seed has its own trunk, so an interval over seeds covers the trunk's too."
+        )
 
 
 def _run_caveats(comparison: Comparison) -> Iterator[str]:
@@ -232,6 +268,13 @@ def _run_caveats(comparison: Comparison) -> Iterator[str]:
     skipping = [run for run in runs if run.history.skipped.size]
     if names := _list_names(f"{run.name} ({len(run.history.skipped):,})" for run in skipping):
         yield f"Steps were skipped as non-finite: {names}."
+    worst = {
+        run.name: max(run.history.spikes, key=lambda each: each.loss) for run in runs if run.history.spikes
+    }
+    if names := _list_names(
+        f"{name} ({each.loss:.3g} at step {each.step:,})" for name, each in worst.items()
+    ):
+        yield f"The loss spiked: {names}."
 
 
 def _arm_caveats(comparison: Comparison) -> Iterator[str]:
@@ -314,6 +357,11 @@ def format_compact(number: float) -> str:
         if abs(number) >= 0.9995 * size:
             return f"{number / size:.3g}{suffix}"
     return f"{number:.3g}"
+
+
+def format_size(measure: Measure, change: float) -> str:
+    """Write a change of either sign with its unit, as in "±1.25%"."""
+    return f"±{_format_signed(abs(change), _digits(measure)).lstrip('+')}{CHANGE_SUFFIXES[measure.scale]}"
 
 
 def _list_names(names: Iterable[str]) -> str:

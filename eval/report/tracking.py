@@ -18,6 +18,13 @@ from trapezia.eval.report.arms import ABSENT, defining_differences, differing_va
 from trapezia.eval.report.render import Block, Document, Fold, Gallery, Image, Report, Section
 from trapezia.eval.report.runs import IMPLIED_SETTINGS, RESOURCES, Budget, RunRecord, budget_so_far, read_runs
 from trapezia.eval.report.sections import budget_table, divergence_table, join_with_and
+from trapezia.eval.report.tuning import (
+    RunsByArm,
+    list_edge_caveats,
+    selections_to_json,
+    sweep_blocks,
+    sweep_table,
+)
 from trapezia.eval.results import Evaluation
 from trapezia.eval.tracking import TEST_SAMPLES, TRACKING, plan_test_samples, tracking_job
 from trapezia.ranks import current_ranks
@@ -126,10 +133,11 @@ def report_tracking(
             **_scores_to_json(sweeps),
             "selected": rows,
             "diverged": {str(run.path): run.divergence for run in _all_runs(sweeps) if run.divergence},
+            "tuning": selections_to_json(_runs_by_name(sweeps)),
         },
         columns=COLUMNS,
         rows=rows,
-        screen=[_summary_table(sweeps)],
+        screen=list(filter(None, (_summary_table(sweeps), sweep_table(_runs_by_name(sweeps))))),
         draw=partial(_draw_page, sweeps),
     )
 
@@ -262,7 +270,12 @@ def _summary_table(sweeps: Sequence[Sweep]) -> Table:
     return Table(f"Scaled accuracy at length {lengths}", columns, rows, "\n".join(_list_caveats(sweeps)))
 
 
+def _runs_by_name(sweeps: Sequence[Sweep]) -> RunsByArm:
+    return {sweep.name: sweep.runs for sweep in sweeps}
+
+
 def _list_caveats(sweeps: Sequence[Sweep]) -> Iterator[str]:
+    yield from list_edge_caveats(_runs_by_name(sweeps))
     if any(departures(sweep.config) for sweep in sweeps):
         yield "These runs do not follow the recipe of the published figures; the report lists how."
     if early := [sweep.name for sweep in sweeps if not sweep.finished]:
@@ -283,6 +296,7 @@ def _draw_page(sweeps: Sequence[Sweep]) -> Document:
         summary.append(_draw_by_length(tested))
     budgets = budget_table({sweep.name: sweep.budget for sweep in sweeps}, "Model")
     summary += filter(None, (budgets, divergence_table(_all_runs(sweeps))))
+    summary += sweep_blocks(_runs_by_name(sweeps))
     sections = [
         Section("Selected pairs", list(_pair_folds(sweeps))),
         Section("Selection", [_chosen_table(sweeps), Fold("Every rate", [_rates_table(sweeps)])]),

@@ -5,9 +5,12 @@ These are the rules of evidence:
 - Results are paired only if they scored the same items in the same way (`mismatch_reason`).
 - Separately trained models are ranked only over seeds. One checkpoint may be judged over items.
 - An arm with a diverged run gets no verdict, and neither do arms whose settings had no effect.
+- Where tuning may have chosen the wrong cell, the interval covers that too (`is_close_call`).
 - A verdict rests on a p-value that is corrected for all the tests of its family (`apply_holm`).
 """
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -52,6 +55,12 @@ LATE_SHARE = 0.1  # of the steps, over which training losses are compared
 MAX_SPANS = 50  # along a curve of training losses
 MIN_SPAN_STEPS = 8  # fewer batches give a band too ragged to read
 
+# Tuning with one seed can choose a cell that is worse than the best by about the noise between two runs. All
+# the arm's seeds then share that handicap, and enough of them would "prove" it. So an arm whose choice was
+# close adds this share of the variance between paired runs, which more seeds do not shrink. It is the least
+# that kept false verdicts under 5% in simulated sweeps of every curvature, with up to 20 seeds.
+CLOSE_CALL_VARIANCE = 1 / 3
+
 
 # One measure of one arm
 
@@ -74,6 +83,10 @@ class Difference:
     withheld: str = ""  # the verdict, where no test may give one
     family: str = ""  # the tests, across all arms and groups, within which Holm's correction is made
     adjusted_p: float | None = None
+    level: float | None = (
+        None  # the p-value that gives a verdict, while the rest of the family stays as it is
+    )
+    tuning_variance: float = 0.0  # what close calls in tuning add, as `mean_interval` takes it
 
     @property
     def verdict(self) -> str:
@@ -94,6 +107,11 @@ class Difference:
     @property
     def results(self) -> list[RunResult]:
         return [*self.sides[0], *self.sides[1]]
+
+    @property
+    def seed_differences(self) -> np.ndarray:
+        """The arm's mean less the baseline's for each seed, if the interval is over paired seeds."""
+        return _run_means(self.sides[1], self.measure) - _run_means(self.sides[0], self.measure)
 
     @property
     def tested_p(self) -> float | None:
@@ -173,7 +191,36 @@ def apply_holm(rows: Sequence[Difference]) -> list[Difference]:
         family: iter(holm([row.tested_p for row in rows if row.family == family]))
         for family in {row.family for row in rows}
     }
-    return [replace(row, adjusted_p=next(adjusted[row.family])) for row in rows]
+    rows = [replace(row, adjusted_p=next(adjusted[row.family])) for row in rows]
+
+    def is_open(row: Difference) -> bool:
+        return row.adjusted_p is not None and row.adjusted_p >= VERDICT_LEVEL
+
+    # Holm's method shares the level among this test and the others that are still open.
+    still_open = Counter(row.family for row in rows if is_open(row))
+    return [
+        row
+        if row.adjusted_p is None
+        else replace(row, level=VERDICT_LEVEL / (still_open[row.family] + (not is_open(row))))
+        for row in rows
+    ]
+
+
+def is_close_call(runs: Sequence[RunRecord]) -> bool:
+    """Whether an arm was tuned, and another cell came as near the chosen one as two of its seeds may come."""
+    selection = runs[0].selection
+    if selection is None or (best := selection.best) is None or best.validation is None:
+        return False
+    others = [each.validation for each in selection.candidates if each is not best]
+    if not (margins := [abs(other - best.validation) for other in others if other is not None]):
+        return False
+    losses = [run.history.validation.get(run.last_step, math.nan) for run in runs]
+    losses = list(filter(math.isfinite, losses))
+    if selection.metric != "validation_loss" or len(losses) < 2:
+        return True  # The noise is unknown.
+    interval = mean_interval(losses)
+    noise = 0.0 if interval.high is None else (interval.high - interval.estimate) * math.sqrt(2 * len(losses))
+    return min(margins) <= noise
 
 
 def _pair_matching(
@@ -204,13 +251,20 @@ def _pair(
     """Take the interval over shared seeds, or else over unpaired seeds, or else over the items."""
     by_seed = {result.run.seed: result for result in arm}
     pairs = [(each, by_seed[each.run.seed]) for each in baseline if each.run.seed in by_seed]
+    runs = [[each.run for each in side] for side in (arm, baseline)]
+    # An arm that is set against itself has the same cell on both sides.
+    tuning = [CLOSE_CALL_VARIANCE * (runs[0] != runs[1] and is_close_call(own)) for own in runs]
     if len(pairs) >= 2:
         baseline, arm = zip(*pairs, strict=True)
-        over, interval = SEEDS, mean_interval(_run_means(arm, measure) - _run_means(baseline, measure))
+        differences = _run_means(arm, measure) - _run_means(baseline, measure)
+        over, interval = SEEDS, mean_interval(differences, sum(tuning))
     elif min(len(baseline), len(arm)) >= 2:
         # This is Welch's interval: the difference of two means is the mean of these two.
         halves = [2 * _run_means(arm, measure), -2 * _run_means(baseline, measure)]
-        over, interval = UNPAIRED_SEEDS, task_mean_interval(halves)
+        over, interval = (
+            UNPAIRED_SEEDS,
+            task_mean_interval(halves, 2 * np.array(tuning)),
+        )  # A run has half a pair's.
     elif measure == TRAINING and not pairs:
         return _means_only(measure, name, baseline, arm, "their seeds gave them different batches")
     elif measure == TRAINING and len({each.run.data_order for each in pairs[0]}) > 1:
@@ -220,8 +274,9 @@ def _pair(
             baseline, arm = zip(*pairs, strict=True)
         tasks = zip(_item_means(arm, measure), _item_means(baseline, measure), strict=True)
         changes = [after - before for after, before in tasks]
-        over, interval = measure.unit, baseline[0].samples[measure].interval(changes)
-    return replace(_means_only(measure, name, baseline, arm), interval=interval, over=over)
+        over, interval, tuning = measure.unit, baseline[0].samples[measure].interval(changes), []
+    row = _means_only(measure, name, baseline, arm)
+    return replace(row, interval=interval, over=over, tuning_variance=sum(tuning))
 
 
 def _means_only(
