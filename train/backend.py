@@ -79,6 +79,7 @@ def describe_workload(config: TrainConfig, dist: DistContext, *, media: bool = F
         batch=micro,
         length=config.context,
         resets=media or config.data.reset_documents or config.task.name is not None,
+        carried_state=config.data.carry_state,
         checkpointing=config.activation_checkpointing,
         checked_length=LONG if config.context > SHORT else SHORT,
     )
@@ -118,6 +119,7 @@ def list_workloads(study: Path, configs: Iterable[TrainConfig]) -> None:
             "precision": config.precision,
             "resets": config.data.reset_documents or config.task.name is not None or config.model.takes_media,
             "checkpointing": config.activation_checkpointing,
+            **({"carried_state": True} if config.data.carry_state else {}),
         }
         if config.backend == "auto" and entry not in entries:
             entries.append(entry)
@@ -166,6 +168,7 @@ def _read_workloads(study: Path, own: Workload) -> list[Workload]:
                 config=ModelConfig(**entry["model"]),
                 dtype=DTYPES[resolve_precision(entry["precision"], own.device.type)],
                 resets=entry["resets"],
+                carried_state=entry.get("carried_state", False),
                 checkpointing=entry["checkpointing"],
             )
         )

@@ -21,9 +21,13 @@ PRESETS = Path(__file__).parent / "presets"
 _PRESETS = Presets(PRESETS, "preset")
 ELASTIC = frozenset({"model.d_state", "data.context"})
 # config.yaml leaves these keys out at their defaults, so that it reads as it did before they existed.
-OMITTED_DEFAULTS = {
+OMITTED_DEFAULTS: dict[str, Any] = {
     "tokens": None,
     "branch_from": None,
+    "loggers": ("tensorboard",),
+    "data.carry_state": False,
+    "data.carry_steps": 128,
+    "diagnostics.every": 100,
     "optimizer.name": "adamw",
     "optimizer.options": {},
     "optimizer.schedule": "cosine",
@@ -34,6 +38,7 @@ OVERRULED_BY = {"steps": "tokens", "optimizer.warmup_fraction": "optimizer.warmu
 PROBE_NAME = "pg19-probe"  # the folder of the probe's results, among a step's evaluations
 DEFAULT_GPU, DEFAULT_MFU = "H100", 0.3  # what a plan assumes
 Precision = Literal["auto", "bf16", "fp32"]
+LoggerName = Annotated[str, str.lower]  # A flag's list of plain texts would not be split at spaces.
 if TYPE_CHECKING:
     Backend = str  # A type checker cannot read the choices from a table.
 else:
@@ -50,6 +55,12 @@ class DataConfig:
     )
     context: int = setting(2048, "The number of tokens in a sample.", gt=0)
     reset_documents: bool = setting(False, "Clear the recurrent state where a document begins.")
+    carry_state: bool = setting(
+        False, "Let each row continue its text, and its detached recurrent state, from the step before."
+    )
+    carry_steps: int = setting(
+        128, "With carry_state, all rows move on to new text and a zero state after this many steps.", ge=2
+    )
 
     def __post_init__(self) -> None:
         check_bounds(self, "data.")
@@ -185,6 +196,16 @@ class ProbeConfig:
             raise UserError("probe.lengths is empty, and must list lengths above 0.")
 
 
+@dataclass(frozen=True)
+class DiagnosticsConfig:
+    """Norms, activations and time scales by layer, in diagnostics.jsonl."""
+
+    every: int = setting(100, "Measure the first step, and then every so many. 0 turns this off.", ge=0)
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "diagnostics.")
+
+
 def _whole_floats_to_ints(value: Any) -> Any:
     """DeepSpeed wants its sizes as integers, and people write them as 5e8."""
     if isinstance(value, dict):
@@ -285,6 +306,9 @@ class TrainConfig:
     peak_tflops: float | None = setting(
         None, "The peak TFLOP/s of one device, for MFU. By default it is looked up or measured.", gt=0
     )
+    loggers: tuple[LoggerName, ...] = setting(
+        ("tensorboard",), "Where to plot the run's curves: tensorboard, wandb, both, or [] for neither."
+    )
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
@@ -293,6 +317,7 @@ class TrainConfig:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
+    diagnostics: DiagnosticsConfig = field(default_factory=DiagnosticsConfig)
     deepspeed: DeepSpeedConfig = field(default_factory=DeepSpeedConfig)
     trust_code: bool = setting(
         False, "Allow importing the mixer that the model in init_from or run_dir names as module:Class."
@@ -318,6 +343,8 @@ class TrainConfig:
             raise UserError(
                 f"task.name is {self.task.name}, and text to train on or to probe is set too. Keep one."
             )
+        if self.data.carry_state:
+            self._check_state_can_carry()
         if self.tokens is not None:
             if self.task.name:
                 raise UserError(
@@ -327,6 +354,17 @@ class TrainConfig:
             object.__setattr__(self, "steps", self.past.step - (-remaining // self.tokens_per_step))
         if not (self.tokens and self.branch_from) or self.past.step:  # Otherwise `steps` is only an estimate.
             self._check_schedule_fits()
+
+    def _check_state_can_carry(self) -> None:
+        if self.task.name:
+            cause, fix = "a task's samples are complete in themselves", "Leave one of the two out."
+        elif self.model.attention_layers:
+            cause, fix = "attention's cache would grow with every step", "Use a longer data.context instead."
+        elif self.backend != "auto" and BACKENDS[self.backend].package:
+            cause, fix = f"the {self.backend} backend takes no state", "Leave backend on auto."
+        else:
+            return
+        raise UserError(f"data.carry_state is true, and {cause}.", fix)
 
     def _check_schedule_fits(self) -> None:
         cosine, cooldown = self.optimizer.cosine_steps, self.optimizer.cooldown_steps

@@ -1,6 +1,7 @@
 """The model and its optimiser inside DeepSpeed: forward and backward passes, and the update."""
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,13 +16,17 @@ from torch import Tensor
 
 from trapezia.data.batch import Batch
 from trapezia.errors import UserError
-from trapezia.models.language_model import LanguageModel
+from trapezia.models.language_model import LanguageModel, Output
 from trapezia.models.media import Media
+from trapezia.models.state import ModelState
 from trapezia.train import engine_state
+from trapezia.train.carry import CarriedState
 from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import build_deepspeed_config
+from trapezia.train.diagnostics import WATCHED_TOKENS, StepDiagnostics
 from trapezia.train.distributed import DistContext
 from trapezia.train.gradients import GradientBuffer, GradOrderTracker
+from trapezia.train.loggers import Record
 from trapezia.train.optim import build_optimizer, find_optimizer
 from trapezia.train.schedule import split_batch
 
@@ -36,6 +41,7 @@ class Update:
     grad_norm: Tensor | float  # before clipping
     applied: Tensor | bool  # false if the step was skipped as non-finite
     grad_order: tuple[str, ...] = ()  # the weights whose gradients ZeRO sent, which all ranks must agree on
+    diagnostics: Record | None = None
 
 
 class Engine:
@@ -46,6 +52,7 @@ class Engine:
         self.stage = int(config.deepspeed.zero_stage)
         self.micro, accumulation = split_batch(config.batch, dist.ranks.world_size)
         model.to(dist.device)
+        self.carried = CarriedState(model, config, dist) if config.data.carry_state else None
         if config.compile:
             # Kernels for one shape are the fastest, and are the same ones whenever the run resumes.
             model.compile_blocks(dynamic=False if config.has_fixed_shapes else None)
@@ -66,14 +73,18 @@ class Engine:
             in_order = self.stage > 1 or self.inner.zero_overlap_comm()
             self._grad_order = GradOrderTracker(model, in_order=in_order)
 
-    def train_step(self, batch: Batch, targets: int, lr: float) -> Update:
+    def train_step(self, batch: Batch, targets: int, lr: float, *, diagnose: bool = False) -> Update:
         """Update the weights once, from this rank's share of a global batch that has `targets` targets."""
         for group in self.inner.optimizer.param_groups:
             group["lr"] = lr
+        if self.carried is not None:
+            self.carried.begin_step(batch)
+        diagnostics = self._begin_diagnostics(batch) if diagnose else None
         step = self._data_parallel_step if self.stage == 0 else self._zero_step
-        return step(batch, max(targets, 1))
+        update = step(batch, max(targets, 1), diagnostics)
+        return update if diagnostics is None else replace(update, diagnostics=diagnostics.finish())
 
-    def _data_parallel_step(self, batch: Batch, targets: int) -> Update:
+    def _data_parallel_step(self, batch: Batch, targets: int, diagnostics: StepDiagnostics | None) -> Update:
         self._gradients.zero()
         *earlier, last = self._split(batch)
         losses = []
@@ -83,23 +94,38 @@ class Engine:
         self._gradients.reduce_during_backward()
         losses.append(self._backward(self.forward_loss(last)))
         norm = self._gradients.finish_reduction()
+        if diagnostics is not None:
+            diagnostics.before_update(targets)
         clip = self.config.optimizer.clip
         applied = self._gradients.clip_or_skip(self.inner.optimizer, norm, targets, clip)
         self.inner.step()
         return Update(torch.stack(losses).double().sum() / targets, norm / targets, applied)
 
-    def _zero_step(self, batch: Batch, targets: int) -> Update:
+    def _zero_step(self, batch: Batch, targets: int, diagnostics: StepDiagnostics | None) -> Update:
         losses = []
         for micro_batch in self._split(batch):
             loss = self.forward_loss(micro_batch) / targets
             losses.append(self._backward(loss, self.dist.ranks.world_size))  # ZeRO averages over the ranks
+            if diagnostics is not None and len(losses) * self.micro >= len(batch):
+                diagnostics.before_update()
             self.inner.step()  # updates the weights after the last micro-batch
         applied = self.inner.was_step_applied()
         grad_norm = self.inner.get_global_grad_norm() if applied else 0
         return Update(torch.stack(losses).sum(), grad_norm, applied, self._grad_order.pop())
 
     def forward_loss(self, micro_batch: Batch) -> Tensor:
-        """Run the model on one micro-batch, and return the sum of the loss over its targets."""
+        """Run the model on one micro-batch, and return the sum of the loss over its targets.
+
+        In training, a carried state passes through it. Validation begins every row from a zero state.
+        """
+        carried = self.carried if torch.is_grad_enabled() else None
+        output = self._forward(micro_batch, carried.take() if carried else None, final_state=bool(carried))
+        if carried:
+            carried.keep(output.state)
+        assert output.loss is not None
+        return output.loss
+
+    def _forward(self, micro_batch: Batch, state: ModelState | None, *, final_state: bool) -> Output:
         batch, is_sharded = micro_batch, self.stage > 0 and self.dist.ranks.world_size > 1
         if is_sharded and batch.sizes is not None and batch.resets is None:
             # Another rank's rows may be packed with resets, for which a mixer may build another graph.
@@ -107,12 +133,22 @@ class Engine:
         batch = batch.without_padding()
         return self.inner(
             self._to_device(batch.inputs),
+            state,
             resets=None if batch.resets is None else self._to_device(batch.resets),
             targets=self._to_device(batch.targets),
             media=None if batch.media is None else Media(*map(self._to_device, batch.media)),
-            final_state=False,
+            final_state=final_state,
             grads_in_place=self.stage == 0 and torch.is_grad_enabled(),
-        ).loss
+        )
+
+    @torch.no_grad()
+    def _begin_diagnostics(self, batch: Batch) -> StepDiagnostics:
+        """Watch the layers on the batch's first rows. All ranks do so, as ZeRO 3 needs."""
+        diagnostics = StepDiagnostics(self.model, self.stage, self.dist.ranks)
+        rows = min(math.ceil(WATCHED_TOKENS / batch.inputs.shape[1]), self.micro)
+        with self._eval_mode(), diagnostics.watch_layers():
+            self._forward(batch[:rows], self.carried.peek(rows) if self.carried else None, final_state=False)
+        return diagnostics
 
     def _backward(self, loss: Tensor, scale: int = 1) -> Tensor:
         # A step is skipped only for a non-finite gradient. Zero times a non-finite loss makes it one.
@@ -136,10 +172,15 @@ class Engine:
 
     def snapshot(self, checkpoint: Path) -> engine_state.Snapshot:
         """Copy all that belongs in a checkpoint, so that training can go on while it is written."""
-        return engine_state.take_snapshot(self.inner, checkpoint, self.dist)
+        snapshot = engine_state.take_snapshot(self.inner, checkpoint, self.dist)
+        if self.carried is not None:
+            snapshot.files.update(self.carried.snapshot(checkpoint))
+        return snapshot
 
     def load_state(self, checkpoint: Path) -> None:
-        """Restore the weights and the optimiser from a checkpoint."""
+        """Restore the weights, the optimiser and any carried state from a checkpoint."""
+        if self.carried is not None:
+            self.carried.load(checkpoint)
         engine_state.load_state(self.inner, checkpoint)
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from trapezia.data.batch import NO_LOSS, Batch, BatchSource
 from trapezia.data.dataset import Dataset
 from trapezia.data.media.dataset import MediaDataset
 from trapezia.data.media.recipe import MediaRecipe
-from trapezia.data.sampler import Sampler, open_set
+from trapezia.data.sampler import Sampler, Stretches, open_set
 from trapezia.data.state_tracking import TASKS, TaskBatches, TaskConfig, draw_held_out
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
@@ -114,7 +114,13 @@ def describe_sampler(sampler: Sampler) -> Feed:
 
 
 def list_data_warnings(sampler: Sampler, config: TrainConfig) -> list[str]:
-    return [*sampler.repeat_warnings(config.steps * config.batch.size), *sampler.padding_warnings()]
+    warnings = [*sampler.repeat_warnings(config.steps * config.batch.size), *sampler.padding_warnings()]
+    if sampler.stretches and sampler.stretches.steps < min(config.data.carry_steps, config.steps):
+        warnings.append(
+            f"The state is carried for {sampler.stretches.steps:,} steps, and not for data.carry_steps, "
+            f"{config.data.carry_steps:,}, because a set has no more text for each row."
+        )
+    return warnings
 
 
 def _make_sampler(
@@ -130,6 +136,7 @@ def _make_sampler(
         seed=config.seed + seed_offset,
         reset_documents=config.data.reset_documents,
         readout=config.model.readout,
+        stretches=Stretches(config.batch.size, config.data.carry_steps) if config.data.carry_state else None,
     )
 
 
@@ -245,7 +252,10 @@ class DataOrder:
 
 def apply_data_order(feed: Feed, config: TrainConfig, resumed: Path | None) -> Feed:
     """Put the feed in the order of the `resumed` checkpoint, or else in the order of a new run."""
-    order = DataOrder(f"{feed.fingerprint}/{config.data.context}/{config.seed}", config.batch.size)
+    stream = f"{feed.fingerprint}/{config.data.context}/{config.seed}"
+    if config.data.carry_state:
+        stream += f"/{config.batch.size}x{config.data.carry_steps}"
+    order = DataOrder(stream, config.batch.size)
     if config.init_from is not None:
         order = (
             _read_order(resumed)[0] if resumed else _follow_source(order, locate(config.init_from), config)

@@ -146,10 +146,10 @@ def _train_from(
         dist.on_rank0(lambda: record_attempt(run, config, feed, previous, facts))
         skipped = dist.on_rank0(lambda: truncate_metrics(run, start))
         with dist.sync_errors():
-            metrics = MetricsLog(run, start + 1, writes=dist.ranks.is_first)
+            metrics = MetricsLog(run, start + 1, config.loggers, writes=dist.ranks.is_first)
         log(_describe_start(config, dist, start))
         # The checkpoints close before the metrics, because a save flushes the metrics.
-        with closing(metrics), closing(checkpoints), save_on_ctrl_c(stop):
+        with metrics, closing(checkpoints), save_on_ctrl_c(stop):
             loop = Loop(config, dist, feed, engine, checkpoints, metrics, probe, watchdog, stop, peak_flops)
             loop.run(start, skipped)
     dist.on_rank0(lambda: record_finish(run, config, loop.pause_seconds))

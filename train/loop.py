@@ -21,8 +21,8 @@ from trapezia.models.costs import training_flops_per_token
 from trapezia.stopping import Stopped, StopRequest
 from trapezia.train.gradients import GradOrderMismatch, hash_grad_order
 from trapezia.train.hardware import read_peak_memory
-from trapezia.train.loggers import Record, finite_or_none
-from trapezia.train.schedule import learning_rate, saves_at, tokens_through, validates_at
+from trapezia.train.loggers import Record, finite_or_none, probe_curves
+from trapezia.train.schedule import diagnoses_at, learning_rate, saves_at, tokens_through, validates_at
 
 if TYPE_CHECKING:
     from trapezia.train.checkpoints import Checkpoints
@@ -72,6 +72,7 @@ class Loop:
             rank_indices(index, config.batch.size, ranks.rank, ranks.world_size)
             for index in range(start, config.steps)
         )
+        compiling_steps = 2 if config.data.carry_state else 1  # one from a zero state, and one from another
         self._probe_remaining()
         self._last_record_time = time.perf_counter()
         with (
@@ -79,7 +80,7 @@ class Loop:
             progress("train", config.steps, start) as bar,
         ):
             for step in range(start + 1, config.steps + 1):
-                self.watchdog.expect(f"step {step:,}", slow=step == start + 1)  # the first compiles kernels
+                self.watchdog.expect(f"step {step:,}", slow=step <= start + compiling_steps)
                 record, flags = self.train_step(step, *next(batches))
                 skipped = skipped + 1 if record.get("skipped") else 0
 
@@ -100,7 +101,7 @@ class Loop:
         if not config.model.mixer_spec.deterministic:  # A resumed run must draw the same random numbers.
             torch.manual_seed(zlib.crc32(f"{config.seed}/{step}/{self.dist.ranks.rank}".encode()))
 
-        update = self.engine.train_step(batch, targets, lr)
+        update = self.engine.train_step(batch, targets, lr, diagnose=diagnoses_at(config, step))
 
         # This is the step's only read from the device.
         by_rank = self.dist.all_gather_scalars(
@@ -116,6 +117,10 @@ class Loop:
         )
         if len(set(by_rank["grad_order"])) > 1:
             raise GradOrderMismatch.between(self.dist.all_gather(update.grad_order), step)
+        if self.engine.carried is not None and not all(by_rank["applied"]):
+            self.engine.carried.clear()  # A state that is not finite would spoil every later step.
+        if update.diagnostics is not None:
+            self.metrics.append_diagnostics({"step": step, **update.diagnostics})
         return self._make_record(step, lr, by_rank), Flags(*(any(by_rank[name]) for name in Flags._fields))
 
     def validate(self, step: int) -> Record:
@@ -209,7 +214,7 @@ class Loop:
         self.watchdog.expect(f"the probe of step {step:,}", slow=True)
         with self._time_pause("probe"):
             found = probe.measure(step, self.stop)
-        self.metrics.plot(step, {f"probe/perplexity_{length}": value for length, value in found.items()})
+        self.metrics.plot(step, probe_curves(found))
 
     @contextmanager
     def _time_pause(self, cause: str) -> Iterator[None]:

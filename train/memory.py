@@ -1,10 +1,12 @@
 """Estimate the memory that one rank needs, and choose the ZeRO stage by it."""
 
+import math
 from dataclasses import replace
 from typing import Literal
 
+from trapezia.kernels.contract import state_shapes
 from trapezia.kernels.cross_entropy import CHUNK_ROWS
-from trapezia.models.backend import snapshot_bytes
+from trapezia.models.backend import scan_shape, snapshot_bytes
 from trapezia.models.costs import block_bytes_per_token, parameter_count
 from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import BUCKET_ELEMENTS, tunes_sharding
@@ -53,9 +55,12 @@ def estimate_memory(config: TrainConfig, ranks: int, device: str) -> dict[str, i
     # Under bf16 there are copies of the weights, and a CPU sums the head's gradient from bf16 products.
     bf16_copies = (weights + embedding * (device == "cpu")) / 2 if width < FLOAT else 0
 
+    # Once the activations are freed, the diagnostics copy the rank's share of the weights.
+    diagnosed = weights / ranks if config.diagnostics.every else 0
+
     if stage == 0:  # The gradients keep one buffer throughout, and the head adds to it in place.
         parts: dict[str, float] = {"weights": weights, "optimizer": optimizer, "gradients": weights}
-        parts |= {"activations": activations, "working": logits + bf16_copies}
+        parts |= {"activations": max(activations, diagnosed), "working": logits + bf16_copies}
     else:
         gradients = weights if stage == 1 else weights / ranks
         buckets = 2 * FLOAT * BUCKET_ELEMENTS
@@ -69,7 +74,7 @@ def estimate_memory(config: TrainConfig, ranks: int, device: str) -> dict[str, i
         # The head's and the embedding's gradients meet last, and are copied once more to be sent.
         after_backward = {
             "gradients": gradients,
-            "activations": 0,
+            "activations": diagnosed,
             "working": buckets + embedding * (1 if stage == 1 else 2),
         }
         parts = {
@@ -77,8 +82,18 @@ def estimate_memory(config: TrainConfig, ranks: int, device: str) -> dict[str, i
             "optimizer": (optimizer + weights) / ranks,  # with ZeRO's own copy of the rank's shard
             **max(after_forward, after_backward, key=lambda moment: sum(moment.values())),
         }
+    if config.data.carry_state:  # A micro-batch's new state exists beside its old one.
+        parts["carried state"] = carried_state_bytes(config) * (1 / ranks + micro / config.batch.size)
     parts |= {"allocator": ALLOCATOR_SHARE * sum(parts.values()), "runtime": RUNTIME_BYTES[device]}
     return {name: round(size) for name, size in parts.items()}
+
+
+def carried_state_bytes(config: TrainConfig) -> int:
+    """Count the bytes of the scans' states that all ranks together carry from step to step, and save."""
+    model = config.model
+    if not (config.data.carry_state and model.mixer_spec.scans):
+        return 0
+    return FLOAT * model.n_layers * sum(map(math.prod, state_shapes(scan_shape(model, config.batch.size))))
 
 
 def _estimate_activations(config: TrainConfig, micro: int, device: str) -> float:

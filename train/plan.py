@@ -12,7 +12,7 @@ from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.train.config import DEFAULT_GPU, DEFAULT_MFU, TrainConfig, with_absolute_paths
 from trapezia.train.feed import describe_sampler, list_data_warnings, open_sampler, open_task
 from trapezia.train.hardware import GPUS, find_gpu, find_rank_memory
-from trapezia.train.memory import FLOAT, RUNTIME_BYTES, estimate_memory
+from trapezia.train.memory import FLOAT, RUNTIME_BYTES, carried_state_bytes, estimate_memory
 from trapezia.train.optim import find_optimizer
 from trapezia.train.resolve import Hardware, grow_for_media, resolve_config, warn_of_unused_ids
 from trapezia.train.schedule import split_batch, tokens_through
@@ -85,7 +85,7 @@ def make_plan(
     hours = None if rate is None else new_tokens / rate / 3600
     state = find_optimizer(config.optimizer).count_state(config.model)
     floats = WEIGHT_COPIES[int(config.deepspeed.zero_stage)] * parameters + state
-    checkpoint, checkpoints = round(FLOAT * floats), _count_checkpoints(config)
+    checkpoint, checkpoints = round(FLOAT * floats) + carried_state_bytes(config), _count_checkpoints(config)
     return Plan(
         parameters=parameters,
         steps=config.steps,

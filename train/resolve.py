@@ -23,6 +23,7 @@ from trapezia.models.mixer_base import build_mixer
 from trapezia.train.config import TrainConfig, absolute_path, resolve_precision, should_compile
 from trapezia.train.deepspeed_settings import tunes_sharding
 from trapezia.train.feed import Feed, describe_sampler, open_sampler
+from trapezia.train.loggers import check_loggers
 from trapezia.train.memory import choose_zero_stage
 from trapezia.train.optim import find_optimizer
 from trapezia.train.provenance import PreviousRun, read_previous_run
@@ -31,7 +32,7 @@ from trapezia.train.provenance import PreviousRun, read_previous_run
 # fingerprint and not by its path, so its folders may move.
 DEFINING_KEYS = (
     *("steps", "seed", "precision", "init_order", "model.", "batch.size"),
-    *("data.context", "data.reset_documents", "optimizer.", "task."),
+    *("data.context", "data.reset_documents", "data.carry_", "optimizer.", "task."),
 )
 CHANGEABLE_KEYS = ("optimizer.max_skipped",)
 # The model takes these sizes from the data where its config has 0.
@@ -90,6 +91,7 @@ def resolve_config(
     if previous is not None:
         _check_same_run(config, feed, previous)
     _check_optimizer(config)
+    check_loggers(config.loggers, is_resumed=previous is not None)
     return config if hardware is None else _fit_hardware(config, hardware)
 
 

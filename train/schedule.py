@@ -66,6 +66,11 @@ def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def diagnoses_at(config: TrainConfig, step: int) -> bool:
+    every = config.diagnostics.every
+    return every > 0 and (step == 1 or is_due(step, every))
+
+
 def validates_at(config: TrainConfig, step: int) -> bool:
     return step == config.steps or is_due(step, config.validation.every)
 

@@ -18,7 +18,7 @@ TRUNK = "trunk"  # stands in a recipe for `branch_from`, which is another path f
 # each seed may have an init_from of its own.
 DEFINING_KEYS = (
     *("steps", "precision", "model.", "batch.size"),
-    *("data.context", "data.reset_documents", "optimizer.", "task.", TRUNK),
+    *("data.context", "data.reset_documents", "data.carry_", "optimizer.", "task.", TRUNK),
 )
 NOT_DEFINING_KEYS = ("optimizer.max_skipped",)
 ABSENT = "–"

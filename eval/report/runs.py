@@ -39,7 +39,12 @@ TRAINING = Measure("perplexity", "Perplexity, last 10% of steps", "perplexity", 
 VALIDATION = Measure("perplexity", "Perplexity", "perplexity", "headline", "runs")
 
 # config.yaml leaves these keys out at their defaults, and they must count when another run sets them.
-IMPLIED_SETTINGS: dict[str, Any] = {"optimizer.name": "adamw", "optimizer.schedule": "cosine"}
+IMPLIED_SETTINGS: dict[str, Any] = {
+    "optimizer.name": "adamw",
+    "optimizer.schedule": "cosine",
+    "data.carry_state": False,
+    "data.carry_steps": 128,
+}
 
 RESOURCES = {"tokens": "tokens", "parameters": "parameters", "flops": "FLOPs"}
 BUDGET_TOLERANCE = 0.01  # Rotation alone adds a few tenths of a percent to the parameters.
@@ -486,7 +491,8 @@ def training_results(spans: Mapping[RunRecord, tuple[float, int]]) -> list[RunRe
         kept = inside[run] & ~np.isin(history.steps, skipped)
         if run in healthy and kept.any():
             samples[TRAINING] = Sample(fingerprint([history.steps[kept].tobytes()]), [history.loss[kept]])
-        result = RunResult(run, stop, _log_identity(run, "batch.size"), samples)
+        identity = _log_identity(run, "batch.size", "data.carry_state", "data.carry_steps")
+        result = RunResult(run, stop, identity, samples)
         results.append(_drop_absurd(result) if run in healthy else replace(result, absurd=[TRAINING]))
     return results
 
@@ -514,7 +520,7 @@ def _drop_absurd(result: RunResult) -> RunResult:
     return replace(result, samples=valid, absurd=[each for each in result.samples if each not in valid])
 
 
-def _log_identity(run: RunRecord, size_key: str) -> dict[str, Any]:
+def _log_identity(run: RunRecord, *more_keys: str) -> dict[str, Any]:
     """What two runs must share for their logged losses to be of the same samples."""
-    keys = "data.context", "data.reset_documents", size_key
+    keys = "data.context", "data.reset_documents", *more_keys
     return {"data": run.data_fingerprint or run.data_weights, **{key: run.config.get(key) for key in keys}}

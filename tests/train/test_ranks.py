@@ -18,6 +18,7 @@ STAGES = (0, 1, 2, 3)
 # As at the paper's size: several buckets, and an embedding that is larger than one.
 SMALL_BUCKETS = "{zero_optimization: {reduce_bucket_size: 24000}}"
 FICKLE = {"model.mixer": "lab.awkward:Fickle", "steps": 2, "checkpoint.every": 1}
+CARRIED = {"data.carry_state": True, **STEADY}
 NO_OVERLAP = {"deepspeed.settings": "{zero_optimization: {overlap_comm: false}}"}
 
 
@@ -65,6 +66,8 @@ def outcomes(data, runs):
     assert main(words("restaged", 0, stop_at=2)) == 75
     for stage, stop_at in ((1, 3), (0, 4), (2, 6)):
         scenes[f"restaged{stage}"] = (words("restaged", stage, stop_at=stop_at), [])
+    assert main(words("carried", **CARRIED, stop_at=2)) == 75
+    scenes["carried"] = (words("carried", 2, **CARRIED, stop_at=5), [])
     with working_among_mixers(runs):
         assert main(words("one order", **FICKLE)) == 0
         return run_script(runs / "script", scenes)
@@ -87,7 +90,22 @@ def test_two_ranks_give_the_losses_of_one(outcomes, runs, finished, stage):
     assert outcomes[f"whole{stage}"][1]["err"] == ""
 
 
-def test_so_do_ranks_with_unequal_numbers_of_targets(outcomes, runs, cli, data, tmp_path):
+@pytest.mark.parametrize("stage", STAGES)
+def test_two_ranks_give_the_diagnostics_of_one(outcomes, runs, finished, stage):
+    [found], [expected] = (RunFolder(run).read_diagnostics() for run in (runs / f"whole{stage}", finished))
+    for ours, theirs in zip(*([*each["layers"], each["other"]] for each in (found, expected)), strict=True):
+        for name in ("grad_norm", "update_norm", "weight_norm"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4), name
+
+
+def test_a_carried_state_moves_from_one_rank_to_two_and_back(outcomes, runs, cli, data, tmp_path):
+    assert statuses(outcomes["carried"]) == [75, 75]
+    for run in (runs / "carried", tmp_path):
+        assert cli(*train_words(data, run, CARRIED)).status == 0
+    assert column(runs / "carried", "loss") == pytest.approx(column(tmp_path, "loss"), abs=1e-5)
+
+
+def test_ranks_with_unequal_numbers_of_targets_give_the_losses_of_one(outcomes, runs, cli, data, tmp_path):
     with masked():
         assert cli(*train_words(data, tmp_path, STEADY)).status == 0
     assert column(runs / "masked", "loss") == pytest.approx(column(tmp_path, "loss"), abs=1e-5)

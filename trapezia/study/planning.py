@@ -154,7 +154,7 @@ def _place_run(run: Run, study: Study, folder: StudyFolder, suffix: str = "") ->
 def _plan_training(run: Run, folder: StudyFolder, needs: list[str], prefix: str = "") -> Step:
     # Unlike an evaluator's flag, a setting may have to be put back to false or to nothing.
     flags = {
-        key: json.dumps(value) if isinstance(value, bool | dict | None) else value
+        key: json.dumps(value) if isinstance(value, bool | dict | None) or value == () else value
         for key, value in run.training.settings.items()
     }
     private = {}

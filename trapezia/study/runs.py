@@ -180,6 +180,8 @@ def find_ignored_keys(config: TrainConfig, *, media: bool) -> dict[str, str]:
     task = config.task
     if not config.init_from:  # which brings a model that is not known yet
         found |= {f"model.{name}": reason for name, reason in config.model.ignored(media=media).items()}
+    if not config.data.carry_state:
+        ignore(["data.carry_steps"], "data.carry_state is false")
     if not config.probe.data:
         ignore(["probe.lengths", "probe.books"], "probe.data is not set")
     if config.tokens:
