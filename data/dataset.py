@@ -20,7 +20,7 @@ from trapezia.data.batch import NO_LOSS, Batch
 from trapezia.data.checksums import REPAIR, CheckedFile
 from trapezia.data.digests import read_in_threads
 from trapezia.data.manifest import TOKEN_TYPES, Manifest, MediaManifest, MediaShard, read_manifest
-from trapezia.data.order import shuffle
+from trapezia.data.positions import Reading, WindowOrder
 from trapezia.data.tokenizer import Tokenizer, load_tokenizer
 from trapezia.errors import UserError
 
@@ -41,6 +41,7 @@ class SampleOptions:
     readout: str  # for media
     readers: Executor  # threads for reading from disk
     stretch: int = 1  # Text is shuffled in stretches of this many consecutive samples.
+    earlier: tuple[Reading, ...] = ()  # what a branch's ancestors read of the set at other contexts
 
 
 class Samples(ABC):
@@ -53,6 +54,10 @@ class Samples(ABC):
     count: int  # training samples in an epoch
     has_resets: bool  # whether its batches have `resets`
     fill: float = 1.0  # the share of a row that is not padding
+    first_draw = (
+        0  # After `earlier` readings, the draws before this one stand for the text that they touched.
+    )
+    passed_over = 0  # the tokens among those that were never read
 
     @abstractmethod
     def batch(self, draws: np.ndarray) -> Batch:
@@ -198,13 +203,16 @@ class TextSamples(Samples):
                 f"{options.context + 1:,}. Prepare more text, or lower data.context."
             )
         self._dataset, self._options, self._context = dataset, options, options.context
-        self.count = dataset.count_samples(options.context) // options.stretch * options.stretch
+        window = options.context * options.stretch
+        self._order = WindowOrder(dataset.tokens("train") - 1, window, options.shuffle_key, options.earlier)
+        self.count, self.first_draw = self._order.count * options.stretch, self._order.first * options.stretch
+        self.passed_over = self._order.passed_over
         self.has_resets = options.reset_documents
 
     def batch(self, draws: np.ndarray) -> Batch:
         length = self._options.stretch
         stretches, places = np.divmod(draws, length)
-        samples = shuffle(stretches, self.count // length, self._options.shuffle_key) * length + places
+        samples = self._order.locate(stretches) * length + places
         batch = self._read_rows("train", samples.tolist(), self.count * self._context)
         if batch.resets is not None:
             for row in np.flatnonzero(places):  # A document may have ended with the sample before.

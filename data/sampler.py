@@ -15,6 +15,7 @@ from trapezia.data.dataset import Dataset, SampleOptions, StoredSet
 from trapezia.data.manifest import is_media_dataset, read_manifest
 from trapezia.data.media.dataset import MediaDataset
 from trapezia.data.order import Mixture
+from trapezia.data.positions import Position, place_sets
 from trapezia.errors import UserError
 
 CONCURRENT_READS = 32  # hides the latency of a network file system
@@ -47,6 +48,17 @@ class Stretches(NamedTuple):
     steps: int
 
 
+def fingerprint_mix(fingerprints: Sequence[str], mixture: Mixture) -> str:
+    identity = " ".join(f"{each}*{quota}" for each, quota in zip(fingerprints, mixture.quotas, strict=True))
+    return hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+def count_windows(mixture: Mixture, total_samples: int, stretches: Stretches) -> np.ndarray:
+    """Count the stretches that each set has begun among the first samples. Plain samples are (1, 1)."""
+    rounds = -(-total_samples // (stretches.rows * stretches.steps))
+    return mixture.counts(rounds * stretches.rows)
+
+
 class Sampler:
     """Gives the batch for any global sample indices, with no state.
 
@@ -55,7 +67,8 @@ class Sampler:
     model's state after each EOS in text, and `readout` says how media tokens' positions reach the model.
 
     With `stretches`, whole stretches of text are mixed and shuffled in place of samples. They are shortened
-    if a set is too small to give each of its rows one.
+    if a set is too small to give each of its rows one. With `positions`, each set goes on from where other
+    runs left it.
     """
 
     def __init__(
@@ -68,6 +81,7 @@ class Sampler:
         reset_documents: bool = False,
         readout: str = "exact",
         stretches: Stretches | None = None,
+        positions: Sequence[Position] = (),
     ) -> None:
         for first, second in combinations(datasets, 2):
             _check_mixable(first, second)
@@ -83,16 +97,18 @@ class Sampler:
         self._rows, self._stretch = self.stretches or (1, 1)
         readers = ThreadPoolExecutor(CONCURRENT_READS, thread_name_prefix="sampler")
         options = SampleOptions(context, "", reset_documents, readout, readers, self._stretch)
-        self._samples = [
-            dataset.samples(replace(options, shuffle_key=f"{seed}/{number}"))
-            for number, dataset in enumerate(datasets)
-        ]
+        fingerprints = [dataset.fingerprint for dataset in datasets]
+        self.positions = place_sets(fingerprints, context * self._stretch, seed, positions)
+        self._samples, first_draws = [], []
+        for dataset, position in zip(datasets, self.positions, strict=False):
+            last, earlier = position.readings[-1], position.readings[:-1]
+            self._samples.append(dataset.samples(replace(options, shuffle_key=last.key, earlier=earlier)))
+            first_draws.append(self._samples[-1].first_draw + last.drawn * self._stretch)
+        self._first_draws = np.array(first_draws)
         # The sets of a mix are read side by side. They wait for `readers`, so they cannot share its threads.
         self._set_threads = ThreadPoolExecutor(CONCURRENT_READS, thread_name_prefix="sampler-set")
 
-        shares = zip(datasets, self._mixture.quotas, strict=True)
-        identity = " ".join(f"{dataset.fingerprint}*{quota}" for dataset, quota in shares)
-        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self.fingerprint = fingerprint_mix(fingerprints, self._mixture)
 
     def batch(self, indices: Sequence[int]) -> Batch:
         """Read one training row for each global sample index."""
@@ -147,6 +163,15 @@ class Sampler:
             if drawn > samples.count
         ]
 
+    def skip_warnings(self) -> list[str]:
+        """Return a warning for each set of which a changed context puts off some unread text."""
+        return [
+            f"{samples.passed_over:,} unread tokens of {dataset.path} share their new samples with text that "
+            "was trained on at another context, so they wait until the rest is used up."
+            for dataset, samples in zip(self.datasets, self._samples, strict=True)
+            if samples.passed_over
+        ]
+
     def padding_warnings(self) -> list[str]:
         """Return a warning for each set whose documents leave much of a row empty."""
         return [
@@ -161,12 +186,12 @@ class Sampler:
         steps, rows = np.divmod(np.asarray(indices, dtype=np.int64), self._rows)
         rounds, places = np.divmod(steps, self._stretch)
         sets, stretches = self._mixture.locate(rounds * self._rows + rows)
-        return sets, stretches * self._stretch + places
+        return sets, self._first_draws[sets] + stretches * self._stretch + places
 
     def _count_draws(self, total_samples: int) -> np.ndarray:
         """Count each set's draws among the first samples. A stretch that was begun counts whole."""
-        rounds = -(-total_samples // (self._rows * self._stretch))
-        return self._mixture.counts(rounds * self._rows) * self._stretch
+        windows = count_windows(self._mixture, total_samples, Stretches(self._rows, self._stretch))
+        return self._first_draws + windows * self._stretch
 
     def _fit_stretches(self, wanted: Stretches) -> Stretches:
         steps, quotas = wanted.steps, self._mixture.quotas.tolist()

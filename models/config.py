@@ -11,6 +11,8 @@ from trapezia.readouts import Readout
 from trapezia.settings import check_bounds, setting
 
 MLP_MULTIPLE = 128
+# A run takes these sizes from its data where its config has 0.
+SIZES_FROM_DATA = ("vocab_size", "media_pairs", "picture_features", "sound_features")
 Dynamics = Literal["rotary", "static", "overdamped", "critical", "underdamped"]
 # A checkpoint's config.json is read without the config loader, so the types are checked here too.
 _TYPES: dict[Any, tuple[type, ...]] = {

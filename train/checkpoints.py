@@ -50,7 +50,7 @@ class _PendingSave:
 class Checkpoints:
     """The checkpoints of one run.
 
-    `begin_save`, `finish_save`, `latest_valid_step` and `check_layout` are collectives, which all ranks call.
+    `begin_save`, `finish_save`, `latest_valid_step` and the two checks are collectives, which all ranks call.
     """
 
     run: RunFolder
@@ -138,9 +138,7 @@ class Checkpoints:
         self.dist.on_rank0(self._clear_scratch)
         damaged = []
         for step in reversed(self.dist.on_rank0(self.run.checkpoint_steps)):
-            with self.dist.sync_errors():
-                own = self._find_damage(self.run.checkpoint(step))
-            if fault := next(filter(None, self.dist.all_gather(own)), None):
+            if fault := self._find_damage(self.run.checkpoint(step)):
                 warn(f"Skipping {self.run.checkpoint(step)}, which is damaged: {fault}.")
                 damaged.append(self.run.checkpoint(step))
             else:
@@ -158,9 +156,20 @@ class Checkpoints:
             )
         return 0
 
-    def check_layout(self, step: int) -> None:
+    def check_source(self, checkpoint: Path) -> None:
+        """Refuse another run's checkpoint that a branch could not continue from, and leave it as it is."""
+        if not self.dist.on_rank0((checkpoint / STATE_FOLDER).is_dir):
+            raise UserError(
+                f"{checkpoint} has no {STATE_FOLDER} folder, which held the optimiser's state.",
+                "Restore it, or start a new run from the weights with --init_from.",
+            )
+        if fault := self._find_damage(checkpoint):
+            raise UserError(
+                f"{checkpoint} is damaged: {fault}.", "Restore it from a copy, or branch from another."
+            )
+
+    def check_layout(self, checkpoint: Path) -> None:
         """Refuse a checkpoint whose ZeRO 3 state was cut up for other ranks or settings."""
-        checkpoint = self.run.checkpoint(step)
         saved = self.dist.on_rank0(lambda: CHECKPOINT.read(checkpoint / MANIFEST)["layout"])
         wanted = self._layout()
         if saved != wanted and 3 in (saved["zero_stage"], wanted["zero_stage"]):
@@ -240,6 +249,12 @@ class Checkpoints:
         }
 
     def _find_damage(self, checkpoint: Path) -> str | None:
+        """Share the checking of a checkpoint's files among the ranks, and tell them all what is wrong."""
+        with self.dist.sync_errors():
+            own = self._find_own_damage(checkpoint)
+        return next(filter(None, self.dist.all_gather(own)), None)
+
+    def _find_own_damage(self, checkpoint: Path) -> str | None:
         """Check this rank's share of the files, and say what is wrong. An I/O error is raised instead."""
         manifest = checkpoint / MANIFEST
         try:

@@ -28,6 +28,8 @@ SHARD_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
 NAMES = "optimizer_names"  # our entry in MODEL_FILE: the weight that each of the optimiser's indices means
 # These entries of a parameter group describe the process that saved it, and are not restored.
 LOCAL_GROUP_KEYS = ("params", "fused", "foreach", "capturable")
+# Nor are these, which the config decides, and which a branch may change.
+CONFIGURED_GROUP_KEYS = ("weight_decay", "betas", "eps")
 
 
 @dataclass(frozen=True)
@@ -118,9 +120,19 @@ def read_state(folder: Path) -> SavedState:
 
 def load_state(engine: deepspeed.DeepSpeedEngine, checkpoint: Path) -> None:
     """Restore the engine's weights and optimiser from a checkpoint."""
+    configured = [
+        {key: group[key] for key in CONFIGURED_GROUP_KEYS if key in group}
+        for group in engine.optimizer.param_groups
+    ]
     if engine.zero_optimization_stage() < 3:
         _restore(engine, read_state(checkpoint / STATE_FOLDER))
-        return
+    else:
+        _load_stage_3(engine, checkpoint)
+    for group, settings in zip(engine.optimizer.param_groups, configured, strict=True):
+        group.update(settings)
+
+
+def _load_stage_3(engine: deepspeed.DeepSpeedEngine, checkpoint: Path) -> None:
     engine.checkpoint_engine.load = load_file
     with tempfile.TemporaryDirectory() as scratch:
         # DeepSpeed finds its files by glob, which misreads a path such as runs/lr[0.1].

@@ -1,7 +1,7 @@
 """What a run trains on. The loop knows its data only as a `Feed`.
 
 `open_data` makes the feed for prepared text and media, or for a state-tracking task. `apply_data_order` then
-shifts or reshuffles it, so that a run which starts from another's weights does not replay its batches.
+shifts or reshuffles it, so that a run which starts from another's checkpoint does not replay its batches.
 """
 
 from __future__ import annotations
@@ -19,15 +19,15 @@ from trapezia.data.batch import NO_LOSS, Batch, BatchSource
 from trapezia.data.dataset import Dataset
 from trapezia.data.media.dataset import MediaDataset
 from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.positions import Position
 from trapezia.data.sampler import Sampler, Stretches, open_set
 from trapezia.data.state_tracking import TASKS, TaskBatches, TaskConfig, draw_held_out
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.tracking import BLOCK_SAMPLES, are_correct
-from trapezia.files import read_json
-from trapezia.models.checkpoint import CONFIG
-from trapezia.models.loading import locate
+from trapezia.train.branch import Source
 from trapezia.train.config import TrainConfig
+from trapezia.train.data_order import DataOrder, choose_order
 
 if TYPE_CHECKING:
     from trapezia.train.engine import Engine
@@ -48,7 +48,7 @@ class Feed:
         recipe: How the media in the batches were made, or None if the batches hold none.
         picture_features: The number of features in an image token.
         sound_features: The number of features in an audio token.
-        reshuffle: Given the `shuffle` and `start` of a `DataOrder`, returns the batches in that order.
+        reshuffle: Given a `DataOrder`, returns the batches in that order.
         order: The fields of the run's `DataOrder`, which are saved with every checkpoint.
     """
 
@@ -60,7 +60,7 @@ class Feed:
     recipe: MediaRecipe | None = None
     picture_features: int = 0
     sound_features: int = 0
-    reshuffle: Callable[[int, int], BatchSource] | None = None
+    reshuffle: Callable[[DataOrder], BatchSource] | None = None
     order: Mapping[str, Any] | None = None
 
 
@@ -75,7 +75,8 @@ def open_data(config: TrainConfig) -> Feed:
 def open_corpus(config: TrainConfig) -> Feed:
     """Open the config's prepared sets, and warn of repeated data, padding and missing validation tokens."""
     sampler = open_sampler(config)
-    for message in list_data_warnings(sampler, config):
+    # What a branch repeats depends on what its source read, which `apply_data_order` finds out.
+    for message in list_data_warnings(sampler, config, repeats=config.branch_from is None):
         warn(message)
     # A mix is validated on its first set, and also on each of its media sets.
     mixed = sampler.datasets if len(sampler.datasets) > 1 else ()
@@ -113,8 +114,9 @@ def describe_sampler(sampler: Sampler) -> Feed:
     )
 
 
-def list_data_warnings(sampler: Sampler, config: TrainConfig) -> list[str]:
-    warnings = [*sampler.repeat_warnings(config.steps * config.batch.size), *sampler.padding_warnings()]
+def list_data_warnings(sampler: Sampler, config: TrainConfig, *, repeats: bool = True) -> list[str]:
+    warnings = sampler.repeat_warnings(config.steps * config.batch.size) if repeats else []
+    warnings += sampler.padding_warnings()
     if sampler.stretches and sampler.stretches.steps < min(config.data.carry_steps, config.steps):
         warnings.append(
             f"The state is carried for {sampler.stretches.steps:,} steps, and not for data.carry_steps, "
@@ -128,6 +130,7 @@ def _make_sampler(
     datasets: Sequence[Dataset | MediaDataset],
     weights: list[float],
     seed_offset: int = 0,
+    positions: Sequence[Position] = (),
 ) -> Sampler:
     return Sampler(
         datasets,
@@ -137,6 +140,7 @@ def _make_sampler(
         reset_documents=config.data.reset_documents,
         readout=config.model.readout,
         stretches=Stretches(config.batch.size, config.data.carry_steps) if config.data.carry_state else None,
+        positions=positions,
     )
 
 
@@ -156,14 +160,20 @@ class _OffsetSampler:
     def epochs(self, total_samples: int) -> float:
         return self.sampler.epochs(self.start + total_samples)
 
+    @property
+    def positions(self) -> tuple[Position, ...]:
+        return self.sampler.positions
 
-def _reshuffle_corpus(config: TrainConfig, sampler: Sampler, shuffle: int, start: int) -> _OffsetSampler:
-    samples = config.steps * config.batch.size
-    if sampler.epochs(samples) <= 1 < (epochs := sampler.epochs(start + samples)):
+
+def _reshuffle_corpus(config: TrainConfig, plain: Sampler, order: DataOrder) -> _OffsetSampler:
+    weights, samples = list(config.data.weights.values()), config.steps * config.batch.size
+    sampler = _make_sampler(config, plain.datasets, weights, order.seed_offset, order.sets)
+    if config.branch_from:
+        for message in (*sampler.skip_warnings(), *sampler.repeat_warnings(order.start + samples)):
+            warn(message)
+    elif plain.epochs(samples) <= 1 < (epochs := sampler.epochs(order.start + samples)):
         warn(f"The run will repeat data: with that of {config.init_from}, it makes {epochs:.2f} epochs.")
-    if shuffle:  # Seeds lie below 2^63, so no other seed gives this order.
-        sampler = _make_sampler(config, sampler.datasets, list(config.data.weights.values()), shuffle << 63)
-    return _OffsetSampler(sampler, start)
+    return _OffsetSampler(sampler, order.start)
 
 
 def _validate_corpus(
@@ -209,7 +219,7 @@ def open_task(config: TrainConfig) -> Feed:
         vocab_size=len(task.symbols),
         tokenizer=task.tokenizer(),
         validate=partial(_validate_task, config.task),
-        reshuffle=lambda shuffle, _start: replace(batches, shuffle=shuffle),
+        reshuffle=lambda order: replace(batches, shuffle=order.shuffle),
     )
 
 
@@ -225,66 +235,17 @@ def _validate_task(config: TaskConfig, engine: Engine) -> dict[str, float]:
     return {"validation_scaled_accuracy": task.scaled_accuracy(accuracy)}
 
 
-# The order of the batches after `init_from`
+# The order of the batches
 
 
-@dataclass(frozen=True)
-class DataOrder:
-    """Which batches a run takes. It is fixed when the run begins, and is stored with each checkpoint.
-
-    Nothing here depends on the model. So if the sources of two arms took the same batches, the arms do too.
-
-    Attributes:
-        stream: The data, the context and the seed, which give a sample's index its meaning. It is empty if
-            no later run may continue from this one's position.
-        batch_size: The number of samples in a step.
-        generation: The number of runs before this one, along its chain of `init_from`.
-        shuffle: 0 for the seed's own order, or else the generation that drew a new order.
-        start: The index of the run's first sample.
-    """
-
-    stream: str = ""
-    batch_size: int = 0
-    generation: int = 0
-    shuffle: int = 0
-    start: int = 0
-
-
-def apply_data_order(feed: Feed, config: TrainConfig, resumed: Path | None) -> Feed:
-    """Put the feed in the order of the `resumed` checkpoint, or else in the order of a new run."""
-    stream = f"{feed.fingerprint}/{config.data.context}/{config.seed}"
-    if config.data.carry_state:
-        stream += f"/{config.batch.size}x{config.data.carry_steps}"
-    order = DataOrder(stream, config.batch.size)
-    if config.init_from is not None:
-        order = (
-            _read_order(resumed)[0] if resumed else _follow_source(order, locate(config.init_from), config)
-        )
-    batches = feed.batches
-    if feed.reshuffle is not None and (order.shuffle or order.start):
-        batches = feed.reshuffle(order.shuffle, order.start)
+def apply_data_order(
+    feed: Feed, config: TrainConfig, resumed: Path | None, source: Source | None = None
+) -> Feed:
+    """Put the feed in the order of the `resumed` checkpoint, of a new branch of `source`, or of a new run."""
+    order, batches = choose_order(config, feed.fingerprint, resumed, source), feed.batches
+    if feed.reshuffle is not None and (order.shuffle or order.start or order.sets):
+        batches = feed.reshuffle(order)
+    elif config.branch_from and order.start < 0:
+        raise UserError("This feed has no `reshuffle`, so a branch cannot change its data or its batches.")
+    order = replace(order, sets=getattr(batches, "positions", ()))
     return replace(feed, batches=batches, order=asdict(order))
-
-
-def _follow_source(order: DataOrder, source: Path, config: TrainConfig) -> DataOrder:
-    """Continue after the source's last sample, or draw an order that no run of the chain has had."""
-    before, step = _read_order(source)
-    order = replace(order, generation=before.generation + 1)
-    if config.init_order == "repeat":
-        return replace(order, stream="")  # The source has been further, so no run can continue from here.
-    # A task never runs out of samples, and its curriculum begins anew.
-    if config.init_order == "continue" and before.stream == order.stream and config.task.name is None:
-        return replace(order, shuffle=before.shuffle, start=before.start + step * before.batch_size)
-    return replace(order, shuffle=order.generation)
-
-
-def _read_order(checkpoint: Path) -> tuple[DataOrder, int]:
-    """Read a checkpoint's data order and step. One that stores no order took the seed's own."""
-    fields = read_json(checkpoint / CONFIG)
-    try:
-        order, step = DataOrder(**fields.get("data_order", {})), fields.get("step")
-        return (replace(order, stream=""), 0) if step is None else (order, step)
-    except TypeError as error:
-        raise UserError(
-            f"{checkpoint / CONFIG} has a damaged data_order.", "Restore it from a copy."
-        ) from error

@@ -26,6 +26,7 @@ from trapezia.runs import RunFolder
 from trapezia.stopping import StopRequest, save_on_ctrl_c, stop_with_launcher
 from trapezia.train import hardware
 from trapezia.train.backend import agree_within_study
+from trapezia.train.branch import Source, check_apart, copy_history, describe_parent, pin_source, read_source
 from trapezia.train.checkpoints import Checkpoints
 from trapezia.train.config import Backend, TrainConfig, with_absolute_paths
 from trapezia.train.distributed import DistContext, Watchdog, init_distributed, set_environment
@@ -60,6 +61,7 @@ def train(
     """
     config, stop = with_absolute_paths(config), stop or StopRequest()
     run = config.run_folder
+    check_apart(config)
     split_batch(config.batch, current_ranks().world_size)  # refuses a batch that the ranks cannot share
     device = hardware.choose_device(config.device)
     with ExitStack() as stack:
@@ -80,6 +82,7 @@ def train(
 
         # Decide all that the config leaves open.
         previous = dist.on_rank0(lambda: read_previous_run(run))
+        config = replace(config, branch_from=dist.on_rank0(partial(pin_source, config, previous)))
         available = Hardware(device.type, dist.ranks.world_size, hardware.find_least_memory(dist))
         with dist.sync_errors():
             readout, config = config.model.readout, resolve_config(config, feed, previous, available)
@@ -113,20 +116,26 @@ def _train_from(
     watchdog: Watchdog,
     stop: StopRequest,
 ) -> None:
-    """Build the model and the engine, train the steps after `start`, and mark the run as finished."""
+    """Build the model and the engine, train the steps after `start`, and mark the run as finished.
+
+    A new branch starts from its source's checkpoint instead.
+    """
     run, dist = checkpoints.run, checkpoints.dist
-    resumed = run.checkpoint(start) if start else None
+    resumed, source = run.checkpoint(start) if start else None, None
+    if config.branch_from is not None and not start:
+        source = _open_source(config.branch_from, config, feed, checkpoints)
+        resumed, start = source.checkpoint, source.step
     for marker in (run.finished, run.diverged):
         dist.on_rank0(partial(marker.unlink, missing_ok=True))
     config = replace(config, backend=_choose_backend(config, feed, previous, dist))
     if resumed:
-        checkpoints.check_layout(start)
+        checkpoints.check_layout(resumed)
     with dist.sync_errors():
         checkpoints.recipe = choose_recipe(config, feed, resumed)
-        feed = apply_data_order(feed, config, resumed)
+        feed = apply_data_order(feed, config, resumed, source)
         checkpoints.data_order = feed.order
         model = build_initial_model(config, feed.tokenizer, is_resumed=start > 0)
-    probe = _open_probe(config, feed, dist, is_resumed=start > 0)
+    probe = _open_probe(config, feed, dist, is_resumed=start > 0 and source is None)
     peak_flops = sum(dist.all_gather(hardware.find_peak_flops(config, dist.device)))
 
     from trapezia.train.engine import Engine  # DeepSpeed is slow to import, so every check comes first.
@@ -143,18 +152,36 @@ def _train_from(
             "device": hardware.device_name(dist.device),
             "peak_flops": peak_flops,
         }
-        dist.on_rank0(lambda: record_attempt(run, config, feed, previous, facts))
+        parent = dist.on_rank0(partial(describe_parent, source, config, feed.fingerprint)) if source else None
+        dist.on_rank0(lambda: record_attempt(run, config, feed, previous, facts, parent))
+        if source is not None:
+            dist.on_rank0(lambda: copy_history(source.run, run))
         skipped = dist.on_rank0(lambda: truncate_metrics(run, start))
         with dist.sync_errors():
             metrics = MetricsLog(run, start + 1, config.loggers, writes=dist.ranks.is_first)
         log(_describe_start(config, dist, start))
         # The checkpoints close before the metrics, because a save flushes the metrics.
         with metrics, closing(checkpoints), save_on_ctrl_c(stop):
+            if source is not None:  # After this save, the branch needs its source no more.
+                watchdog.expect(f"saving step {start:,}", slow=True)
+                checkpoints.begin_save(engine, metrics, start)
+                checkpoints.finish_save()
             loop = Loop(config, dist, feed, engine, checkpoints, metrics, probe, watchdog, stop, peak_flops)
             loop.run(start, skipped)
     dist.on_rank0(lambda: record_finish(run, config, loop.pause_seconds))
     if reason := dist.on_rank0(run.divergence):
         warn(f"The run has diverged, and reports will give it no verdict. {reason}")
+
+
+def _open_source(path: str, config: TrainConfig, feed: Feed, checkpoints: Checkpoints) -> Source:
+    """Read the run that a new branch begins from, and check its checkpoint as a resumed run's is checked."""
+    source = checkpoints.dist.on_rank0(lambda: read_source(path))
+    checkpoints.check_source(source.checkpoint)
+    with checkpoints.dist.sync_errors():
+        _check_same_tokenizer(source.checkpoint, feed.tokenizer)
+        if not config.allow_edited_mixer:
+            check_mixer_code(source.checkpoint, config.model)
+    return source
 
 
 def build_initial_model(

@@ -16,7 +16,7 @@ from trapezia.errors import UserError
 from trapezia.files import Format, write_text
 from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.runs import RunFolder
-from trapezia.train.config import TrainConfig, load_config, to_yaml
+from trapezia.train.config import SharedPast, TrainConfig, load_config, to_yaml
 from trapezia.train.deepspeed_settings import without_secrets
 from trapezia.train.schedule import tokens_through
 
@@ -46,15 +46,29 @@ def read_previous_run(run: RunFolder) -> PreviousRun | None:
             "Choose another --run_dir.",
         )
     provenance = RUN.read(run.provenance) if run.provenance.is_file() else {}
+    parent = provenance.get("parent")
+    if parent and not (run.checkpoint_steps() or run.finished.is_file()):
+        return None  # A branch saves before its first step, so these metrics are its source's.
     if has_trained and not run.exists():
         raise UserError(f"{run.config} is missing, so the run cannot be checked.", "Restore it from a copy.")
-    return PreviousRun(load_config(run.config), provenance) if has_trained else None
+    if not has_trained:
+        return None
+    past = SharedPast(parent["step"], parent["tokens"]) if parent else SharedPast()
+    return PreviousRun(replace(load_config(run.config), past=past), provenance)
 
 
 def record_attempt(
-    run: RunFolder, config: TrainConfig, feed: "Feed", previous: PreviousRun | None, facts: Mapping[str, Any]
+    run: RunFolder,
+    config: TrainConfig,
+    feed: "Feed",
+    previous: PreviousRun | None,
+    facts: Mapping[str, Any],
+    parent: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write config.yaml, and add this start of the run, with its `facts`, to run.json."""
+    """Write config.yaml, and add this start of the run, with its `facts`, to run.json.
+
+    A new branch gives the record of its `parent`, which later starts keep.
+    """
     code: dict[str, Any] = {"versions": _read_versions(), "commit": read_commit(), "backend": config.backend}
     if config.model.has_own_mixer:
         from trapezia.models.own_mixers import mixer_code
@@ -71,6 +85,8 @@ def record_attempt(
         "data_order": feed.order,
         "epochs": feed.batches.epochs(samples) if hasattr(feed.batches, "epochs") else None,
     }
+    parent = previous.provenance.get("parent") if previous else parent
+    budget |= {"parent": parent} if parent else {}
     RUN.write(run.provenance, {**code, **budget, "data_fingerprint": feed.fingerprint, "attempts": attempts})
     stored = replace(
         config,
@@ -78,6 +94,7 @@ def record_attempt(
         stop_at=None,
         allow_edited_mixer=False,  # The user allowed one edit, and not every later one.
         init_from=previous.config.init_from if previous else config.init_from,
+        branch_from=previous.config.branch_from if previous else config.branch_from,
         deepspeed=replace(config.deepspeed, settings=without_secrets(config.deepspeed.settings)),
     )
     write_text(run.config, to_yaml(stored))

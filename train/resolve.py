@@ -1,8 +1,8 @@
 """Turn the config that a user wrote into the one that runs.
 
-A config leaves some settings open: to the run that its folder already holds, to the model in `init_from`, to
-the data, and to the hardware. `resolve_config` fills them in, for `train`, `plan` and studies alike. Only the
-scan's backend is chosen later, in `backend.py`, because that takes a trial on the device.
+A config leaves some settings open: to the run that its folder already holds, to the source of `branch_from`
+or `init_from`, to the data, and to the hardware. `resolve_config` fills them in, for `train`, `plan` and
+studies alike. Only the scan's backend is chosen later, in `backend.py`, because that takes a trial.
 """
 
 from dataclasses import asdict, dataclass, replace
@@ -17,9 +17,10 @@ from trapezia.data.media.recipe import MediaRecipe
 from trapezia.errors import UserError
 from trapezia.eval.subject import check_same_media, read_checkpoint_recipe
 from trapezia.models.checkpoint import read_config
-from trapezia.models.config import ModelConfig, check_trusted
+from trapezia.models.config import SIZES_FROM_DATA, ModelConfig, check_trusted
 from trapezia.models.loading import locate
 from trapezia.models.mixer_base import build_mixer
+from trapezia.train.branch import check_changes, has_same_parent, inherit_settings, read_source
 from trapezia.train.config import TrainConfig, absolute_path, resolve_precision, should_compile
 from trapezia.train.deepspeed_settings import tunes_sharding
 from trapezia.train.feed import Feed, describe_sampler, open_sampler
@@ -35,8 +36,6 @@ DEFINING_KEYS = (
     *("data.context", "data.reset_documents", "data.carry_", "optimizer.", "task."),
 )
 CHANGEABLE_KEYS = ("optimizer.max_skipped",)
-# The model takes these sizes from the data where its config has 0.
-SIZES_FROM_DATA = ("vocab_size", "media_pairs", "picture_features", "sound_features")
 MEDIA_KEYS = (
     "media_pairs",
     "picture_features",
@@ -77,10 +76,18 @@ def resolve_config(
     Raises:
         RunMismatch: If the config or the data differs from that of the previous run.
     """
+    source = None
     if previous is not None:
-        config = _inherit_from_previous(config, previous.config)
+        stored = previous.config
+        config = replace(
+            config, arm=config.arm or stored.arm, group=config.group or stored.group, past=stored.past
+        )
+    elif config.branch_from and _holds_model(config.branch_from):  # A study's trunk may be yet to train.
+        source = read_source(config.branch_from)
+    if before := previous or source:
+        config = _inherit_from_previous(config, before.config)
     if config.init_from is not None:
-        config = replace(config, model=_take_source_model(config, config.init_from, previous))
+        config = replace(config, model=_take_source_model(config, config.init_from, before))
     if feed is not None:
         config = replace(config, model=_fit_vocabulary(config, feed.vocab_size))
         config = replace(config, model=_fit_media(config, feed))
@@ -90,6 +97,8 @@ def resolve_config(
         config = replace(config, model=replace(config.model, **sizes))
     if previous is not None:
         _check_same_run(config, feed, previous)
+    elif source is not None:
+        config = check_changes(source.config, config, source.step)
     _check_optimizer(config)
     check_loggers(config.loggers, is_resumed=previous is not None)
     return config if hardware is None else _fit_hardware(config, hardware)
@@ -108,7 +117,7 @@ def check_run(config: TrainConfig, *, data_ready: bool = True) -> TrainConfig:
     if previous is None and config.init_from and not _holds_model(config.init_from):
         return config
     resolved = resolve_config(config, feed, previous)
-    if previous is None and feed is not None:
+    if previous is None and feed is not None and not config.branch_from:
         choose_recipe(resolved, feed, None)
     if resolved.model.has_own_mixer:
         build_mixer(resolved.model)  # fails if the class cannot be imported or built
@@ -159,7 +168,9 @@ def warn_of_unused_ids(config: TrainConfig, feed: Feed) -> None:
 
 
 def _inherit_from_previous(config: TrainConfig, before: TrainConfig) -> TrainConfig:
-    """Resolve each `auto` as the run first resolved it."""
+    """Resolve each `auto` as the run, or the source of a new branch, first resolved it."""
+    if config.branch_from is not None:
+        config = inherit_settings(before, config)
     deepspeed, stage = config.deepspeed, before.deepspeed.zero_stage
     if deepspeed.zero_stage == "auto" and (stage or not tunes_sharding(deepspeed.settings)):
         deepspeed = replace(deepspeed, zero_stage=stage)
@@ -169,8 +180,6 @@ def _inherit_from_previous(config: TrainConfig, before: TrainConfig) -> TrainCon
         compile=before.compile if config.compile == "auto" else config.compile,
         precision=before.precision if config.precision == "auto" else config.precision,
         backend=before.backend if config.backend == "auto" else config.backend,
-        arm=config.arm or before.arm,
-        group=config.group or before.group,
     )
 
 
@@ -188,12 +197,14 @@ def _check_same_run(config: TrainConfig, feed: Feed | None, previous: PreviousRu
     # A relative path is stored as an absolute one, and stays relative here once its folder is deleted.
     if before["init_from"] not in (config.init_from, config.init_from and absolute_path(config.init_from)):
         changed.append("init_from")
+    if not has_same_parent(config, previous):
+        changed.append("branch_from")
     if changed:
         changes = "; ".join(f"{key} is {before[key]} there and {now[key]} here" for key in changed)
         raise RunMismatch(
             f"{folder} holds a different run: {changes}.",
-            "Give only --run_dir to resume that one, or choose another --run_dir (--init_from starts a new "
-            "run from its weights).",
+            "Give only --run_dir to resume that one, or choose another --run_dir (--branch_from continues it "
+            "there with changes, and --init_from starts a new run from its weights).",
         )
     if config.backend != previous.config.backend:
         warn(f"The backend changes from {previous.config.backend} to {config.backend}, so rounding differs.")
@@ -245,7 +256,7 @@ def _fit_vocabulary(config: TrainConfig, needed: int) -> ModelConfig:
         raise UserError(
             f"model.vocab_size is {size:,}, and the data's tokenizer has {needed:,} ids.",
             "Prepare the data with that model's tokenizer."
-            if config.init_from
+            if config.init_from or config.branch_from
             else "Set it to 0 to follow the data.",
         )
     return replace(config.model, vocab_size=size)
@@ -254,7 +265,7 @@ def _fit_vocabulary(config: TrainConfig, needed: int) -> ModelConfig:
 def _fit_media(config: TrainConfig, feed: Feed) -> ModelConfig:
     model = config.model
     if feed.recipe is None:
-        if model.takes_media and config.init_from is None:
+        if model.takes_media and not (config.init_from or config.branch_from):
             raise UserError(
                 "model.picture_features or model.sound_features is set, and the data holds no media.",
                 "Set them to 0 to follow the data.",

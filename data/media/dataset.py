@@ -64,6 +64,12 @@ class MediaDataset(StoredSet):
         return Codec(self.recipe, self.layout, self.vocab_size)
 
     def samples(self, options: SampleOptions) -> "PackedSamples":
+        if options.earlier:
+            raise UserError(
+                f"{self.path} holds media, which another data.context packs into other rows, so a branch "
+                "could not tell which were trained on.",
+                "Keep the context, or start a new run from the weights with --init_from.",
+            )
         return PackedSamples(self, options)
 
     def check(self) -> None:

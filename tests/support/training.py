@@ -37,12 +37,12 @@ def media_words(weights, run, settings=None):
 
 
 def column(run, name):
-    return [record.get(name) for record in RunFolder(run).read_metrics()]
+    return [record.get(name) for record in RunFolder(Path(run)).read_metrics()]
 
 
 def final_weights(run):
     """The bytes of the last checkpoint's weights."""
-    folder = RunFolder(run)
+    folder = RunFolder(Path(run))
     return (folder.checkpoint(folder.checkpoint_steps()[-1]) / "model.safetensors").read_bytes()
 
 

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load
 
 from support.own_mixers import working_among_mixers
+from support.plain_muon import MUON
 from support.scripted_ranks import masked
 from support.tiny_data import tiny_dataset
 from support.training import STEADY, column, final_weights, launcher, run_script, train_words
@@ -63,6 +64,12 @@ def outcomes(data, runs):
             f"resumed{stage}": (words(f"resumed{stage}", stage), []),
             f"regrouped{stage}": (words(f"regrouped{stage}", stage, stop_at=5), []),
         }
+    scenes |= {
+        "muon": (words("muon", **MUON), []),
+        "muon stopped": (words("muon resumed", **MUON, stop_at=2), []),
+        "muon branch": (["train", f"--branch_from={runs}/muon resumed", f"--run_dir={runs}/muon branch"], []),
+        "muon resumed": (words("muon resumed", **MUON), []),
+    }
     assert main(words("restaged", 0, stop_at=2)) == 75
     for stage, stop_at in ((1, 3), (0, 4), (2, 6)):
         scenes[f"restaged{stage}"] = (words("restaged", stage, stop_at=stop_at), [])

@@ -41,7 +41,8 @@ def add_config_flags(parser: ArgumentParser) -> None:
     """Add a flag for every key. Their values stay text, so that flags and YAML files are read by one rule."""
     presets = ", ".join(preset_names())
     parser.add_argument(
-        "--config", help=f"A YAML file or a preset: {presets}. By default, the config that --run_dir holds."
+        "--config",
+        help=f"A YAML file or a preset: {presets}. By default, the config of --run_dir or --branch_from.",
     )
     for key, setting in list_settings(TrainConfig).items():
         arity: dict[str, Any] = {}
@@ -67,8 +68,13 @@ def parse_config(args: Namespace) -> TrainConfig:
     overrides = {key: " ".join(value) if isinstance(value, list) else value for key, value in given.items()}
     if args.config is not None:
         return load_config(args.config, overrides)
-    if "run_dir" in overrides and RunFolder(Path(overrides["run_dir"]).expanduser()).exists():
-        return load_run_config(overrides["run_dir"], overrides)
+    run = RunFolder(Path(overrides["run_dir"]).expanduser()) if "run_dir" in overrides else None
+    if "branch_from" in overrides and not (run and run.checkpoint_steps()):
+        from trapezia.train.branch import load_branch_config
+
+        return load_branch_config(overrides["branch_from"], overrides)
+    if run and run.exists():
+        return load_run_config(run.path, overrides)
     raise UserError("--config is missing.", f"Give a YAML file or a preset: {', '.join(preset_names())}.")
 
 
@@ -80,6 +86,7 @@ def train(args: Namespace) -> Result:
 
     Example:
       trapezia train --config tiny --data.path sets/web --run_dir runs/tiny
+      trapezia train --branch_from runs/tiny --run_dir runs/longer --steps 80
       deepspeed --num_gpus 8 --module trapezia train --config 187m --data.path sets/web --run_dir runs/rotary
     """
     config = parse_config(args)
