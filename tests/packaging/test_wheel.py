@@ -130,7 +130,7 @@ def test_every_package_that_the_code_imports_is_declared(wheel):
     owners = metadata.packages_distributions()
     undeclared = {
         module
-        for module in imported - sys.stdlib_module_names - {"trapezia"}
+        for module in imported - sys.stdlib_module_names - {"trapezia", "compression"}  # in Python from 3.14
         if declared.isdisjoint(map(canonicalize_name, owners.get(module, [module])))
     }
     assert undeclared == set()

@@ -156,7 +156,7 @@ def test_the_jobs_of_a_submission_that_was_killed_do_not_stay_held(cluster, fold
 def test_a_diverged_run_does_not_cancel_the_report(cluster, folder):
     run = RunFolder(folder.runs / "hot")
     train, score = scripted(folder, "train", "hold,2"), scripted(folder, "score", needs=["train"])
-    train = posing_as(train, "train", "--run_dir", str(run.path))
+    train = posing_as(train, "train", "--config", "tiny", "--run_dir", str(run.path))
     score = posing_as(score, "eval", "pg19", str(run.path))
     steps = [train, score, scripted(folder, "report", needs=["train", "score"], summary=True)]
     submit_steps(steps, CPUS, folder)
