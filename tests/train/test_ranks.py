@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load
 
 from support.own_mixers import working_among_mixers
-from support.plain_muon import MUON
+from support.plain_muon import MUON, check_against_torch
 from support.scripted_ranks import masked
 from support.tiny_data import tiny_dataset
 from support.training import STEADY, column, final_weights, launcher, run_script, train_words
@@ -224,3 +224,10 @@ def test_one_clock_makes_both_ranks_save(outcomes, runs):
 def test_nodes_that_do_not_share_their_files_are_refused(outcomes, scene, message):
     assert statuses(outcomes[scene]) == [2, 2]
     assert message in outcomes[scene][0]["err"]
+
+
+def test_muon_follows_torch_and_resumes_and_branches_exactly(outcomes, runs, data):
+    assert statuses(outcomes["muon stopped"]) == [75, 75]
+    assert all(statuses(outcomes[name]) == [0, 0] for name in ("muon", "muon branch", "muon resumed"))
+    check_against_torch(runs / "muon", data)
+    assert len({final_weights(runs / name) for name in ("muon", "muon branch", "muon resumed")}) == 1
