@@ -20,7 +20,7 @@ from trapezia.models.loading import locate
 from trapezia.models.own_mixers import mixer_files
 from trapezia.slurm.site import Site, scale_memory, split_option
 from trapezia.study.folder import StudyFolder, read_record
-from trapezia.study.steps import Evaluate, Step, Train
+from trapezia.study.steps import Evaluate, Step, Train, expand_steps
 from trapezia.train.config import TrainConfig
 from trapezia.train.provenance import read_commit
 
@@ -187,8 +187,10 @@ def _format_body(job: Job, site: Site, folder: StudyFolder) -> list[str]:
 def _format_command(step: Step, site: Site, folder: StudyFolder, indent: str) -> str:
     """The last line of a script, which hands the step to the supervisor."""
     options = ["--record", str(folder.record(step.name))]
-    options += ["--until" if step.stops else "--output", step.output]
+    options += ["--selection" if step.candidates else "--until" if step.stops else "--output", step.output]
     options += ["--retries", str(site.retries), "--save_minutes", f"{site.save_minutes:g}"]
+    for name, each in step.candidates.items():
+        options += ["--candidate", name, each.key(folder), each.output, shlex.join(each.command)]
     lines = _wrap_words(["exec", site.interpreter, "-P", "-m", "trapezia.slurm", *options])
     return indent + f" \\\n{indent}  ".join([*lines, *_wrap_words(step.command)])
 
@@ -216,7 +218,7 @@ def _wrap_words(words: Sequence[str]) -> list[str]:
 def take_snapshot(destination: Path, steps: Sequence[Step]) -> Snapshot:
     """Copy trapezia, and the user's own mixers, evaluators and interventions that the steps run."""
     _copy_code(Path(trapezia.__file__).parent, destination / "trapezia")
-    actions = [step.action for step in steps]
+    actions = [step.action for step in expand_steps(steps)]
     mixers = {_find_own_mixer(action.config) for action in actions if isinstance(action, Train)}
     for mixer in sorted(filter(None, mixers)):
         for module, file in mixer_files(mixer).items():

@@ -15,9 +15,16 @@ from trapezia.slurm.scripts import Job, Snapshot, group_jobs, make_sbatch_option
 from trapezia.slurm.site import Site
 from trapezia.stopping import stop_requests
 from trapezia.study.config import Study
-from trapezia.study.folder import Record, StudyFolder, begin_attempt, read_record, write_record
+from trapezia.study.folder import StudyFolder, begin_attempt, read_record, write_record
 from trapezia.study.preflight import open_study
-from trapezia.study.steps import Step, find_due_steps, is_up_to_date, read_steps, replace_steps
+from trapezia.study.steps import (
+    Step,
+    find_due_steps,
+    is_up_to_date,
+    make_waiting_record,
+    read_steps,
+    replace_steps,
+)
 
 ENDING_SECONDS = 300
 UNFINISHED = "unfinished"  # marks a submission until its jobs are released
@@ -204,7 +211,7 @@ def _query_submission(submission: Path) -> list[dict[str, str]]:
 def _record_job(job: Job, ids: Mapping[str, str], site: Site, folder: StudyFolder) -> None:
     for index, step in job.steps.items():
         log, job_id = job.log_name(index), ids[step.name]
-        record = Record(key=step.key(folder), stamps=step.stamps, log=log, job=job_id, job_name=job.name)
+        record = make_waiting_record(step, folder, log=log, job=job_id, job_name=job.name)
         write_record(folder.record(step.name), record)
         is_private = site.has_secrets or bool(step.private)
         begin_attempt(folder.logs / log, f"submitted as job {job_id}", private=is_private)

@@ -16,13 +16,14 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trapezia.console import PROGRESS_VARIABLE, log, warn
 from trapezia.errors import UserError, is_transient
 from trapezia.eval.results import OUTSIDE_RUNS
 from trapezia.runs import find_run
+from trapezia.selection import read_selection
 from trapezia.slurm import allocation, client
 from trapezia.slurm.client import SlurmError
 from trapezia.slurm.site import Site
@@ -35,7 +36,8 @@ from trapezia.study.folder import (
     read_record,
     update_record,
 )
-from trapezia.study.steps import Evaluate, Train, find_divergence, parse_action, split_command
+from trapezia.study.steps import NONE_CHOSEN, Evaluate, Train, find_divergence, parse_action, split_command
+from trapezia.study.trunks import inherit_divergence
 
 # A successor runs the same script, whose own arguments Slurm does not give back.
 SUCCESSOR_VARIABLE = "TRAPEZIA_JOB_ARGUMENTS"
@@ -54,12 +56,13 @@ def main() -> int:
     arguments = json.loads(inherited) if inherited else sys.argv[1:]
     args = _make_parser().parse_args(arguments)
     try:
-        if "SLURM_JOB_ID" not in os.environ or not args.command:
+        if "SLURM_JOB_ID" not in os.environ or not (args.command or args.selection):
             raise UserError("Give a trapezia command, in a script that sbatch runs. See --help.")
         if args.record is None:
             args.record = OWN_RECORDS.absolute() / f"{allocation.current_job_id()}.json"
             arguments = ["--record", str(args.record), *arguments]
-        return Attempt(arguments, **vars(args)).run()
+        attempt = Attempt(arguments, **vars(args))
+        return attempt.run_chosen(args.selection) if args.selection else attempt.run()
     except (UserError, OSError) as error:
         log(f"error: {error}")
         return os.EX_UNAVAILABLE if is_transient(error) else USER_ERROR_STATUS
@@ -75,6 +78,16 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--record", type=Path, help="A study's record of the step.")
     add("--output", type=Path, help="Success counts only if this path exists.")
     add("--until", type=Path, help="A stop counts as success if this path exists.")
+    add("--selection", type=Path, help="In place of a command, run the --candidate that this file chooses.")
+    add(
+        "--candidate",
+        dest="candidates",
+        nargs=4,
+        action="append",
+        default=[],
+        metavar=("NAME", "KEY", "OUTPUT", "COMMAND"),
+        help="A candidate's name, and the key, output and quoted command of its step. Repeatable.",
+    )
     add("command", nargs=argparse.REMAINDER, help="The words after `trapezia`.")
     return parser
 
@@ -139,6 +152,30 @@ class Attempt:
     until: Path | None
     retries: int
     save_minutes: float
+    selection: Path | None = None
+    candidates: Sequence[Sequence[str]] = ()
+    chosen_key: str = ""  # the key of the candidate's step, once `run_chosen` has read the selection
+
+    def run_chosen(self, selection: Path) -> int:
+        """Run the command of the candidate that a selection has chosen, unless that is done already."""
+        attempt = None
+        with _skip_on_passing_fault():
+            if (chosen := read_selection(selection).chosen) is None:
+                log(f"{NONE_CHOSEN} The study goes on without this step.")
+                self._record_end("diverged")
+                return 0
+            if not (found := [words for name, *words in self.candidates if name == chosen]):
+                raise UserError(
+                    f"{selection} chooses {chosen}, which this job lacks.", "Submit the study again."
+                )
+            key, output, command = found[0]
+            if read_record(self.record).finished_as == key and Path(output).exists():
+                log(f"The step is already finished for {chosen}.")
+                update_record(self.record, state="finished")
+                return 0
+            update_record(self.record, finished_as="")
+            attempt = replace(self, command=shlex.split(command), output=Path(output), chosen_key=key)
+        return attempt.run() if attempt else self._leave_failing_disk()
 
     def run(self) -> int:
         """Return the job's exit status. Unfinished work never gives 0, which would start the dependents."""
@@ -235,15 +272,18 @@ class Attempt:
 
     def _settle_if_diverged(self) -> bool:
         """Divergence is an ordinary outcome in a study, and the report that waits for this job must start."""
-        reason = find_divergence(parse_action(self.command)) if self._is_study_step else None
-        if reason:
+        action = parse_action(self.command) if self._is_study_step else None
+        inherit_divergence(action)
+        if reason := find_divergence(action):
             log(f"The run has diverged, and the study goes on without it. {reason}")
             self._record_end("diverged")
         return bool(reason)
 
     def _record_end(self, state: State) -> None:
         if self.record.parent.name != OWN_RECORDS.name:
-            update_record(self.record, state=state)
+            update_record(
+                self.record, state=state, finished_as=self.chosen_key if state == "finished" else ""
+            )
             return
         with suppress(OSError):
             self.record.unlink()

@@ -20,6 +20,7 @@ from trapezia.train.schedule import split_batch, tokens_through
 # Copies of the weights in a checkpoint, by ZeRO stage: in model.safetensors, DeepSpeed's model file and
 # ZeRO's shards.
 WEIGHT_COPIES = {0: 2, 1: 3, 2: 3, 3: 2}
+FAR_MORE = 4  # Data of over so many times the tokens that are read is worth a warning.
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,12 @@ def make_plan(
     gpu: str = DEFAULT_GPU,
     mfu: float = DEFAULT_MFU,
     tokens_per_second: float | None = None,
+    judge_data_size: bool = True,
 ) -> Plan:
     """Plan a run on `ranks` GPUs of the kind `gpu`, or on CPUs if the config's device is cpu.
 
     The time assumes the share `mfu` of the GPU's peak rate, unless a measured `tokens_per_second` is given.
-    The data need not be prepared yet.
+    The data need not be prepared yet. A study turns `judge_data_size` off, and judges it for all its runs.
     """
     if ranks < 1 or not 0 < mfu <= 1 or not (tokens_per_second is None or tokens_per_second > 0):
         raise UserError(
@@ -70,7 +72,7 @@ def make_plan(
         available: float = find_rank_memory(torch.device("cpu"), ranks)
     else:
         available = known.gibibytes * 2**30 if known else math.inf
-    config, warnings = _resolve_for_plan(config, Hardware(device, ranks, available))
+    config, warnings = _resolve_for_plan(config, Hardware(device, ranks, available), judge_data_size)
     warnings += _list_model_warnings(config)
     micro, accumulation = split_batch(config.batch, ranks)
     parameters, tokens = parameter_count(config.model), tokens_through(config, config.steps)
@@ -120,7 +122,9 @@ def make_plan(
     )
 
 
-def _resolve_for_plan(config: TrainConfig, hardware: Hardware) -> tuple[TrainConfig, list[str]]:
+def _resolve_for_plan(
+    config: TrainConfig, hardware: Hardware, judge_data_size: bool
+) -> tuple[TrainConfig, list[str]]:
     """Resolve the config as its run would, and return it with any warnings about the data."""
     config, feed, warnings = grow_for_media(with_absolute_paths(config)), None, []
     paths = [Path(path) for path in config.data.weights]
@@ -129,7 +133,13 @@ def _resolve_for_plan(config: TrainConfig, hardware: Hardware) -> tuple[TrainCon
         config, feed = replace(config, data=replace(config.data, context=config.context)), open_task(config)
     elif paths and (all(map(is_prepared, paths)) or not knows_vocabulary):
         sampler = open_sampler(config)
-        feed, warnings = describe_sampler(sampler), list_data_warnings(sampler, config)
+        feed, warnings = describe_sampler(sampler), sampler.padding_warnings()
+        if judge_data_size:
+            warnings = list_data_warnings(sampler, config)
+            if (epochs := sampler.epochs(config.steps * config.batch.size)) < 1 / FAR_MORE:
+                warnings.append(
+                    f"The data is far more than the run needs: it reads {100 * epochs:.2g}% of it."
+                )
     elif not knows_vocabulary:
         raise UserError("The vocabulary is unknown.", "Give --data.path, or --model.vocab_size.")
     config = resolve_config(config, feed, hardware=hardware)

@@ -60,6 +60,12 @@ class Selection:
     def best(self) -> Candidate | None:
         return next((each for each in self.candidates if each.name == self.chosen), None)
 
+    @property
+    def outcome(self) -> str:
+        """The choice in a few words, with any edge that it lies at."""
+        edges = [f"the {edge} {key} tried" for key, edge in self.edges.items()]
+        return ", ".join([self.chosen, *edges]) if self.chosen else "every candidate diverged"
+
 
 def write_selection(path: Path, selection: Selection) -> None:
     """Store a selection. Its paths are relative to the file, so that the study's folder may move."""

@@ -197,17 +197,7 @@ def _check_sweep(name: str, runs: Sequence[RunRecord], by_rate: Mapping[float, S
 
 
 def _find_best_checkpoint(run: RunRecord) -> BestCheckpoint:
-    """Find the kept checkpoint with the best validation score. Of equal ones, the later wins."""
-    folder = RunFolder(run.path)
-    kept = set(folder.checkpoint_steps())
-    scored = [
-        (record[METRIC], record["step"])
-        for record in folder.read_metrics()
-        if record["step"] in kept and record.get(METRIC) is not None
-    ]
-    if not scored:
-        raise UserError(f"{run.path} has no validated checkpoint yet.", "Train it further.")
-    validation, step = max(scored)
+    validation, step = RunFolder(run.path).find_best_checkpoint(METRIC)
     return BestCheckpoint(run, step, validation)
 
 

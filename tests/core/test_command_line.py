@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 
 import pytest
 
 from trapezia.cli.main import COMMANDS
+from trapezia.study.folder import DESCRIPTION, StudyFolder
 
 HELP_FOR_ALL = """
 import contextlib, io, sys
@@ -46,3 +48,13 @@ def test_the_overview_lists_every_command(cli):
 )
 def test_a_wrong_command_or_flag_is_named(cli, words, named):
     assert named in cli(*words).error
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(tmp_path):
+    DESCRIPTION.write(StudyFolder(tmp_path).description, {"folder": str(tmp_path), "steps": []})
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    words = sys.executable, "-m", "trapezia", "status", tmp_path
+    done = subprocess.run(words, stdout=write_end, stderr=subprocess.PIPE, check=False)
+    os.close(write_end)
+    assert (done.returncode, done.stderr) == (141, b"")

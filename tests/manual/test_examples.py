@@ -114,5 +114,7 @@ def test_the_training_config(cli):
     assert cli("plan", "--config", save("mine.yaml"), "--gpus", 8).status == 0
 
 
-def test_the_study(cli):
-    assert cli("study", "--config", save("sweep.yaml"), "--dry_run").status == 0
+@pytest.mark.parametrize("name", ["sweep.yaml", "tuned.yaml", "cooldowns.yaml", "muon.yaml"])
+def test_the_studies(cli, name):
+    save("sweep.yaml")
+    assert cli("study", "--config", save(name), "--dry_run").status == 0

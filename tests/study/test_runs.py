@@ -136,3 +136,22 @@ def test_a_model_ignores_exactly_the_settings_that_leave_its_logits_alone(kind):
     assert idle == config.ignored(media=False).keys() & changes.keys()
     untried = {each.name for each in fields(config)} - OTHER_VALUES.keys()
     assert not untried & config.ignored(media=False).keys()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("steps=7", r"Did you mean train\.steps\?"),
+        ("data.context=7", r"Did you mean train\.data\.context\?"),
+        ("max_tokens=7", r"Did you mean data\.max_tokens\?"),
+        ("arms.rotery.model.d_state=16", r"would add the arm rotery\. Did you mean rotary\?"),
+    ],
+)
+def test_a_slip_in_an_override_gets_its_likely_meaning(words, message):
+    with pytest.raises(UserError, match=message):
+        planned(words)
+
+
+def test_an_override_that_adds_an_arm_says_so(capfd):
+    planned("arms.full.model.rope_fraction=1")
+    assert "Adding the arm full to non-rotary, rotary." in capfd.readouterr().err

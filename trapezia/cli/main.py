@@ -9,6 +9,7 @@ import importlib
 import io
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -28,9 +29,10 @@ COMMANDS = {
     "prepare": ("data", "Turn text, or lists of media and text, into token shards"),
     "verify": ("data", "Check a prepared data set against its checksums"),
     "fetch": ("study", "Stage a study's corpus, tokenizer and evaluation data for offline nodes"),
-    "plan": ("train", "Estimate steps, disk, memory and GPU-hours"),
+    "plan": ("train", "Estimate the disk, memory and GPU-hours of a run or a study"),
     "train": ("train", "Pretrain one model, or resume it"),
     "study": ("study", "Run every step of a study, here or on Slurm"),
+    "select": ("study", "Choose the best of a tuned arm's runs by validation"),
     "status": ("study", "Show the state of each step of a study"),
     **{name: ("eval", summary) for name, (_, summary) in EVALUATORS.items()},
     "score": ("eval", "Score a folder of LongBench predictions"),
@@ -48,6 +50,10 @@ COMMANDS = {
 }
 
 
+class _ReaderGone(Exception):
+    """What reads standard output has closed it, as `head` does."""
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for a user's mistake, and 75 for work that was stopped."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -58,6 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"{stop} Run the same command to continue.", STOPPED_STATUS)
     except KeyboardInterrupt:
         return _fail("Interrupted. Run the same command to continue.", 130)
+    except _ReaderGone:
+        # Python would fail to flush again at exit, and print that.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except Exception as error:
         if (message := _describe_error(error)) is None:
             raise
@@ -71,7 +81,7 @@ def _dispatch(words: list[str]) -> int:
         print(f"trapezia {__version__}")
         return 0
     if _find_command_name(words) is None:
-        print(_format_overview(words))
+        _print_result(_format_overview(words))
         return 0
     command, args = parse(words)
     as_json = args.pop("json")
@@ -79,8 +89,15 @@ def _dispatch(words: list[str]) -> int:
         result: Result = command.run(args)
     if current_ranks().is_first:
         shown = json.dumps(result.data, default=str) if as_json else "\n\n".join(map(str, result.shown))
-        print(shown, flush=True)
+        _print_result(shown)
     return result.status
+
+
+def _print_result(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError as error:
+        raise _ReaderGone from error
 
 
 def parse(words: Sequence[str]) -> tuple[Command, Any]:

@@ -1,4 +1,4 @@
-"""The commands that run and follow a study: `demo`, `study`, `fetch` and `status`."""
+"""The commands that run and follow a study: `demo`, `study`, `select`, `fetch` and `status`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result, command
+from trapezia.console import warn
 from trapezia.errors import UserError
 from trapezia.eval.results import slug
+from trapezia.selection import write_selection
 from trapezia.slurm.site import load_site
 from trapezia.study.config import PRESETS, Study, load_study, parse_assignments
 from trapezia.study.folder import StudyFolder
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from trapezia.study.steps import Step
 
 
-def _add_set_flag(parser: ArgumentParser) -> None:
+def add_set_flag(parser: ArgumentParser) -> None:
     text = "Change the study, as in train.steps=100."
     parser.add_argument("--set", nargs="+", action="extend", metavar="KEY=VALUE", help=text)
 
@@ -32,7 +34,7 @@ def _add_set_flag(parser: ArgumentParser) -> None:
 def _add_config_flags(parser: ArgumentParser) -> None:
     presets = ", ".join(PRESETS.names())
     parser.add_argument("--config", required=True, help=f"A study's YAML file, or a preset: {presets}.")
-    _add_set_flag(parser)
+    add_set_flag(parser)
 
 
 def _load_study(args: Namespace) -> Study:
@@ -40,11 +42,15 @@ def _load_study(args: Namespace) -> Study:
     return load_study(args.config, parse_assignments(args.set or []) | seeds)
 
 
+def name_default_folder(config: str) -> str:
+    return f"runs/{Path(config).stem}"
+
+
 def _add_demo_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", help="The study's folder. By default runs/demo, or runs/demo-NAME for your own text.")
     add("--text", nargs="+", help="Your own files or folders, in place of Python's standard library.")
-    _add_set_flag(parser)
+    add_set_flag(parser)
 
 
 @command(_add_demo_flags)
@@ -91,18 +97,20 @@ def study(args: Namespace) -> Result:
       trapezia study --config paper --out runs/paper --slurm --site site.yaml
     """
     from trapezia.slurm.submit import require_no_jobs, submit_study, write_dry_run
+    from trapezia.study.costs import check_data_size
     from trapezia.study.local import run_study
     from trapezia.study.planning import plan_steps
 
     if args.site and not (args.slurm or args.dry_run):
         raise UserError("--site describes a cluster.", "Add --slurm to submit to it, or leave --site out.")
     chosen, site = _load_study(args), load_site(args.site)
-    folder = StudyFolder.at(args.out or f"runs/{Path(args.config).stem}")
+    folder = StudyFolder.at(args.out or name_default_folder(args.config))
     if not (args.slurm or args.dry_run):
         return _show_result(run_study(chosen, folder.path, smoke_only=args.smoke, check_jobs=require_no_jobs))
     steps = plan_steps(chosen, folder, smoke_only=args.smoke)
     if args.dry_run:
-        return _show_dry_run(steps, write_dry_run(steps, site, folder), folder)
+        scripts = write_dry_run(steps, site, folder)
+        return _show_dry_run(steps, scripts, check_data_size(chosen, folder), folder)
     jobs = submit_study(chosen, steps, folder, site)
     table = Table("Submitted", ("step", "job"), list(jobs.items()))
     follow = f"Follow it with: trapezia status {shlex.quote(str(folder.path))}"
@@ -126,15 +134,52 @@ def _show_projections(projections: Sequence[Projection]) -> Result:
     return Result({"smoke": [asdict(each) for each in projections]}, tables)
 
 
-def _show_dry_run(steps: Sequence[Step], scripts: Sequence[Path], folder: StudyFolder) -> Result:
+def _show_dry_run(
+    steps: Sequence[Step], scripts: Sequence[Path], warnings: Sequence[str], folder: StudyFolder
+) -> Result:
     listed = [
         {"name": step.name, "ranks": step.ranks, "needs": step.needs, "command": step.command_line}
         for step in steps
     ]
     rows = [[step.name, str(step.ranks or ""), step.command_line] for step in steps]
     note = f"Nothing was run. The {len(scripts)} job scripts are in {folder.dry_run}."
-    data = {"out": str(folder.path), "steps": listed, "scripts": list(map(str, scripts))}
-    return Result(data, [Table("", ("step", "ranks", "command"), rows), note])
+    data = {
+        "out": str(folder.path),
+        "steps": listed,
+        "scripts": list(map(str, scripts)),
+        "warnings": warnings,
+    }
+    notes = [*(f"warning: {warning}" for warning in warnings), note]
+    return Result(data, [Table("", ("step", "ranks", "command"), rows), "\n".join(notes)])
+
+
+def _add_select_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", help="One finished run of each candidate, as CANDIDATE/seed-N.")
+    add("--tuned", nargs="+", default=[], help="The tuned keys, whose values are recorded.")
+    add("--other_seeds", type=int, nargs="+", default=[], help="The seeds that the chosen one gets next.")
+    add("--out", help="Write the selection to this file, which a report takes in place of the runs.")
+
+
+@command(_add_select_flags)
+def select(args: Namespace) -> Result:
+    """Choose the best of a tuned arm's runs by validation. A study with `tune` does this for each arm.
+
+    Example:
+      trapezia select runs/sweep/*/seed-1 --tuned optimizer.lr --out runs/sweep/selection.json
+    """
+    from trapezia.study.tuning import select_best
+
+    found = select_best(args.runs, args.tuned, args.other_seeds)
+    if args.out:
+        write_selection(Path(args.out).expanduser().absolute(), found)
+    for key, edge in found.edges.items():
+        warn(f"{found.chosen} has the {edge} {key} that was tried. A better one may lie beyond it.")
+    rows = [
+        [each.name, "diverged" if each.validation is None else f"{each.validation:.4f}"]
+        for each in found.candidates
+    ]
+    return Result(asdict(found), [Table("", ("candidate", found.metric), rows), f"Chosen: {found.outcome}"])
 
 
 def _add_fetch_flags(parser: ArgumentParser) -> None:

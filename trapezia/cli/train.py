@@ -9,10 +9,12 @@ from typing import Any, get_origin
 from jsonargparse import ArgumentParser, Namespace
 
 from trapezia.cli.command import Result, command
+from trapezia.cli.study import add_set_flag, name_default_folder
 from trapezia.config import list_settings
 from trapezia.errors import UserError
 from trapezia.runs import RunFolder
 from trapezia.stopping import stop_requests
+from trapezia.study.config import load_study, parse_assignments
 from trapezia.tables import Table
 from trapezia.train.bench.options import PARTS, Options
 from trapezia.train.config import (
@@ -107,7 +109,10 @@ def train(args: Namespace) -> Result:
 
 def add_plan_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--gpus", type=int, default=1, help="The number of ranks, over all nodes.")
+    add("--study", help="Plan every run of this study's YAML file or preset, in place of one run.")
+    add_set_flag(parser)
+    add("--out", help="The study's folder, in case its data is prepared. By default runs/NAME.")
+    add("--gpus", type=int, help="The number of ranks, over all nodes. By default 1.")
     add("--gpu", type=str, default=DEFAULT_GPU, help="The kind of GPU.")
     add("--mfu", type=float, default=DEFAULT_MFU, help="The share of the GPU's peak rate to assume.")
     add("--tokens_per_second", type=float, help="A measured rate of all ranks together, in place of --mfu.")
@@ -118,15 +123,22 @@ def add_plan_flags(parser: ArgumentParser) -> None:
 def plan(args: Namespace) -> Result:
     """Estimate a run's parameters, steps, disk, memory and GPU-hours, and state the assumptions.
 
-    It takes the flags of `trapezia train`, and plans for GPUs unless --device is cpu.
+    It takes the flags of `trapezia train`, and plans for GPUs unless --device is cpu. With --study it
+    gives the GPU-hours and the disk of a whole study.
 
     Example:
       trapezia plan --config 187m --gpus 16 --gpu H100
+      trapezia plan --study paper --set seeds=[1,2,3]
     """
+    if args.study:
+        return _plan_study(args)
+    if args.set or args.out:
+        raise UserError("--set and --out are for a study.", "Name it with --study.")
     config = parse_config(args)
     from trapezia.train.plan import make_plan
 
-    plan = make_plan(config, args.gpus, gpu=args.gpu, mfu=args.mfu, tokens_per_second=args.tokens_per_second)
+    ranks = 1 if args.gpus is None else args.gpus
+    plan = make_plan(config, ranks, gpu=args.gpu, mfu=args.mfu, tokens_per_second=args.tokens_per_second)
     checkpoints = f"{plan.checkpoints} × {_format_size(plan.checkpoint_bytes)}"
     rows = [
         ["parameters", f"{plan.parameters:,}"],
@@ -147,6 +159,33 @@ def plan(args: Namespace) -> Result:
         ]
     notes = [*plan.assumptions, *(f"warning: {warning}" for warning in plan.warnings)]
     return Result(asdict(plan), [Table("Plan", ("figure", "estimate"), rows), "\n".join(notes)])
+
+
+def _plan_study(args: Namespace) -> Result:
+    one_run = [key for key in ("config", "gpus", "tokens_per_second") if args[key] is not None]
+    if one_run := one_run or [key for key in list_settings(TrainConfig) if key in args]:
+        raise UserError(
+            f"--{one_run[0]} is for one run, and --study is given.",
+            "Change a study with --set, as in train.ranks=8. `trapezia study --smoke` measures its speed.",
+        )
+    study = load_study(args.study, parse_assignments(args.set or []))
+    from trapezia.study.costs import ArmCost, StudyPlan, plan_study
+
+    plan = plan_study(study, args.out or name_default_folder(args.study), gpu=args.gpu, mfu=args.mfu)
+
+    def format_costs(each: ArmCost | StudyPlan) -> list[str]:
+        hours = "" if each.gpu_hours is None else f"{each.gpu_hours:,.1f}"
+        return [f"{each.runs:,}", f"{each.tokens:,}", hours]
+
+    rows = [
+        [arm.name, f"{arm.parameters:,}", str(arm.ranks), *format_costs(arm), _format_size(arm.run_bytes)]
+        for arm in plan.arms
+    ]
+    rows.append(["prepared data", "", "", "", "", "", _format_size(plan.data_bytes)])
+    rows.append(["in all", "", "", *format_costs(plan), _format_size(plan.data_bytes + plan.run_bytes)])
+    columns = "arm", "parameters", "ranks", "runs", "tokens", "GPU-hours", "disk"
+    notes = [*plan.assumptions, *(f"warning: {warning}" for warning in plan.warnings)]
+    return Result(asdict(plan), [Table("Plan", columns, rows), "\n".join(notes)])
 
 
 def _format_size(size: int) -> str:

@@ -8,5 +8,7 @@
 `config` reads the study's file, and `runs` expands it into runs. `planning` turns those into `steps`, each of
 which is one command. `preflight` checks the steps against the study's `folder`, its `inputs` and its
 `held_out` text. Then `local` runs them on this machine, or `trapezia.slurm` submits them, and `status` says
-how far they have come.
+how far they have come. `effects` refuses what would change no run, and `smoke` shortens runs for the smoke
+test. `tuning` chooses among an arm's candidates, `trunks` guards the runs that branch, and `costs` estimates
+what a study will take.
 """

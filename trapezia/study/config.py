@@ -1,5 +1,6 @@
 """The settings of a study, read from presets, YAML files and overrides. This module imports no torch."""
 
+import difflib
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from trapezia import console
 from trapezia.config import (
     Presets,
     build_config,
@@ -27,13 +29,19 @@ from trapezia.train import config as training
 PRESETS = Presets(Path(__file__).parent / "presets", "study preset")
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.=+-]{0,59}")  # safe in a path, a job's name and a shell
 STANDARD_LIBRARY = "python-stdlib"  # a source that needs no download
-OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at")  # training keys that a file may not set
+# Training keys that a file may not set.
+OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at", "branch_from")
+TRUNK = "trunk"  # the arm that a trunk's runs are labelled with
 SOURCE_KEYS = ("text_field", "subset", "split", "revision", "encoding")
 STREAM_KEYS = ("clips", "held_out_clips", "train_streams", "test_streams")
-SECTIONS = ("data", "train", "arms", "grid", "evaluations")
+SECTIONS = ("data", "train", "arms", "grid", "tune", "trunk", "evaluations")
+AXES = ("grid", "tune")  # The name of an axis may itself be a dotted key.
+PLACING_KEYS = ("extends", "ranks", "branch_at")  # They stand among training keys, and are the study's own.
+OWN_AXIS = "tune."  # begins the name of an arm's own axis, until `load_study` takes it out of the arm
 SCALARS = ("seeds", "smoke", "parallel")
 
-Overrides = dict[str, Any]  # dotted keys of a training config, with `extends` and `ranks`
+Overrides = dict[str, Any]  # dotted keys of a training config, and PLACING_KEYS
+Axis = dict[str, Overrides]  # by the name of each cell
 Location = tuple[str, ...]  # in a study's file, such as ("grid", axis, cell)
 COMMAND_LINE = sys.maxsize  # as an origin, it is later than any file
 
@@ -84,29 +92,50 @@ class StudyData:
 
 @dataclass(frozen=True)
 class Study:
-    """A study, as `load_study` returns it. A run's settings are `train`, then its cell, then its arm."""
+    """A study, as `load_study` returns it.
+
+    A run's settings are `train`, then its cell of the grid, then its arm, then its tuned values.
+    """
 
     data: StudyData = field(default_factory=StudyData)
     train: Overrides = setting(
         {}, "Training keys for every run, with `extends` (a preset or a file) and `ranks` (one a GPU)."
     )
     arms: dict[str, Overrides] = setting({}, "Named overrides of `train`. The first is the baseline.")
-    grid: dict[str, dict[str, Overrides]] = setting(
+    grid: dict[str, Axis] = setting(
         {}, "Axes. Each is a training key with a list of values, or any name with named overrides."
     )
-    seeds: tuple[int, ...] = setting((42,), "Every arm is trained with each of these seeds.")
+    tune: dict[str, Axis] = setting(
+        {}, "Axes, as in `grid`, on which each arm gets its best cell by validation. An arm may have its own."
+    )
+    trunk: Overrides | None = setting(
+        None,
+        "Overrides of `train` for a run that the arms branch from: at its end, or at their step `branch_at`.",
+    )
+    seeds: tuple[int, ...] = setting((42,), "Every arm is trained with each of these. Tuning uses the first.")
     evaluations: dict[str, dict[str, Any]] = setting(
         {}, "Named evaluations of every run. Each has a `command`, its flags, `ranks` and `held_out`."
     )
     smoke: bool = setting(False, "Begin with the smoke test.")
     parallel: int = setting(1, "The number of steps that run side by side on this machine.", ge=1)
+    # By arm, the axes that replace or add to those of `tune`. One with no cells is not tuned in that arm.
+    own_axes: Mapping[str, dict[str, Axis]] = field(default_factory=dict)
     # For each key at its location, the number of the last file that sets it. The base file is number 0.
     origins: Mapping[Location, int] = field(default_factory=dict, compare=False, repr=False)
+
+    def tuned_axes(self, arm: str) -> dict[Location, Axis]:
+        """Give the axes on which an arm is tuned, by their locations."""
+        own = self.own_axes.get(arm, {})
+        return {
+            ("arms", arm, "tune", axis) if axis in own else ("tune", axis): cells
+            for axis, cells in (self.tune | own).items()
+            if cells
+        }
 
 
 def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Study:
     """Read a preset or a YAML file, and apply overrides, whose keys are those that `--set` takes."""
-    values: dict[str, Any] = {section: {} for section in SECTIONS}
+    values = _make_empty_study()
     origins: dict[Location, int] = {}
     for number, (path, tree) in enumerate(PRESETS.read_layers(source)):
         with name_file_in_errors(path):
@@ -114,8 +143,10 @@ def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -
                 _apply(values, str(key), value, path.parent)
                 origins |= dict.fromkeys(_list_locations(str(key), value), number)
     for key, value in (overrides or {}).items():
+        _announce_new_arm(key, value, values["arms"])
         _apply(values, key, value, Path())
         origins |= dict.fromkeys(_list_locations(key, value), COMMAND_LINE)
+    values["own_axes"] = {arm: _pop_own_axes(settings) for arm, settings in values["arms"].items()}
     study = Study(data=build_config(StudyData, values.pop("data")), origins=origins, **values)
     _check_study(study)
     return study
@@ -136,12 +167,17 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 # Merging files and overrides
 
 
+def _make_empty_study() -> dict[str, Any]:
+    return {section: {} for section in SECTIONS} | {"trunk": None}
+
+
 def _apply(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
     """Apply one line of a file, or one override. `folder` is what a path in `extends` is relative to.
 
-    `data` and `train` are merged. The other sections are replaced, unless a dotted key edits one entry.
+    `data`, `train` and `trunk` are merged. The others are replaced, unless a dotted key edits one entry.
     """
     section, _, rest = key.partition(".")
+    _check_section_is_named(key)
     check_known(key if section in SCALARS else section, (*SECTIONS, *SCALARS))
     if section in SCALARS:
         declared = list_settings(Study)[key]
@@ -153,9 +189,12 @@ def _apply(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
         entries |= parse_settings(StudyData, tree, "data.")
     elif section == "train":
         entries |= _parse_overrides(section, tree, folder)
+    elif section == "trunk":
+        is_removed = value is None and not rest
+        values[section] = None if is_removed else (entries or {}) | _parse_overrides(section, tree, folder)
     elif not rest:
         values[section] = {name: _parse_entry(section, name, entry, folder) for name, entry in tree.items()}
-    elif section != "grid" and "." in rest:  # The name of an axis may itself be a dotted key.
+    elif section not in AXES and "." in rest:
         name, _, inner = rest.partition(".")
         entries[name] = entries.get(name, {}) | _parse_entry(section, name, {inner: value}, folder)
     elif value is None:
@@ -167,13 +206,18 @@ def _apply(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
 
 def _list_locations(key: str, value: Any) -> Iterator[Location]:
     """List the data keys and training keys that one line sets. A null only removes, and sets none."""
-    alone: dict[str, Any] = {section: {} for section in SECTIONS}
+    alone = _make_empty_study()
     if value is not None:
         _apply(alone, key, value, Path())
-    yield from ((section, name) for section in ("data", "train") for name in alone[section])
-    yield from (("arms", arm, name) for arm, settings in alone["arms"].items() for name in settings)
-    for axis, cells in alone["grid"].items():
-        yield from (("grid", axis, cell, name) for cell, settings in cells.items() for name in settings)
+    axes: dict[Location, Axis] = {
+        (section, name): alone[section][name] for section in AXES for name in alone[section]
+    }
+    yield from ((section, name) for section in ("data", "train", "trunk") for name in alone[section] or ())
+    for arm, settings in alone["arms"].items():
+        axes |= {("arms", arm, "tune", name): cells for name, cells in _pop_own_axes(settings).items()}
+        yield from (("arms", arm, name) for name in settings)
+    for axis, cells in axes.items():
+        yield from ((*axis, cell, name) for cell, settings in cells.items() for name in settings)
 
 
 def _parse_entry(section: str, name: str, value: Any, folder: Path) -> dict[str, Any]:
@@ -183,7 +227,34 @@ def _parse_entry(section: str, name: str, value: Any, folder: Path) -> dict[str,
     if section == "evaluations":
         return {flag.lstrip("-"): item for flag, item in _as_mapping(key, value).items()}
     if section == "arms":
-        return _parse_overrides(key, value, folder)
+        return _parse_arm(key, value, folder)
+    return (_parse_axis if section == "grid" else _parse_tuned_axis)(key, name, value, folder)
+
+
+def _parse_arm(key: str, value: Any, folder: Path) -> Overrides:
+    tree = _as_mapping(key, value)
+    if "tune" in tree and not tree["tune"]:
+        raise UserError(f"{key}.tune is empty.", f"To leave an axis untuned, set {key}.tune.AXIS to null.")
+    axes = _as_mapping(f"{key}.tune", tree.pop("tune", None)) | _pop_own_axes(tree)
+    return _parse_overrides(key, tree, folder) | {
+        OWN_AXIS + name: {} if cells is None else _parse_tuned_axis(f"{key}.tune.{name}", name, cells, folder)
+        for name, cells in axes.items()
+    }
+
+
+def _pop_own_axes(arm: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(OWN_AXIS): arm.pop(key) for key in list(arm) if key.startswith(OWN_AXIS)}
+
+
+def _parse_tuned_axis(key: str, name: str, value: Any, folder: Path) -> Axis:
+    """A listed value names its folder as it was parsed, so that 1e-3 and 0.001 are one run."""
+    axis = _parse_axis(key, name, value, folder)
+    if not isinstance(value, list) or any(name not in settings for settings in axis.values()):
+        return axis
+    return _parse_axis(key, name, [settings[name] for settings in axis.values()], folder)
+
+
+def _parse_axis(key: str, name: str, value: Any, folder: Path) -> Axis:
     if isinstance(value, list):
         cells = {slug(f"{name.split('.')[-1]}={item}"): {name: item} for item in value}
     else:
@@ -196,11 +267,13 @@ def _parse_entry(section: str, name: str, value: Any, folder: Path) -> dict[str,
 
 
 def _parse_overrides(key: str, value: Any, folder: Path) -> Overrides:
-    """Parse the training keys of `train`, an arm or a cell."""
+    """Parse the training keys of `train`, the trunk, an arm or a cell."""
     tree, own = _as_mapping(key, value), {}
     try:
         if "ranks" in tree:
             own["ranks"] = parse_value("ranks", int, tree.pop("ranks"), ge=1)
+        if "branch_at" in tree:
+            own["branch_at"] = parse_value("branch_at", int, tree.pop("branch_at"), ge=0)
         if "extends" in tree:
             base = str(tree.pop("extends"))
             is_preset = base.lower() in training.preset_names()
@@ -209,7 +282,8 @@ def _parse_overrides(key: str, value: Any, folder: Path) -> Overrides:
     except UserError as error:
         raise UserError(f"In {key}, {error}") from error
     if owned := [name for name in OWNED_BY_STUDY if name in settings]:
-        raise UserError(f"{key} sets {owned[0]}, which the study gives each run. Leave it out.")
+        hint = "Give the study a `trunk` instead." if owned[0] == "branch_from" else "Leave it out."
+        raise UserError(f"{key} sets {owned[0]}, which the study gives each run.", hint)
     return own | settings
 
 
@@ -220,6 +294,29 @@ def _as_mapping(key: str, value: Any) -> dict[str, Any]:
 
 
 # Checks
+
+
+def _check_section_is_named(key: str) -> None:
+    """Refuse a training key or a data key that lacks its section, as in `--set steps=7`."""
+    training_keys = [*list_settings(training.TrainConfig), *PLACING_KEYS]
+    own_keys = [*SECTIONS, *list_settings(Study), *OWNED_BY_STUDY]
+    if key not in own_keys and any(f"{known}.".startswith(f"{key}.") for known in training_keys):
+        raise UserError(f"{key} is not a setting of a study. Did you mean train.{key}?")
+    if key in list_settings(StudyData):
+        raise UserError(f"{key} is not a setting of a study. Did you mean data.{key}?")
+
+
+def _announce_new_arm(key: str, value: Any, arms: Mapping[str, Any]) -> None:
+    """Say so when an override adds an arm, and refuse what looks like an edit under a misspelt name."""
+    section, name, inner = [*key.split(".", 2), "", ""][:3]
+    if section != "arms" or not name or name in arms or (value is None and not inner):
+        return
+    if inner and (close := difflib.get_close_matches(name, arms, n=1, cutoff=0.75)):
+        raise UserError(
+            f"{key} would add the arm {name}. Did you mean {close[0]}?",
+            f"To add it, write 'arms.{name}={{{inner}: VALUE}}'.",
+        )
+    console.log(f"Adding the arm {name} to {', '.join(arms) or 'the study'}.")
 
 
 def _check_name(name: str, section: str) -> None:
@@ -238,6 +335,15 @@ def _check_study(study: Study) -> None:
         raise UserError("The study has no arms. List them under `arms`, the baseline first.")
     if not study.seeds or len(set(study.seeds)) != len(study.seeds):
         raise UserError(f"seeds is {list(study.seeds)}, and must list one or more distinct numbers.")
+    if study.trunk is not None and (TRUNK in study.arms or "branch_at" in study.trunk):
+        raise UserError(
+            f"In a study with a trunk, no arm may be called {TRUNK}, and only arms take branch_at."
+        )
+    if data.validation_tokens == 0 and any(map(study.tuned_axes, study.arms)):
+        raise UserError("data.validation_tokens is 0, and tuning chooses on validation. Raise it.")
+    used = {location for arm in study.arms for location in study.tuned_axes(arm)}
+    if unused := [axis for axis in study.tune if ("tune", axis) not in used]:
+        raise UserError(f"tune.{unused[0]} has no effect, because every arm replaces it. Leave it out.")
     if data.sources and not (data.tokenizer or data.vocab_size):
         raise UserError("data.sources needs a data.tokenizer, or a data.vocab_size to train one.")
     if data.hold_out and not data.sources:

@@ -42,6 +42,8 @@ def score_demo(study: Study, folder: StudyFolder) -> DemoScores:
     perplexities, rows = {}, [["token counts alone (unigram)", f"{unigram:,.2f}", "", ""]]
     for run in runs:
         run_folder = RunFolder(folder.runs / run.relative_path)
+        if not run_folder.exists():  # It is a further seed of a candidate that was not chosen.
+            continue
         if run_folder.divergence():
             rows.append([run.name, "diverged", "", ""])
             continue

@@ -15,7 +15,7 @@ from trapezia.models.weights import PICKLED, SAFETENSORS
 from trapezia.study.config import Study, StudyData
 from trapezia.study.folder import StudyFolder
 from trapezia.study.planning import plan_steps
-from trapezia.study.steps import Action, Evaluate, ReadText, Step, Train
+from trapezia.study.steps import Action, Evaluate, ReadText, Step, Train, expand_steps
 
 USUAL_VALIDATION_TOKENS = 10_000_000  # the most that `prepare` sets aside by default
 
@@ -61,7 +61,7 @@ def require_staged(data: StudyData, steps: Sequence[Step]) -> None:
 
 def list_downloads(data: StudyData, steps: Sequence[Step]) -> list[Download]:
     """List each download once. The corpus is last, so that a missing licence or a typo shows in minutes."""
-    found = [download for step in steps for download in _list_action_downloads(step.action)]
+    found = [download for step in expand_steps(steps) for download in _list_action_downloads(step.action)]
     prepares = any(isinstance(step.action, ReadText) and step.action.tokenizer for step in steps)
     if prepares and not data.is_sampled and any(map(is_on_hub, data.sources)):
         found.append(_make_corpus_download(data))

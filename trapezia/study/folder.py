@@ -112,6 +112,9 @@ class Record:
     process: dict[str, Any] | None = None  # the host, pid and start time of the local executor
     fruitless: int = 0  # attempts in a row that saved nothing
     stamps: Mapping[str, str] = field(default_factory=dict)  # `Step.stamps` at the time of `key`
+    finished_as: str = (
+        ""  # for a step that follows a selection, the key of the candidate that it last finished
+    )
 
 
 def read_record(path: Path) -> Record:

@@ -130,7 +130,7 @@ def mark_edited_evaluations(steps: Sequence[Step], stored: Sequence[Step], folde
     reader, earlier = InputReader(folder), {step.name: step.stamps for step in stored}
     for step in steps:
         record = read_record(folder.record(step.name))
-        if step.trains or not record.key:
+        if step.trains or step.candidates or not record.key:
             continue
         edited = {}
         for place, stamp in step.stamps.items():
@@ -258,7 +258,11 @@ def _digest_weights(source: str) -> Digests:
 
 def _list_products(changed: FixedInput, folder: StudyFolder) -> list[Path]:
     """List all that was made from an input, also the runs of seeds that the command leaves out this time."""
-    paths = (path for pattern in ("*/seed-*", "*/*/seed-*") for path in glob_paths(pattern, folder.runs))
+    paths = (
+        path
+        for pattern in ("*/seed-*", "*/*/seed-*", "*/*/*/seed-*")
+        for path in glob_paths(pattern, folder.runs)
+    )
     runs = [run for run in map(RunFolder, paths) if run.exists()]
     if not changed.key.startswith("data."):
         names = changed.place, absolute_path(changed.place)

@@ -24,7 +24,6 @@ from trapezia.ranks import free_port
 from trapezia.stopping import CTRL_C, STOPPED_STATUS, Stopped, StopRequest, stop_requests, stop_with_terminal
 from trapezia.study.config import Study
 from trapezia.study.folder import (
-    Record,
     State,
     StudyFolder,
     begin_attempt,
@@ -39,7 +38,16 @@ from trapezia.study.inputs import check_mixer_files
 from trapezia.study.planning import plan_steps
 from trapezia.study.preflight import check_prepared_data, open_study
 from trapezia.study.status import Projection, project_smoke_runs
-from trapezia.study.steps import Step, find_divergence, find_due_steps
+from trapezia.study.steps import (
+    Step,
+    find_divergence,
+    find_divergences,
+    find_due_steps,
+    is_finished,
+    make_waiting_record,
+    resolve_step,
+)
+from trapezia.study.trunks import inherit_divergence
 
 POLL_SECONDS = 0.1
 SETTLED = ("finished", "diverged")  # The steps that need such a step may start.
@@ -104,7 +112,7 @@ def run_steps(steps: Sequence[Step], folder: StudyFolder, parallel: int = 1) -> 
     if len(due) < len(steps):
         console.log(f"{len(steps) - len(due)} of {len(steps)} steps are already finished.")
     for step in due:
-        record = Record(key=step.key(folder), stamps=step.stamps, log=_log_path(step, folder).name)
+        record = make_waiting_record(step, folder, log=_log_path(step, folder).name)
         write_record(folder.record(step.name), record)
     with stop_requests() as stop, stop_with_terminal(stop):
         states = _Executor(due, folder, divide_machine(parallel, list_visible_gpus()), stop).run()
@@ -242,6 +250,7 @@ class _Executor:
         self.steps, self.folder, self.free_lanes, self.stop = steps, folder, lanes, stop
         self.states: dict[str, State] = dict.fromkeys((step.name for step in steps), "waiting")
         self.running: list[_RunningStep] = []
+        self.following = {step.name for step in steps if step.candidates}  # They follow a selection.
 
     def run(self) -> dict[str, State]:
         """Run until no step is running and none can start, and return the state of each."""
@@ -273,13 +282,19 @@ class _Executor:
 
     def _set_state(self, step: Step, state: State, process: dict[str, Any] | None = None) -> None:
         self.states[step.name] = state
-        update_record(self.folder.record(step.name), state=state, process=process)
+        key = step.key(self.folder) if state == "finished" and step.name in self.following else ""
+        update_record(self.folder.record(step.name), state=state, process=process, finished_as=key)
 
-    def _start(self, step: Step) -> None:
+    def _start(self, planned: Step) -> None:
+        step = resolve_step(planned)
         number = 1 + sum(state != "waiting" for state in self.states.values())
         console.log(f"[{number}/{len(self.steps)}] {step.name}")
         log = _log_path(step, self.folder)
-        if find_divergence(step.action):
+        inherit_divergence(step.action)
+        if planned.candidates and is_finished(planned, self.folder):
+            console.log(f"    {step.name}: already finished for the chosen candidate")
+            self._set_state(step, "finished")
+        elif find_divergences([step]):
             console.log(f"    {step.name}: skipped, since its run has diverged")
             self._set_state(step, "diverged")
         # Unlike a Slurm job, which has a copy, this step would run the user's mixer as it is now.

@@ -19,17 +19,44 @@ from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.registry import find_evaluator
 from trapezia.eval.results import RESULT_FILE, fingerprint
 from trapezia.files import read_json
-from trapezia.study.config import COMMAND_LINE, SOURCE_KEYS, STANDARD_LIBRARY, STREAM_KEYS, Study, StudyData
+from trapezia.selection import SELECTION_FILE
+from trapezia.study.config import (
+    COMMAND_LINE,
+    PLACING_KEYS,
+    SOURCE_KEYS,
+    STANDARD_LIBRARY,
+    STREAM_KEYS,
+    Study,
+    StudyData,
+)
+from trapezia.study.effects import check_effects
 from trapezia.study.folder import StudyFolder
 from trapezia.study.inputs import InputReader, stamp_mixer
-from trapezia.study.runs import Run, check_effects, list_runs
-from trapezia.study.steps import SECRET_KEY, Evaluate, MakeStreams, ReadText, Step, Train, format_flags
-from trapezia.train.config import OVERRULED_BY, PROBE_NAME
-from trapezia.train.schedule import saves_at, validates_at
+from trapezia.study.runs import Run, list_runs, list_trunks, name_arm_in_errors, split_by_arm
+from trapezia.study.smoke import (
+    SMOKE_ITEMS,
+    SMOKE_STEPS,
+    choose_smoke_runs,
+    count_pauses,
+    make_smoke_suffix,
+    shorten,
+)
+from trapezia.study.steps import (
+    SECRET_KEY,
+    Evaluate,
+    MakeStreams,
+    ReadText,
+    Select,
+    Step,
+    Train,
+    expand_steps,
+    follow_selection,
+    format_flags,
+)
+from trapezia.study.tuning import check_candidates
+from trapezia.train.config import PROBE_NAME
 
 SMOKE = "smoke-"  # begins the name of each step of the smoke test
-SMOKE_STEPS = 50
-SMOKE_ITEMS = 2
 SMOKE_STREAMS = 256
 REPORT_FORMATS = (".html", ".md", ".csv", ".json")
 PREPARATION_KEYS = ("tokenizer", "vocab_size", "max_tokens", "validation_tokens", "parts")
@@ -40,9 +67,12 @@ def plan_steps(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -
     scores_standard_library = study.data.sources == (STANDARD_LIBRARY,) and not study.data.books
     study = replace(study, data=_point_at_sample(study.data, folder))
     runs = list_runs(study)
+    for sweep in split_by_arm([run for run in runs if run.candidate and run.seed == study.seeds[0]]):
+        with name_arm_in_errors(sweep[0].group, sweep[0].arm):
+            check_candidates(sweep)
 
     steps = []
-    if any(map(_uses_study_data, runs)) and not study.data.streams:
+    if _read_study_data(runs) and not study.data.streams:
         if not study.data.sources:
             raise UserError(
                 "The study has no text.",
@@ -60,22 +90,25 @@ def plan_steps(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -
         steps += (data := _plan_data(study, runs, folder, before_data))
         prepared = _names(data[-1:])
         placed = [_place_run(run, study, folder) for run in runs]
-        for run in placed:
-            step = _plan_training(run, folder, [*prepared, *before_training])
-            # A sweep of one-GPU runs is one array. Larger runs are easier to follow as jobs with names.
-            steps.append(replace(step, array="train") if run.ranks == 1 else step)
+        steps += _plan_runs(study, placed, folder, [*prepared, *before_training])
         steps += _plan_results(study, placed, folder, prepared)
 
     _check_plan(study, runs, steps, folder)
     reader = InputReader(folder)
-    for index, step in enumerate(steps):
+
+    def stamp(step: Step) -> Step:
+        if step.candidates:
+            candidates = {name: stamp(each) for name, each in step.candidates.items()}
+            stamps = {place: digest for each in candidates.values() for place, digest in each.stamps.items()}
+            return replace(step, candidates=candidates, stamps=stamps)
         # Some Pythons hold near copies of a file, which the user cannot take out.
         if scores_standard_library and _reads(step, str(folder.held_out)):
             step = replace(step, held_out=False)
         if isinstance(step.action, Evaluate):
             step = replace(step, stamps=reader.stamp_evaluation(step.action))
-        steps[index] = step
-    return steps
+        return step
+
+    return list(map(stamp, steps))
 
 
 def _names(steps: Sequence[Step]) -> list[str]:
@@ -94,8 +127,8 @@ def _point_at_sample(data: StudyData, folder: StudyFolder) -> StudyData:
     return replace(data, sources=(str(folder.sample),), books=books, **unset)
 
 
-def _uses_study_data(run: Run) -> bool:
-    return not (run.settings.get("data.path") or run.settings.get("data.mix") or run.config.task.name)
+def _read_study_data(runs: Sequence[Run]) -> bool:
+    return any(run.uses_study_data for run in [*runs, *list_trunks(runs)])
 
 
 def _format_source(data: StudyData) -> list[str]:
@@ -114,7 +147,7 @@ def _plan_data(
     """Plan the streams, or the preparation of the text. The last step completes the data."""
     data = study.data
     is_scored = any(_reads_study_streams(study, name) for name in study.evaluations)
-    if not (is_scored or any(map(_uses_study_data, runs))):
+    if not (is_scored or _read_study_data(runs)):
         return []
     if data.streams:
         flags = {key: getattr(data, key) or None for key in STREAM_KEYS}
@@ -142,13 +175,60 @@ def _plan_data(
 # Training
 
 
-def _place_run(run: Run, study: Study, folder: StudyFolder, suffix: str = "") -> Run:
-    """Give a run its folder, and the study's data and books."""
+def _place_run(run: Run, study: Study, folder: StudyFolder, suffix: str = "", trunk_suffix: str = "") -> Run:
+    """Give a run its folder, its trunk's checkpoint, and the study's data and books."""
     prepared = StreamFolder(folder.data).train if study.data.streams else folder.data
-    settings: dict[str, Any] = {"data.path": str(prepared)} if _uses_study_data(run) else {}
+    settings: dict[str, Any] = {"data.path": str(prepared)} if run.uses_study_data else {}
     if study.data.books and run.settings.get("probe.data"):
         settings["probe.data"] = study.data.books
+    if run.trunk:
+        trunk = _place_run(run.trunk, study, folder, trunk_suffix)
+        run = replace(run, trunk=trunk)
+        settings["branch_from"] = str(trunk.training.run.checkpoint(run.branch_at))
     return run.with_settings({**settings, "run_dir": f"{folder.runs / run.relative_path}{suffix}"})
+
+
+def _plan_runs(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: list[str]) -> list[Step]:
+    """Plan the trunks, the runs that are sure to be trained, the selections, and the runs that follow those.
+
+    A sweep of one-GPU runs is one array. Larger runs are easier to follow as jobs with names. An array starts
+    as a whole, so runs that wait for different things lie in different arrays.
+    """
+
+    def plan(run: Run, array: str) -> Step:
+        return replace(_plan_training(run, folder, needs), array=array if run.ranks == 1 else None)
+
+    steps = [plan(trunk, "trunks") for trunk in list_trunks(runs)]
+    for run in runs:
+        if not run.candidate or run.seed == study.seeds[0]:
+            steps.append(plan(run, f"train-from-{run.trunk.name}" if run.trunk else "train"))
+    for own in split_by_arm([run for run in runs if run.candidate]):
+        steps.append(selection := _plan_selection(own))
+        array = f"train-{own[0].arm_name}-chosen" if own[0].ranks == 1 else None
+        for seed in study.seeds[1:]:
+            alike = [run for run in own if run.seed == seed]
+            candidates = {run.candidate: _plan_training(run, folder, needs) for run in alike}
+            steps.append(
+                follow_selection(f"train-{alike[0].chosen_name}", selection, candidates, array=array)
+            )
+    return steps
+
+
+def _plan_selection(runs: Sequence[Run], prefix: str = "") -> Step:
+    """Plan the choice among one arm's candidates, given its runs of every candidate and seed."""
+    seed, *other_seeds = dict.fromkeys(run.seed for run in runs)
+    sweep = [run for run in runs if run.seed == seed]
+    path = sweep[0].training.run.path.parent.with_name(SELECTION_FILE)
+    keys = [key for key in sweep[0].tuned_keys if key not in PLACING_KEYS]
+    flags = format_flags({"tuned": keys or None, "other_seeds": other_seeds or None, "out": path})
+    return Step(
+        name=f"{prefix}select-{sweep[0].arm_name}",
+        command=["select", *(run.settings["run_dir"] for run in sweep), *flags],
+        output=str(path),
+        needs=[f"{prefix}train-{run.name}" for run in sweep],
+        summary=True,
+        action=Select(path),
+    )
 
 
 def _plan_training(run: Run, folder: StudyFolder, needs: list[str], prefix: str = "") -> Step:
@@ -165,7 +245,7 @@ def _plan_training(run: Run, folder: StudyFolder, needs: list[str], prefix: str 
         name=f"{prefix}train-{run.name}",
         command=["train", "--config", run.preset, *format_flags(flags)],
         output=str(run.training.run.finished),
-        needs=needs,
+        needs=[*needs, *([f"{prefix}train-{run.trunk.name}"] if run.trunk else [])],
         ranks=run.ranks,
         steps=run.config.steps,
         stamps={} if run.config.allow_edited_mixer else stamp_mixer(run.config.model),
@@ -181,13 +261,26 @@ def _plan_results(
     study: Study, runs: Sequence[Run], folder: StudyFolder, prepared: list[str], prefix: str = ""
 ) -> list[Step]:
     """Plan every evaluation of every run, and the report."""
-    planned = (
-        _plan_evaluation(study, name, run, folder, prepared, prefix)
-        for run in runs
-        for name in study.evaluations
-    )
-    evaluations = [step for step in planned if step]
-    words = [run.settings["run_dir"] for run in runs]
+    evaluations: list[Step] = []
+    words, trained = [], []
+    for own in split_by_arm(runs):
+        selection = _plan_selection(own, prefix) if own[0].candidate else None
+        # A report reads a tuned arm's runs from its selection.
+        words += [selection.output] if selection else [run.settings["run_dir"] for run in own]
+        for seed in dict.fromkeys(run.seed for run in own):
+            candidates = [run for run in own if run.seed == seed]
+            is_sweep = seed == own[0].seed
+            need = selection.name if selection and is_sweep else f"{prefix}train-{candidates[0].chosen_name}"
+            trained.append(need)
+            for name in study.evaluations:
+                steps = [
+                    _plan_evaluation(study, name, run, folder, need, prepared, prefix) for run in candidates
+                ]
+                evaluations += (
+                    _evaluate_chosen(name, candidates, steps, selection, prefix)
+                    if selection
+                    else filter(None, steps)
+                )
     words += [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
     if all(run.config.task.name for run in runs):
         command = ["tracking", *words]
@@ -199,12 +292,28 @@ def _plan_results(
         report = next((each for each in reports if each != Evaluator.report), Evaluator.report)
         # What was evaluated by hand in the runs' folders is not the study's.
         command = [*report, *words, "--evaluations", *study.evaluations, PROBE_NAME]
-    needs = [*(f"{prefix}train-{run.name}" for run in runs), *_names(evaluations)]
+    needs = [*trained, *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
 
 
+def _evaluate_chosen(
+    name: str, runs: Sequence[Run], steps: Sequence[Step | None], selection: Step, prefix: str
+) -> list[Step]:
+    """Make one step of an evaluation's `steps` for the `runs` of each candidate with one seed."""
+    candidates = {run.candidate: step for run, step in zip(runs, steps, strict=True) if step}
+    if not candidates:
+        return []
+    if len(candidates) < len(runs):
+        raise UserError(
+            f"evaluations.{name} cannot measure every candidate of {runs[0].arm_name}.",
+            "Leave it out, and run it on the chosen runs afterwards.",
+        )
+    array = next(iter(candidates.values())).array
+    return [follow_selection(f"{prefix}{name}-{runs[0].chosen_name}", selection, candidates, array=array)]
+
+
 def _plan_evaluation(
-    study: Study, name: str, run: Run, folder: StudyFolder, prepared: list[str], prefix: str
+    study: Study, name: str, run: Run, folder: StudyFolder, trained_by: str, prepared: list[str], prefix: str
 ) -> Step | None:
     """Plan one evaluation of one run, unless the model has nothing for it to measure."""
     evaluator, config, key = _find_evaluator(study, name), run.config, f"evaluations.{name}"
@@ -248,9 +357,9 @@ def _plan_evaluation(
         name=step_name,
         command=[group, evaluator_name, str(run_folder.path), *format_flags(flags)],
         output=str(run_folder.evaluation(config.steps) / name / RESULT_FILE),
-        needs=[f"{prefix}train-{run.name}", *(prepared if reads_prepared else [])],
+        needs=[trained_by, *(prepared if reads_prepared else [])],
         ranks=ranks,
-        array=f"{prefix}evaluate-{run.name}" + (f"-on-{ranks}" if ranks > 1 else ""),
+        array=f"{prefix}evaluate-{run.chosen_name}" + (f"-on-{ranks}" if ranks > 1 else ""),
         held_out=held_out,
         action=action,
     )
@@ -293,8 +402,10 @@ def _runs_own_code(run: Run) -> bool:
 
 def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: list[str]) -> list[Step]:
     """Plan a short run of one seed of every arm, in its real shape, on a little data of its own."""
-    real_runs = [run for run in runs if run.seed == study.seeds[0]]
+    chosen = choose_smoke_runs(runs, study.seeds)
+    real_runs = [run for run, _ in chosen]
     tokens = (SMOKE_STEPS + 1) * max(run.config.tokens_per_step for run in real_runs)
+    tokens *= 2 if list_trunks(runs) else 1  # A branch reads on where its trunk ends.
     little_data = replace(
         study.data,
         parts=1,
@@ -303,10 +414,11 @@ def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, nee
         test_streams=SMOKE_ITEMS,
     )
     steps = _plan_data(replace(study, data=little_data), real_runs, folder, needs, SMOKE)
-    prepared, seeds = _names(steps), len(study.seeds)
-    short_runs = [_place_run(_shorten(run), study, folder, _make_smoke_suffix(run)) for run in real_runs]
-    for short, real in zip(short_runs, real_runs, strict=True):
-        halfway = (short.config.steps + 1) // 2
+    prepared, short_runs = _names(steps), []
+    for real, copies in chosen:
+        suffixes = [make_smoke_suffix(run) for run in (real, real.trunk) if run]
+        short_runs.append(short := _place_run(shorten(real), study, folder, *suffixes))
+        halfway = (short.branch_at + short.config.steps + 1) // 2
         whole = _plan_training(short, folder, prepared, SMOKE)
         save = replace(
             whole,
@@ -316,51 +428,12 @@ def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, nee
             stops=True,
             action=Train(short.preset, {**short.training.settings, "stop_at": halfway}),
         )
-        pauses = {cause: count * seeds for cause, count in _count_pauses(real, short, study).items()}
-        resume = replace(
-            whole, needs=[save.name], projected_steps=real.config.steps * seeds, projected_pauses=pauses
-        )
-        steps += [save, resume]
-    return [*steps, *_plan_results(study, short_runs, folder, prepared, SMOKE)]
-
-
-def _shorten(run: Run) -> Run:
-    config = run.config
-    steps = min(SMOKE_STEPS, config.steps)
-    cooldown = min(config.optimizer.cooldown_steps, steps // 2)
-    warmup = min(config.warmup_steps, steps - (cooldown if config.optimizer.schedule == "wsd" else 0))
-    return run.with_settings(
-        {
-            "steps": steps,
-            # The same fraction of so few steps would start at the peak rate.
-            "optimizer.warmup_fraction": warmup / steps,
-            "validation.tokens": min(config.validation.tokens, config.tokens_per_step),
-            "optimizer.cooldown_steps": cooldown,
-            "probe.books": SMOKE_ITEMS,
-            **{key: None for key in OVERRULED_BY.values() if key in run.settings},
-        }
-    )
-
-
-def _make_smoke_suffix(run: Run) -> str:
-    """Any change of settings, ranks or mixer code gives another folder, and so a new measurement."""
-    return "-".join(["", run.digest, *(stamp[-6:] for stamp in stamp_mixer(run.config.model).values())])
-
-
-def _count_pauses(real: Run, short: Run, study: Study) -> dict[str, float]:
-    """Count the real run's validations, saves and probes, in units of one of the short run's."""
-    config, short_tokens = real.config, short.config.validation.tokens
-    periods = config.validation.every, config.checkpoint.every, config.checkpoint.milestone_every
-    events = {config.steps}.union(*(range(every, config.steps, every) for every in periods if every))
-    validations = sum(validates_at(config, step) for step in events)
-    prepared = study.data.validation_tokens if _uses_study_data(real) else None
-    real_tokens = min(config.validation.tokens, prepared or config.validation.tokens)
-    scale = max(1, real_tokens / short_tokens) if short_tokens and not config.task.name else 1
-    return {
-        "validation": validations * scale,
-        "save": sum(saves_at(config, step) for step in events),
-        "probe": validations * config.probe.books / SMOKE_ITEMS,
-    }
+        pauses = {cause: count * copies for cause, count in count_pauses(real, short, study).items()}
+        projected = round((real.config.steps - real.branch_at) * copies)
+        steps += [save, replace(whole, needs=[save.name], projected_steps=projected, projected_pauses=pauses)]
+    arms = [run for run in short_runs if run.arm in study.arms]
+    steps += [_plan_selection(own, SMOKE) for own in split_by_arm(arms) if own[0].candidate]
+    return [*steps, *_plan_results(study, arms, folder, prepared, SMOKE)]
 
 
 # Checks of the whole plan
@@ -368,10 +441,11 @@ def _count_pauses(real: Run, short: Run, study: Study) -> dict[str, float]:
 
 def _check_plan(study: Study, runs: Sequence[Run], steps: Sequence[Step], folder: StudyFolder) -> None:
     stored = read_json(folder.description).get("steps", ()) if folder.description.is_file() else ()
-    is_begun = {f"train-{run.name}" for run in runs} <= {step.get("name") for step in stored}
+    names = {each.get("name") for step in stored for each in (step, *step.get("candidates", {}).values())}
+    is_begun = {f"train-{run.name}" for run in runs} <= names
     check_effects(study, runs, is_begun=is_begun)
     if not is_begun:
-        _check_data_is_read(study, steps)
+        _check_data_is_read(study, expand_steps(steps))
     if repeated := [name for name, count in Counter(_names(steps)).items() if count > 1]:
         raise UserError(f"Two steps would be called {repeated[0]}. Rename an arm, a cell or an evaluation.")
 

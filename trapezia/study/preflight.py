@@ -13,7 +13,7 @@ from typing import Any
 
 from trapezia.config import flatten_config
 from trapezia.console import warn
-from trapezia.data.manifest import is_prepared
+from trapezia.data.manifest import is_prepared, read_manifest
 from trapezia.data.media.parts import resolve_media_path
 from trapezia.data.sources import list_local_files
 from trapezia.errors import UserError, is_transient
@@ -34,12 +34,16 @@ from trapezia.study.steps import (
     Evaluate,
     MakeStreams,
     ReadText,
+    Select,
     Step,
     Train,
     describe_steps,
+    expand_steps,
     find_due_steps,
     read_steps,
+    resolve_step,
 )
+from trapezia.study.trunks import require_branch_point
 from trapezia.train.backend import list_workloads, store_choice
 from trapezia.train.config import TrainConfig
 from trapezia.train.feed import open_sampler
@@ -57,13 +61,18 @@ def open_study(
 
     With `offline`, all that the steps would download must be staged.
     """
-    due = find_due_steps(steps, folder)
+    due = expand_steps(find_due_steps(steps, folder))
     for step in due:
         _require_local_files(step, folder)
+        if isinstance(step.action, Train):
+            require_branch_point(step.action)
     if offline:
         require_staged(study.data, due)
-    trainings = {step.action.run: step.action for step in steps if isinstance(step.action, Train)}
+    trainings = {
+        step.action.run: step.action for step in expand_steps(steps) if isinstance(step.action, Train)
+    }
     configs = [_check_training(training, study, folder) for training in trainings.values()]
+    _require_validation(steps)
     with lock_folder(folder.path):
         _store_study(study, steps, folder)
         if any(step.trains for step in due):
@@ -75,7 +84,8 @@ def check_prepared_data(folder: StudyFolder) -> None:
     """Check the data that a step has just made against the study's inputs, runs and evaluations."""
     steps, inputs = read_steps(folder), DESCRIPTION.read(folder.description).get("inputs", {})
     check_fixed_inputs([step for step in steps if step.makes_data(folder)], inputs, folder)
-    for training in (step.action for step in steps if isinstance(step.action, Train)):
+    _require_validation(steps)
+    for training in (step.action for step in expand_steps(steps) if isinstance(step.action, Train)):
         path = training.config.data.path
         if path and Path(path).is_relative_to(folder.data) and (previous := read_previous_run(training.run)):
             # The stored config has the run's final context, and the step has the data's present path.
@@ -86,7 +96,7 @@ def check_prepared_data(folder: StudyFolder) -> None:
                     "trained on.",
                     f"Restore that data, choose another --out, or delete {folder.runs}.",
                 )
-    held_out.check_documents(steps, find_due_steps(steps, folder), folder)
+    held_out.check_documents(expand_steps(steps), expand_steps(find_due_steps(steps, folder)), folder)
 
 
 # Local files
@@ -139,7 +149,9 @@ def _check_training(training: Train, study: Study, folder: StudyFolder) -> Train
 
 def _list_earlier_settings(training: Train, study: Study, folder: StudyFolder) -> list[str]:
     """List the `--set` words that give a run its stored step's settings, as after a change to a preset."""
-    stored = [step.action for step in read_steps(folder)] if folder.description.is_file() else []
+    stored = (
+        [step.action for step in expand_steps(read_steps(folder))] if folder.description.is_file() else []
+    )
     earlier = next((each for each in stored if isinstance(each, Train) and each.run == training.run), None)
     if earlier is None:
         return []
@@ -149,13 +161,29 @@ def _list_earlier_settings(training: Train, study: Study, folder: StudyFolder) -
         flatten_config(training.config),
     )
     in_grid = {key for cells in study.grid.values() for settings in cells.values() for key in settings}
+    tuned = {
+        key for cells in study.tuned_axes(arm).values() for settings in cells.values() for key in settings
+    }
+    place, own = (f"arms.{arm}", study.arms[arm]) if arm in study.arms else ("trunk", study.trunk or {})
     assignments = []
     for key, value in before.items():
-        if value != now[key] and key not in (SECRET_KEY, *in_grid.difference(study.arms[arm])):
-            section = f"arms.{arm}" if key in study.arms[arm] else "train"
+        if value != now[key] and key not in (SECRET_KEY, "branch_from", *tuned, *in_grid.difference(own)):
+            section = place if key in own else "train"
             text = value if isinstance(value, str) else json.dumps(value, separators=(",", ": "))
             assignments.append(f"{section}.{key}={text}")
     return assignments
+
+
+def _require_validation(steps: Sequence[Step]) -> None:
+    """Refuse to train candidates on prepared data that cannot validate them."""
+    trainings = {step.name: step.action for step in steps if isinstance(step.action, Train)}
+    for selection in (step for step in steps if isinstance(step.action, Select)):
+        path = next(iter(trainings[selection.needs[0]].config.data.weights), None)
+        if path and is_prepared(path) and not read_manifest(Path(path).expanduser()).validation_tokens:
+            raise UserError(
+                f"{path} has no validation tokens, and tuning chooses on validation.",
+                "Prepare it with --validation_tokens above 0.",
+            )
 
 
 def _share_backend(configs: Sequence[TrainConfig], folder: StudyFolder) -> None:
@@ -183,8 +211,11 @@ def _store_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> No
     sample = _take_sample(study.data, folder, is_needed=bool(due)) if study.data.is_sampled else ()
     data = _describe_data(study.data, sample)
     _check_same_data(stored.get("data", {}), data, study.data, folder)
-    inputs = check_fixed_inputs(steps, stored.get("inputs", {}), folder)
-    held_out.check_files(steps, due, inputs, folder)
+    # A step that is due may become any of its candidates. One that is not is the chosen one.
+    names = {step.name for step in due}
+    settled, due = [resolve_step(step) for step in steps if step.name not in names], expand_steps(due)
+    inputs = check_fixed_inputs([*settled, *due], stored.get("inputs", {}), folder)
+    held_out.check_files(expand_steps(steps), due, inputs, folder)
     if "inputs" not in stored and inputs and is_prepared(folder.data):
         warn(f"An earlier version began {folder.path}, and kept no digests. Edits show only from now on.")
 
@@ -205,7 +236,7 @@ def _store_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> No
     for name, text in {name: text for step in due for name, text in step.private.items()}.items():
         write_text(Path(name), text, private=True)
     folder.logs.mkdir(exist_ok=True)
-    held_out.check_documents(steps, due, folder)
+    held_out.check_documents(expand_steps(steps), due, folder)
 
 
 def _check_unused(folder: StudyFolder) -> None:

@@ -1,31 +1,32 @@
 """Expand a study into its runs: every cell of the grid, for every arm and seed.
 
-A setting, an arm or a cell that would have no effect is refused, since its runs would bear a false label.
+A tuned arm has a run for each of its candidates and seeds, of which only some will be trained. A run that
+branches names its trunk.
 """
 
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations, product
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
 from trapezia.config import flatten_config
-from trapezia.data.manifest import is_media_dataset, is_prepared
 from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint
-from trapezia.study.config import COMMAND_LINE, OWNED_BY_STUDY, Location, Overrides, Study
+from trapezia.study.config import OWNED_BY_STUDY, TRUNK, Location, Overrides, Study
 from trapezia.study.steps import Train
+from trapezia.study.trunks import check_branch_step
+from trapezia.train.branch import FIXED_KEYS, check_changes
 from trapezia.train.config import OVERRULED_BY, TrainConfig, load_config, preset_names
 from trapezia.train.schedule import split_batch
 
 MOST_RUNS = 2000
+MOST_CANDIDATES = 100  # of one arm. A job that follows their selection holds a command for each.
 BASE_PRESET = "187m"  # A user's training file is spelled out as settings over this preset.
-# A model that ignores these keys is as these values describe it, so they mislead nobody.
-TRUE_ANYWAY = {"model.rope_fraction": 0, "model.mimo_rank": 1}
-MEDIA_KEYS = ("model.media_pairs", "model.readout", "model.media_bias", "model.mass_scales_step")
 
 
 @dataclass(frozen=True)
@@ -38,19 +39,40 @@ class Run:
     ranks: int
     preset: str
     settings: Mapping[str, Any]  # by dotted key, over the preset
+    candidate: str = ""  # its cell of the tuned axes, or empty if the arm is not tuned
+    tuned_keys: Sequence[str] = ()
+    trunk: "Run | None" = None
+    branch_at: int = 0  # the trunk's step at which it begins
 
     @property
     def relative_path(self) -> Path:
         """Its folder, within the study's folder of runs."""
-        return Path(self.group, self.arm, f"seed-{self.seed}")
+        return Path(self.group, self.arm, self.candidate, f"seed-{self.seed}")
 
     @property
     def name(self) -> str:
         return "-".join(self.relative_path.parts)
 
     @property
+    def arm_name(self) -> str:
+        """Its arm's name among all the cells of the grid."""
+        return "-".join(Path(self.group, self.arm).parts)
+
+    @property
+    def chosen_name(self) -> str:
+        """Its name without the candidate, for the steps that are planned before one is chosen."""
+        return f"{self.arm_name}-seed-{self.seed}"
+
+    @property
     def digest(self) -> str:
-        return fingerprint([json.dumps([self.preset, self.ranks, self.settings], sort_keys=True)])[:6]
+        past = [self.trunk.digest, self.branch_at] if self.trunk else []
+        return fingerprint([json.dumps([self.preset, self.ranks, self.settings, *past], sort_keys=True)])[:6]
+
+    @property
+    def samples(self) -> int:
+        """The samples that it trains on, with those of its trunk."""
+        shared = self.branch_at * self.trunk.config.batch.size if self.trunk else 0
+        return shared + (self.config.steps - self.branch_at) * self.config.batch.size
 
     @cached_property
     def training(self) -> Train:
@@ -62,36 +84,135 @@ class Run:
     def config(self) -> TrainConfig:
         return self.training.config
 
+    @property
+    def uses_study_data(self) -> bool:
+        return not (self.settings.get("data.path") or self.settings.get("data.mix") or self.config.task.name)
+
     def with_settings(self, settings: Mapping[str, Any]) -> "Run":
         return replace(self, settings={**self.settings, **settings})
 
 
+@dataclass(frozen=True)
+class Layers:
+    """The overrides that make one recipe, in the order in which they apply, and its labels."""
+
+    group: str
+    arm: str
+    overrides: Mapping[Location, Overrides]
+    candidate: str = ""
+    tuned_keys: Sequence[str] = ()
+    trunk: "Layers | None" = None
+
+
 def list_runs(study: Study) -> list[Run]:
-    """List a study's runs cell by cell, and within a cell the baseline first."""
-    count = math.prod(map(len, [*study.grid.values(), study.arms, study.seeds]))
-    if count > MOST_RUNS:
-        raise UserError(f"The study has {count:,} runs, and the limit is {MOST_RUNS:,}. Split its grid.")
-    runs = []
-    for group, arm, layers in _list_layers(study):
-        settings = {key: value for overrides in layers.values() for key, value in overrides.items()}
-        try:
-            runs += _make_runs(group, arm, settings, study.seeds)
-        except UserError as error:
-            raise UserError(f"In the arm {arm}{group and ' of '}{group}: {error}") from error
+    """List the runs of a study's arms cell by cell, and within a cell the baseline first."""
+    _check_size(study)
+    runs: list[Run] = []
+    trunks: dict[str, list[Run]] = {}  # by group
+    for layers in list_layers(study):
+        if layers.trunk and layers.trunk.group not in trunks:
+            with name_arm_in_errors(layers.trunk.group, TRUNK):
+                trunks[layers.trunk.group] = _make_runs(layers.trunk, study.seeds)
+        with name_arm_in_errors(layers.group, layers.arm):
+            own, step = _make_runs(layers, study.seeds), _merge(layers).get("branch_at")
+            if step and not layers.trunk:
+                raise UserError("branch_at is set, and the study has no trunk.", "Add one, or leave it out.")
+            if layers.trunk and step != 0:
+                own = [_branch(*pair, step) for pair in zip(own, trunks[layers.trunk.group], strict=True)]
+        runs += own
+    if study.trunk is not None and not list_trunks(runs):
+        raise UserError("trunk has no effect, because every arm has branch_at 0. Leave it out.")
     return runs
 
 
-def _list_layers(study: Study) -> Iterator[tuple[str, str, dict[Location, Overrides]]]:
-    """Yield each cell and arm with its overrides: `train`, then each axis, then the arm. The last wins."""
+def list_trunks(runs: Sequence[Run]) -> list[Run]:
+    """List each trunk that the runs branch from, once."""
+    return list({run.trunk.name: run.trunk for run in runs if run.trunk}.values())
+
+
+def split_by_arm(runs: Sequence[Run]) -> list[list[Run]]:
+    """Gather the runs of each arm in each cell of the grid."""
+    return [list(own) for _, own in groupby(runs, lambda run: (run.group, run.arm))]
+
+
+@contextmanager
+def name_arm_in_errors(group: str, arm: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In the arm {arm}{group and ' of '}{group}: {error}") from error
+
+
+def _check_size(study: Study) -> None:
+    candidates = {arm: math.prod(map(len, study.tuned_axes(arm).values())) for arm in study.arms}
+    for arm, count in candidates.items():
+        if count > MOST_CANDIDATES:
+            raise UserError(f"The arm {arm} has {count:,} candidates, and the limit is {MOST_CANDIDATES}.")
+    count = math.prod(map(len, study.grid.values())) * sum(
+        n + len(study.seeds) - 1 for n in candidates.values()
+    )
+    if count > MOST_RUNS:
+        raise UserError(f"The study has {count:,} runs, and the limit is {MOST_RUNS:,}. Split its grid.")
+
+
+def list_layers(study: Study) -> Iterator[Layers]:
+    """Yield each recipe's overrides: `train`, each axis, the arm, and each tuned axis. The last wins."""
     for cells, arm in product(product(*study.grid.values()), study.arms):
-        layers: dict[Location, Overrides] = {("train",): study.train}
-        for axis, cell in zip(study.grid, cells, strict=True):
-            layers["grid", axis, cell] = study.grid[axis][cell]
-        layers["arms", arm] = study.arms[arm]
-        yield "-".join(cells), arm, layers
+        grid: dict[Location, Overrides] = {
+            ("grid", axis, cell): study.grid[axis][cell] for axis, cell in zip(study.grid, cells, strict=True)
+        }
+        axes, trunk = study.tuned_axes(arm), _layer_trunk(study, grid)
+        keys = [*dict.fromkeys(key for axis in axes.values() for cell in axis.values() for key in cell)]
+        for names in product(*axes.values()):
+            tuned = {(*axis, name): axes[axis][name] for axis, name in zip(axes, names, strict=True)}
+            overrides = {("train",): study.train, **grid, ("arms", arm): study.arms[arm], **tuned}
+            yield Layers("-".join(cells), arm, overrides, "-".join(names), keys, trunk)
 
 
-def _make_runs(group: str, arm: str, settings: Overrides, seeds: Sequence[int]) -> list[Run]:
+def _layer_trunk(study: Study, grid: Mapping[Location, Overrides]) -> Layers | None:
+    """Cells share a trunk if they differ only in axes whose keys the trunk sets for itself."""
+    if study.trunk is None:
+        return None
+    own = {"branch_at", *study.trunk}
+    for pair in OVERRULED_BY.items():  # Either key of a pair decides for both.
+        own.update(pair if own.intersection(pair) else ())
+    cells = {
+        location: overrides
+        for location, overrides in grid.items()
+        if any(settings.keys() - own for settings in study.grid[location[1]].values())
+    }
+    overrides = {("train",): study.train, **cells, ("trunk",): study.trunk}
+    return Layers("-".join(location[-1] for location in cells), TRUNK, overrides)
+
+
+def _merge(layers: Layers) -> Overrides:
+    return {key: value for overrides in layers.overrides.values() for key, value in overrides.items()}
+
+
+def _branch(run: Run, trunk: Run, step: int | None) -> Run:
+    """Make a run continue from a step of its trunk, by default the last."""
+    step = step or trunk.config.steps
+    check_branch_step(trunk.config, step)
+    # A branch takes from its source every key that it does not state.
+    theirs, own = flatten_config(trunk.config), flatten_config(run.config)
+    differing = {key: own[key] for key in own if own[key] != theirs[key] and key not in OWNED_BY_STUDY}
+    if fixed := [key for key in differing if key.startswith(FIXED_KEYS)]:
+        raise UserError(
+            f"{fixed[0]} is {own[fixed[0]]}, and a branch must keep its trunk's {theirs[fixed[0]]}.",
+            "Vary it in the grid, whose cells get their own trunks, or give the arm branch_at 0.",
+        )
+    if own["tokens"]:
+        differing.pop("steps", None)
+    branch = replace(run, settings={**run.settings, **differing}, trunk=trunk, branch_at=step)
+    # Its length in steps names its evaluations' folders, and depends on the trunk's batch.
+    steps = check_changes(trunk.config, branch.config, step).steps
+    settings = {key: value for key, value in branch.settings.items() if key != "tokens"}
+    return replace(branch, settings={**settings, "steps": steps})
+
+
+def _make_runs(layers: Layers, seeds: Sequence[int]) -> list[Run]:
+    settings = _merge(layers)
+    settings.pop("branch_at", None)
     ranks, base = settings.pop("ranks", 1), settings.pop("extends", None)
     if base is None:
         raise UserError(f"train.extends is not set. Name a YAML file or one of: {', '.join(preset_names())}.")
@@ -99,7 +220,8 @@ def _make_runs(group: str, arm: str, settings: Overrides, seeds: Sequence[int]) 
         settings.pop("steps", None)  # `check_effects` refuses it, unless it is a default.
     if base not in preset_names():
         base, settings = BASE_PRESET, _spell_out(load_config(base, settings))
-    runs = [Run(group, arm, seed, ranks, base, settings) for seed in seeds]
+    tuned = layers.candidate, layers.tuned_keys
+    runs = [Run(layers.group, layers.arm, seed, ranks, base, settings, *tuned) for seed in seeds]
     for run in runs:
         split_batch(run.config.batch, ranks)  # refuses ranks that cannot share the batch
     return runs
@@ -114,200 +236,3 @@ def _spell_out(config: TrainConfig) -> Overrides:
         for key, value in flatten_config(config).items()
         if key not in left_out and (key in config.stated or value != preset[key])
     }
-
-
-# Refusing what has no effect
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """One arm in one cell of the grid, with where each of its settings comes from."""
-
-    run: Run  # of any seed
-    layers: Mapping[Location, Overrides]
-    has_media: bool
-
-    def find_source(self, key: str) -> Location | None:
-        """Find the layer that has the last word on a key."""
-        return next((each for each in reversed(list(self.layers)) if key in self.layers[each]), None)
-
-    @cached_property
-    def ignored(self) -> dict[str, str]:
-        return find_ignored_keys(self.run.config, media=self.has_media)
-
-    @cached_property
-    def effective(self) -> dict[str, Any]:
-        """The settings that matter, which are equal for two recipes that train alike."""
-        config = self.run.config
-        values = flatten_config(config) | _round_settings(config, self.run.ranks)
-        unread = {*OWNED_BY_STUDY, *self.ignored} - OVERRULED_BY.keys()  # Those hold the values in effect.
-        if config.init_from:
-            unread |= {key for key in values if key.startswith("model.") and key not in MEDIA_KEYS}
-        return {key: value for key, value in values.items() if key not in unread}
-
-
-def check_effects(study: Study, runs: Sequence[Run], *, is_begun: bool) -> None:
-    """Refuse the first setting, arm or cell that changes nothing.
-
-    A folder that `is_begun` with these runs may finish them, and its report says that they are alike. Even
-    there, a key of `train` that every run overrides is refused, since leaving it out changes no run.
-    """
-    recipes = list(_list_recipes(study, runs))
-    settings = {
-        (location, key): value
-        for recipe in recipes
-        for location, overrides in recipe.layers.items()
-        for key, value in overrides.items()
-    }
-    for (location, key), value in settings.items():
-        reached = [recipe for recipe in recipes if location in recipe.layers]
-        is_default = location == ("train",)
-        if is_default or not is_begun:
-            _check_not_overridden(study, location, key, value, reached)
-        if not is_begun and (not is_default or study.origins.get((*location, key)) == COMMAND_LINE):
-            _check_not_ignored(location, key, value, reached)
-    if not is_begun:
-        _check_distinct(recipes)
-
-
-def find_ignored_keys(config: TrainConfig, *, media: bool) -> dict[str, str]:
-    """Find the keys that cannot change a run, each with the reason."""
-    found: dict[str, str] = {}
-
-    def ignore(keys: Sequence[str], reason: str) -> None:
-        found.update({key: reason for key in flatten_config(config) if key.startswith(tuple(keys))})
-
-    task = config.task
-    if not config.init_from:  # which brings a model that is not known yet
-        found |= {f"model.{name}": reason for name, reason in config.model.ignored(media=media).items()}
-    if not config.data.carry_state:
-        ignore(["data.carry_steps"], "data.carry_state is false")
-    if not config.probe.data:
-        ignore(["probe.lengths", "probe.books"], "probe.data is not set")
-    if config.tokens:
-        ignore(["steps"], "tokens is set")
-    if config.optimizer.warmup_steps is not None:
-        ignore(["optimizer.warmup_fraction"], "optimizer.warmup_steps is set")
-    if config.optimizer.schedule == "constant":
-        ignore(["optimizer.min_lr"], "optimizer.schedule is constant")
-    if not config.optimizer.weight_decay:
-        ignore(["optimizer.decayed"], "optimizer.weight_decay is 0")
-    if task.first_length == task.last_length:
-        ignore(["task.ramp"], "task.first_length equals task.last_length")
-    if config.init_from or not config.model.mixer_spec.scans:
-        ignore(["task.initial_"], "only a new Mamba starts from it")
-    if task.name:
-        ignore(["data.context", "data.reset_documents", "validation.tokens"], "a task makes its own samples")
-    else:
-        ignore(["task."], "task.name is not set")
-        del found["task.name"]
-    return found
-
-
-def _round_settings(config: TrainConfig, ranks: int) -> dict[str, Any]:
-    """Give the settings that are rounded or filled in before use, as training will use them."""
-    model, optimizer, mix = config.model, config.optimizer, config.data.mix
-    applied = {
-        "ranks": ranks,
-        "batch.micro": split_batch(config.batch, ranks)[0],
-        "data.mix": [(path, weight / sum(mix.values())) for path, weight in mix.items()],
-        "tokens": config.steps,
-        "optimizer.warmup_fraction": config.warmup_steps,
-        "optimizer.warmup_steps": config.warmup_steps,
-        "optimizer.cosine_steps": optimizer.cosine_steps or config.steps,
-        "model.d_mlp": model.mlp_width,
-    }
-    if not model.has_own_mixer:
-        applied |= {
-            "model.rope_fraction": model.pairs,
-            "model.attention_rope_fraction": model.attention_pairs,
-            "model.kv_heads": model.kv_heads or model.d_model // model.head_dim,
-        }
-    return applied
-
-
-def _list_recipes(study: Study, runs: Sequence[Run]) -> Iterator[Recipe]:
-    by_label = {(run.group, run.arm): run for run in runs}
-    for group, arm, layers in _list_layers(study):
-        run = by_label[group, arm]
-        yield Recipe(run, layers, _has_media(study, run.config))
-
-
-def _has_media(study: Study, config: TrainConfig) -> bool:
-    """Whether a run may meet media. A set that is yet to be prepared may hold some."""
-    if config.task.name or not config.data.weights:
-        return bool(study.data.streams)
-    return any(is_media_dataset(path) or not is_prepared(path) for path in config.data.weights)
-
-
-def _check_not_overridden(
-    study: Study, location: Location, key: str, value: Any, reached: Sequence[Recipe]
-) -> None:
-    winners = {source: each.layers[source][key] for each in reached if (source := each.find_source(key))}
-    if location in winners or all(other == value for other in winners.values()):
-        return
-    origin, *theirs = (study.origins.get((*each, key), 0) for each in (location, *winners))
-    if location == ("train",) and origin != COMMAND_LINE and origin <= max(theirs):
-        return  # It is a default, and whoever wrote the arms or the grid meant to replace it.
-    names = list(dict.fromkeys(map(_describe_location, winners)))
-    fix = "Take it out of the arms that are to follow it"
-    if names[0].startswith("grid"):
-        fix = f"Set it in that axis, or remove the axis with --set {names[0]}=null"
-    raise UserError(
-        f"{_describe_key(location, key)} has no effect, because in every run it is overridden by "
-        f"{' or '.join(names)}. A run's settings are `train`, then each axis, then its arm. {fix}."
-    )
-
-
-def _check_not_ignored(location: Location, key: str, value: Any, reached: Sequence[Recipe]) -> None:
-    reasons = [each.ignored.get(key) for each in reached if each.find_source(key) == location]
-    if reasons and all(reasons) and (key, value) not in TRUE_ANYWAY.items():
-        raise UserError(f"{_describe_key(location, key)} has no effect, because {reasons[0]}. Leave it out.")
-
-
-def _check_distinct(recipes: Sequence[Recipe]) -> None:
-    """One arm may be the same in two cells, as a baseline often is. A whole cell may not."""
-    cells: dict[str, list[Recipe]] = {}
-    for each in recipes:
-        cells.setdefault(each.run.group, []).append(each)
-    for group, arms in cells.items():
-        for one, other in combinations(arms, 2):
-            if one.effective == other.effective:
-                raise UserError(
-                    f"The arms {one.run.arm} and {other.run.arm}{group and ' of '}{group} would be the same "
-                    f"run{_explain_likeness(one, other)}.",
-                    "Change or remove one. To repeat a run, add seeds.",
-                )
-    seen: dict[str, str] = {}
-    for group, arms in cells.items():
-        if (twin := seen.setdefault(repr([each.effective for each in arms]), group)) != group:
-            raise UserError(
-                f"The grid's cells {twin} and {group} would hold the same runs"
-                f"{_explain_likeness(cells[twin][0], arms[0])}. Change or remove one."
-            )
-
-
-def _explain_likeness(one: Recipe, other: Recipe) -> str:
-    """Say why two recipes give the same run, as the end of a sentence."""
-    first, second = (flatten_config(each.run.config) for each in (one, other))
-    for key in first:
-        if key in OWNED_BY_STUDY or first[key] == second[key]:
-            continue
-        reason = one.ignored.get(key) or other.ignored.get(key)
-        if not reason and key not in one.effective:
-            reason = "init_from brings the model's settings"
-        return f": they differ in {key}, but {reason or f'{first[key]} and {second[key]} come to the same'}"
-    layers = {**one.layers, **other.layers}
-    unshared = one.layers.keys() ^ other.layers.keys()
-    for key in sorted(key for location in unshared for key in layers[location]):
-        if (source := one.find_source(key)) and source == other.find_source(key):
-            return f": {_describe_location(source)} sets {key} in both"
-    return ": no setting differs"
-
-
-def _describe_key(location: Location, key: str) -> str:
-    return f"train.{key}" if location == ("train",) else f"{key} in {_describe_location(location)}"
-
-
-def _describe_location(location: Location) -> str:
-    return ".".join(location[:2])

@@ -15,6 +15,7 @@ import psutil
 from trapezia.console import duration, read_published_progress
 from trapezia.errors import UserError
 from trapezia.runs import RunFolder
+from trapezia.selection import read_selection
 from trapezia.study.folder import (
     Record,
     StudyFolder,
@@ -24,7 +25,15 @@ from trapezia.study.folder import (
     read_last_lines,
     read_record,
 )
-from trapezia.study.steps import Step, Train, find_divergences, find_due_steps, is_finished
+from trapezia.study.steps import (
+    Select,
+    Step,
+    Train,
+    find_divergences,
+    find_due_steps,
+    is_finished,
+    resolve_step,
+)
 from trapezia.tables import Table
 from trapezia.train.config import load_config
 from trapezia.train.provenance import FINISHED, RUN
@@ -40,7 +49,7 @@ class StepStatus:
 
     name: str
     state: str
-    detail: str = ""  # why it waits, failed or diverged
+    detail: str = ""  # why it waits, failed or diverged, or what it has chosen
     job: str | None = None
     log: str | None = None
     done: int | None = None
@@ -60,7 +69,9 @@ def read_statuses(
     """
     due = {step.name for step in find_due_steps(steps, folder)}
     divergences, statuses = find_divergences(steps), []
-    for step in steps:
+    open_selections = {step.output for step in steps if isinstance(step.action, Select) and step.name in due}
+    for planned in steps:
+        step = planned if planned.name in due and planned.output in open_selections else resolve_step(planned)
         record, detail = read_record(folder.record(step.name)), ""
         log = folder.logs / record.log if record.log else None
         if step.name in due and jobs and step.name in jobs:
@@ -69,10 +80,15 @@ def read_statuses(
             state = _infer_state(record, log, job_is_gone=jobs is not None)
         elif step.name in divergences and step.trains:
             state, detail = "diverged", divergences[step.name]
-        elif is_finished(step, folder):
+        elif is_finished(planned, folder):
             state = "finished"
+            if isinstance(step.action, Select):
+                detail = read_selection(step.action.path).outcome
         elif step.name in divergences:
-            state, detail = "skipped", "its run has diverged"
+            state, detail = (
+                "skipped",
+                "every candidate has diverged" if step.candidates else "its run has diverged",
+            )
         else:
             state = "not needed"
         if state == "failed" and log:
@@ -188,6 +204,8 @@ def _project(step: Step, run: RunFolder, real_steps: int) -> Projection:
     config, records = load_config(run.config), run.read_metrics()
     attempts = RUN.read(run.provenance)["attempts"]
     starts = {attempt["from_step"] for attempt in attempts}
+
+    records = [record for record in records if record["step"] > min(starts)]  # without those of a trunk
 
     def follows_pause(number: int) -> bool:
         return number - 1 in starts or validates_at(config, number - 1) or saves_at(config, number - 1)

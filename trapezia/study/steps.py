@@ -2,12 +2,15 @@
 
 A step is one `trapezia` command. Its words are what `study.json` stores and what an executor runs. All other
 code looks at its typed `action`. `parse_action` recovers that from the words, for a step that was stored.
+
+A step that follows a selection has a command for each of its `candidates`, all fixed beforehand.
+`resolve_step` gives that of the chosen one.
 """
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -20,6 +23,7 @@ from trapezia.eval.registry import find_evaluator
 from trapezia.eval.results import fingerprint
 from trapezia.eval.user_code import is_user_code
 from trapezia.runs import RunFolder
+from trapezia.selection import read_selection
 from trapezia.study.config import SOURCE_KEYS
 from trapezia.study.folder import DESCRIPTION, Record, StudyFolder, read_record
 from trapezia.train.config import TrainConfig, load_config
@@ -29,6 +33,7 @@ SECRET_KEY = "deepspeed.settings"  # It may hold the key of a logging service.
 INTERVENTION_FLAGS = ("intervention", "conditions")
 # These flags make no step due: one changes no result, and the other repeats what a report's `needs` say.
 FLAGS_OUTSIDE_KEY = ("--allow_edited_mixer", "--evaluations")
+NONE_CHOSEN = "Every candidate has diverged."
 
 
 # Actions
@@ -97,7 +102,14 @@ class Evaluate:
         return list(filter(is_user_code, names))
 
 
-Action = ReadText | MakeStreams | Train | Evaluate
+@dataclass(frozen=True)
+class Select:
+    """Choose among the candidates of a tuned arm, and write the selection to `path`."""
+
+    path: Path
+
+
+Action = ReadText | MakeStreams | Train | Evaluate | Select
 
 
 def parse_action(command: Sequence[str]) -> Action | None:
@@ -115,6 +127,8 @@ def parse_action(command: Sequence[str]) -> Action | None:
         case ["train"]:
             values.pop(SECRET_KEY, None)  # It names a private file, which nothing that reads steps needs.
             return Train(values.pop("config", ""), values)
+        case ["select", *_]:
+            return Select(Path(values.get("out", "")).expanduser())
         case ["eval" | "probe" as group, name, run, *_]:
             return Evaluate(f"{group} {name}", RunFolder(Path(run).expanduser()), values)
     return None
@@ -171,6 +185,8 @@ class Step:
         held_out: What it scores must not be among its run's training text.
         action: What the command does. None for a report, which reads only what other steps wrote.
         private: The text of each file that the command names in place of settings that may be secret.
+        candidates: If the step follows a selection, what it is for each candidate that may be chosen. It
+            then has no command or action of its own, and `output` is the selection's file.
     """
 
     name: str
@@ -188,6 +204,7 @@ class Step:
     held_out: bool = True
     action: Action | None = field(default=None, compare=False, repr=False)
     private: Mapping[str, str] = field(default_factory=dict, repr=False)
+    candidates: Mapping[str, "Step"] = field(default_factory=dict, repr=False)
 
     @property
     def trains(self) -> bool:
@@ -195,6 +212,9 @@ class Step:
 
     @property
     def command_line(self) -> str:
+        if self.candidates:
+            name, first = next(iter(self.candidates.items()))
+            return f"{first.command_line}  # if {name} is chosen"
         return shlex.join(["trapezia", *self.command])
 
     def is_smoke(self, folder: StudyFolder) -> bool:
@@ -205,6 +225,8 @@ class Step:
 
     def key(self, folder: StudyFolder) -> str:
         """Digest the command and the ranks, in a way that stays the same when the study's folder moves."""
+        if self.candidates:
+            return fingerprint(f"{name} {step.key(folder)}" for name, step in self.candidates.items())
         words = [word.replace(str(folder.path), "") for word in self.command]
         for flag in set(FLAGS_OUTSIDE_KEY).intersection(words):
             start = words.index(flag)
@@ -213,28 +235,65 @@ class Step:
         return fingerprint([json.dumps([words, self.ranks, self.summary and self.needs])])
 
 
-STORED_FIELDS = [each.name for each in fields(Step) if each.name not in ("action", "private")]
+STORED_FIELDS = [each.name for each in fields(Step) if each.name not in ("action", "private", "candidates")]
+
+
+def follow_selection(name: str, selection: Step, candidates: Mapping[str, Step], **fields: Any) -> Step:
+    """Make the step that will be whichever of `candidates` the step `selection` chooses."""
+    steps = candidates.values()
+    return Step(
+        name,
+        command=(),
+        output=selection.output,
+        needs=list(dict.fromkeys([selection.name, *(need for step in steps for need in step.needs)])),
+        ranks=next(iter(steps)).ranks,
+        private={path: text for step in steps for path, text in step.private.items()},
+        candidates=candidates,
+        **fields,
+    )
+
+
+def resolve_step(step: Step) -> Step:
+    """Give the chosen candidate's step under this one's name, or this step while it has none to give."""
+    if not (step.candidates and Path(step.output).is_file()):
+        return step
+    chosen = step.candidates.get(read_selection(Path(step.output)).chosen or "")
+    return replace(chosen, name=step.name) if chosen else step
+
+
+def expand_steps(steps: Sequence[Step]) -> list[Step]:
+    """List all that the steps may do, whichever candidates are chosen."""
+    return [each for step in steps for each in step.candidates.values() or [step]]
 
 
 def describe_steps(steps: Sequence[Step]) -> list[dict[str, Any]]:
     """Turn steps into the form that `study.json` stores."""
-    return [{name: getattr(step, name) for name in STORED_FIELDS} for step in steps]
+    return list(map(_describe_step, steps))
+
+
+def _describe_step(step: Step) -> dict[str, Any]:
+    stored = {name: getattr(step, name) for name in STORED_FIELDS}
+    if step.candidates:
+        stored["candidates"] = {name: _describe_step(each) for name, each in step.candidates.items()}
+    return stored
 
 
 def read_steps(folder: StudyFolder) -> list[Step]:
     """Read a study's steps, with paths that follow the folder if it was moved or copied."""
     if not folder.description.is_file():
         raise UserError(f"{folder.path} holds no study.", "Name a folder that `trapezia study --out` wrote.")
-    description, steps = DESCRIPTION.read(folder.description), []
+    description = DESCRIPTION.read(folder.description)
 
     def relocate(text: str) -> str:
         return text.replace(description["folder"], str(folder.path))
 
-    for stored in description["steps"]:
+    def read_step(stored: Mapping[str, Any]) -> Step:
         values = {name: stored[name] for name in STORED_FIELDS if name in stored}
         values |= {"command": [*map(relocate, stored["command"])], "output": relocate(stored["output"])}
-        steps.append(Step(**values, action=parse_action(values["command"])))
-    return steps
+        candidates = {name: read_step(each) for name, each in stored.get("candidates", {}).items()}
+        return Step(**values, action=parse_action(values["command"]), candidates=candidates)
+
+    return list(map(read_step, description["steps"]))
 
 
 def replace_steps(steps: Sequence[Step], folder: StudyFolder) -> None:
@@ -250,9 +309,13 @@ def find_due_steps(steps: Sequence[Step], folder: StudyFolder) -> list[Step]:
     """List the steps that must run, in order. Deleted data is made again only if a step still needs it."""
     left = [step for step in steps if not is_finished(step, folder)]
     unfinished = {step.name for step in left} - find_divergences(left).keys()
+    open_choices = set()
     for step in steps:
-        if step.summary and unfinished.intersection(step.needs):
+        waits = bool(unfinished.intersection(step.needs))
+        if (step.summary and waits) or (step.candidates and step.output in open_choices):
             unfinished.add(step.name)
+        if isinstance(step.action, Select) and step.name in unfinished and (waits or _may_choose_anew(step)):
+            open_choices.add(step.output)
     wanted = {step.name for step in steps} - {name for step in steps for name in step.needs}
     for step in reversed(steps):
         if step.name in wanted and step.name in unfinished:
@@ -260,21 +323,53 @@ def find_due_steps(steps: Sequence[Step], folder: StudyFolder) -> list[Step]:
     return [step for step in steps if step.name in wanted and step.name in unfinished]
 
 
+def _may_choose_anew(step: Step) -> bool:
+    """Whether a selection that is due may come out otherwise. It cannot if only the other seeds are new."""
+    if not Path(step.output).is_file():
+        return True
+    selection, runs = read_selection(Path(step.output)), split_command(step.command)[0][1:]
+    if [each.run.resolve() for each in selection.candidates] != [Path(run).resolve() for run in runs]:
+        return True
+    for each in selection.candidates:  # A run may have been trained again.
+        run = RunFolder(each.run)
+        figures = (
+            [None]
+            if run.divergence()
+            else [record.get(selection.metric, "") for record in run.read_metrics()]
+        )
+        if each.validation not in figures:
+            return True
+    return not selection.candidates
+
+
 def is_finished(step: Step, folder: StudyFolder) -> bool:
-    if not Path(step.output).exists():
+    chosen = resolve_step(step)
+    if chosen.candidates or not Path(chosen.output).exists():
         return False
     # A run is compared with its own config instead, so that changing batch.micro does not queue it again.
-    if step.trains:
+    if chosen.trains:
         return True
     record = read_record(folder.record(step.name))
+    if step.candidates:  # New candidates change its own key, and may leave the choice as it was.
+        return record.finished_as == chosen.key(folder) and not _is_edited(record, step)
     return record.state == "finished" and is_up_to_date(record, step, folder)
 
 
 def is_up_to_date(record: Record, step: Step, folder: StudyFolder) -> bool:
     """Whether the step's command, and what it reads, are as they were when the record was made."""
+    return record.key == step.key(folder) and not _is_edited(record, step)
+
+
+def _is_edited(record: Record, step: Step) -> bool:
     recorded = {place: stamp for place, stamp in record.stamps.items() if stamp.startswith(CONTENT)}
-    is_edited = any(recorded.get(place, stamp) != stamp for place, stamp in step.stamps.items())
-    return record.key == step.key(folder) and not is_edited
+    return any(recorded.get(place, stamp) != stamp for place, stamp in step.stamps.items())
+
+
+def make_waiting_record(step: Step, folder: StudyFolder, **fields: Any) -> Record:
+    """Make the record of a step that is about to be run or submitted."""
+    if step.candidates and not _is_edited(earlier := read_record(folder.record(step.name)), step):
+        fields["finished_as"] = earlier.finished_as
+    return Record(key=step.key(folder), stamps=step.stamps, **fields)
 
 
 def find_divergence(action: Action | None) -> str | None:
@@ -284,6 +379,11 @@ def find_divergence(action: Action | None) -> str | None:
 
 def find_divergences(steps: Sequence[Step]) -> dict[str, str]:
     """Apply `find_divergence` to many steps, by name, and read each run's metrics only once."""
-    judge = cache(RunFolder.divergence)
-    runs = {step.name: step.action.run for step in steps if isinstance(step.action, Train | Evaluate)}
-    return {name: reason for name, run in runs.items() if (reason := judge(run))}
+    judge: Callable[[RunFolder], str | None] = cache(RunFolder.divergence)
+    found = {}
+    for step in map(resolve_step, steps):
+        if isinstance(step.action, Train | Evaluate) and (reason := judge(step.action.run)):
+            found[step.name] = reason
+        elif step.candidates and Path(step.output).is_file() and not read_selection(Path(step.output)).chosen:
+            found[step.name] = NONE_CHOSEN
+    return found

@@ -1,0 +1,53 @@
+"""Jobs that follow a selection, on a real cluster."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+from support.stand_in import SITE, attempts_of, scripted, study_folder
+from support.studies import PLANTED, list_under_runs, write_planted_study
+from trapezia.selection import Selection, read_selection, write_selection
+from trapezia.slurm.site import Site
+from trapezia.slurm.submit import submit_steps
+from trapezia.study.folder import read_record
+from trapezia.study.steps import Select, find_due_steps, follow_selection
+
+pytestmark = pytest.mark.slow
+
+
+def test_one_submission_finds_the_planted_rates_and_tests_no_other(cli, cluster, tmp_path):
+    (tmp_path / "site.yaml").write_text("{gpus_per_node: 0, cpus_per_rank: 128, cpu_job_cpus: 128}")
+    config, out = write_planted_study(tmp_path, [1e-2, 1.0]), tmp_path / "out"
+    words = "study", "--config", config, "--out", out, "--slurm", "--site", "site.yaml", "--json"
+    assert cli(*words).json["submitted"]
+    cluster.drain(seconds=1200)
+    assert cli("status", out, "--json").json["finished"], cli("status", out).out
+
+    assert {arm: read_selection(out / "runs" / arm / "selection.json").chosen for arm in PLANTED} == PLANTED
+    chosen = sorted(f"{arm}/{best}/seed-{seed}" for arm, best in PLANTED.items() for seed in (1, 2))
+    assert list_under_runs(out, "eval") == chosen
+    assert list_under_runs(out, "run.json") == sorted(
+        [*chosen, "plain/lr=1.0/seed-1", "damped/lr=0.01/seed-1"]
+    )
+    assert cli(*words).json["submitted"] == {}
+
+
+def test_the_chosen_command_survives_a_crash_and_is_not_run_again_for_a_wider_grid(
+    cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
+    folder, site = study_folder(tmp_path / "study"), Site(gpus_per_node=0, cpu_job_cpus=1)
+    path = folder.path / "selection.json"
+    write_selection(path, Selection("", "arm", 1, "validation_loss", False, [], "b", {}, []))
+    select = replace(scripted(folder, "select"), output=str(path), action=Select(path))
+    steps = {name: scripted(folder, name, "1", "save,0") for name in "abc"}
+
+    for names in "ab", "abc":
+        select = replace(select, command=[*select.command, "0"])
+        follower = follow_selection("follower", select, {name: steps[name] for name in names})
+        job = submit_steps([select, follower], site, folder)["follower"]
+        cluster.drain()
+        assert read_record(folder.record("follower")).job == job
+        assert find_due_steps([select, follower], folder) == []
+        assert [len(attempts_of(step)) for step in steps.values()] == [0, 2, 0]
