@@ -10,6 +10,7 @@ report needs to pair two models on the same items and give an interval:
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -94,7 +95,7 @@ class Sample:
     clusters: Sequence[Hashable] | None = None
     bytes: float = 0.0
 
-    @property
+    @cached_property
     def mean(self) -> float:
         if self.tokens is not None:
             return float(self.values[0].sum() / self.tokens.sum())

@@ -83,6 +83,8 @@ METHOD = (
     "of training, with the test items held fixed. With one seed it is over books, text blocks, batches or "
     "examples, and covers only the choice of those, so it ranks no two models that were trained "
     "separately. The windows of one book count as one unit.",
+    "A tuned arm's cell was chosen on validation data with its first seed, which counts among its seeds. If "
+    "that choice was a close call, the intervals also cover a wrong one.",
     "Intervals are 95% each, with no correction. The p-values are corrected by Holm's method: the measures "
     "of the summary are one family, across all arms and groups, and each benchmark's details are another. "
     f"A verdict of better or worse needs a corrected p below {VERDICT_LEVEL}. Unclear does not mean that "

@@ -22,7 +22,7 @@ SHAPE_KEYS = ("model.d_model", "model.n_layers")
 # Closer figures are one scale: another mixer or batch size moves parameters and tokens a little.
 SCALE_RATIO = 1.2
 LEVEL_UNITS = {"perplexity": "loss in nats", "bits": "bits per byte", "score": "score"}
-MAX_TICKS = 5
+MIN_TICKS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,19 +177,19 @@ def _place_arms(
 
 
 def scaling_table(curve: Curve) -> Table:
-    has_gaps = any(point.gap for point in curve.points)
+    keys = ("change", "interval", "over", "verdict") if any(point.gap for point in curve.points) else ()
     rows = []
     for point in curve.points:
         level, gap = point.level, format_cells(point.gap) if point.gap else {}
         row = [point.cell, point.arm, f"{point.budget.flops:.2e}"]
         row += [f"{level.estimate:.4f}" if level else ABSENT]
         row += [level.bounds(".4f") if level and level.low is not None else ABSENT]
-        rows.append(row + [gap.get(key, ABSENT) for key in ("change", "interval", "verdict") if has_gaps])
+        rows.append(row + [gap.get(key, ABSENT) for key in keys])
     columns = ["Cell", "Arm", "FLOPs", LEVEL_UNITS[curve.measure.scale].capitalize(), "95% interval"]
-    columns += ["Change", "95% interval", "Verdict"] if has_gaps else []
+    columns += ["Change", "95% interval", "Over", "Verdict"] if keys else []
     is_whole = all(point.level for point in curve.points)
     note = "" if is_whole else "A figure is left out where a run diverged, or other items were scored."
-    return Table(f"Scaling of {curve.label}", columns, rows, note)
+    return Table(f"{curve.label}, against scale", columns, rows, note)
 
 
 def scaling_blocks(ladder: Ladder) -> Iterator[Block]:
@@ -222,9 +222,13 @@ def _draw_curve(curve: Curve) -> Gallery:
     images += figures.line_panel(
         f"{figures.CHANGE_TITLES[scale]} against scale", changes, axis, of_changes=True
     )
-    caption = "Bars are 95% intervals."
+    caption = "Bars are 95% intervals over seeds."
+    if any(gap and gap.leaves_out_seeds for gap in gaps):
+        caption = "Bars are 95% intervals. With one seed they cover the choice of items, and not the seed."
     if any(each.points for each in changes):
-        caption += f" Changes are from {curve.arms[0]} in the same cell, and are paired."
+        caption += f" Changes are from {curve.arms[0]} in the same cell."
+    if any(math.isnan(point[0]) for each in levels for point in each.points):
+        caption += " A line joins the lengths of one size."
     return Gallery(images, caption)
 
 
@@ -242,11 +246,15 @@ def _join_points(values: Sequence[tuple[ScalePoint, Interval]]) -> list[list[flo
 
 
 def _choose_ticks(flops: Sequence[float]) -> dict[float, str]:
-    """Space round figures evenly in the logarithm, from the least compute to the most."""
-    low, ratio = min(flops), max(flops) / min(flops)
-    count = MAX_TICKS if ratio > 4 else 3
-    labels = [f"{low * ratio ** (index / (count - 1)):.1e}" for index in range(count)]
-    return {float(label): label.replace("e+", "e") for label in labels}
+    """Choose the roundest figures of which several lie between the least compute and the most."""
+    low, high = min(flops), max(flops)
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    for leads in ((1,), (1, 3), (1, 2, 5), (1, 1.5, 2, 3, 4, 5, 6, 8)):
+        ticks = {lead * 10.0**power: f"{lead}e{power}" for power in powers for lead in leads}
+        inside = {tick: label for tick, label in ticks.items() if low / 1.1 <= tick <= high * 1.1}
+        if len(inside) >= MIN_TICKS:
+            break
+    return inside
 
 
 def curve_to_json(curve: Curve) -> dict[str, Any]:

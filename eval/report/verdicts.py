@@ -57,8 +57,8 @@ MIN_SPAN_STEPS = 8  # fewer batches give a band too ragged to read
 
 # Tuning with one seed can choose a cell that is worse than the best by about the noise between two runs. All
 # the arm's seeds then share that handicap, and enough of them would "prove" it. So an arm whose choice was
-# close adds this share of the variance between paired runs, which more seeds do not shrink. It is the least
-# that kept false verdicts under 5% in simulated sweeps of every curvature, with up to 20 seeds.
+# close adds this share of the variance between paired runs, which more seeds do not shrink. The share is
+# set by simulation, to keep false verdicts under 5% where a wrong choice costs most.
 CLOSE_CALL_VARIANCE = 1 / 3
 
 
@@ -231,6 +231,8 @@ def _pair_matching(
     def matching(example: RunResult, results: Sequence[RunResult]) -> list[RunResult]:
         return [result for result in results if not mismatch_reason(example, result, measure)]
 
+    if baseline and arm and len(matching(baseline[0], [*baseline, *arm])) == len(baseline) + len(arm):
+        return _pair(measure, name, baseline, arm)  # as is usual, and the search below is quadratic
     candidates = [(matching(each, baseline), matching(each, arm)) for each in baseline]
     if candidates := [sides for sides in candidates if sides[1]]:
         return _pair(measure, name, *max(candidates, key=lambda sides: min(map(len, sides))))

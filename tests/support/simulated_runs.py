@@ -1,11 +1,14 @@
 """Run folders with simulated metrics and results, whose true differences are known."""
 
 import json
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import yaml
 
+from trapezia.eval.report.runs import History, RunRecord
 from trapezia.eval.results import Evaluation, write_result
 from trapezia.runs import DIVERGED, RunFolder
 
@@ -15,6 +18,9 @@ THIRTEEN = [
     *("qasper", "multifieldqa_en", "hotpotqa", "2wikimqa", "triviaqa", "gov_report", "multi_news"),
     *("samsum", "trec", "passage_count", "passage_retrieval_en", "lcc", "repobench-p"),
 ]
+# The manual's figures come from more trials and cases than the tests need.
+IS_THOROUGH = "TRAPEZIA_TEST_TRIALS" in os.environ
+TRIALS = int(os.environ.get("TRAPEZIA_TEST_TRIALS", "300"))
 
 
 @dataclass
@@ -125,6 +131,14 @@ def row_of(report, evaluation, measure="perplexity"):
         row for row in report["differences"] if (row["evaluation"], row["measure"]) == (evaluation, measure)
     )
     return row
+
+
+def run_in_memory(arm, seed, training, validation, selection=None):
+    """A finished run with these last losses. Thousands of reports can be made of such runs."""
+    steps = np.arange(1.0, 3)
+    history = History(steps, 1000 * steps, np.full(2, training), {2: validation})
+    config = {"arm": arm, "seed": seed, "steps": 2}
+    return RunRecord(f"{arm}{seed}", Path(), {}, config, {}, history, selection=selection)
 
 
 def simulated_run(
