@@ -143,7 +143,7 @@ def _describe_past(parent: Mapping[str, Any] | None) -> str:
     if parent.get("same_past"):
         return earlier
     changes = hide_secrets(parent.get("changes", {}))
-    keys = [key for key in sorted(changes) if key.startswith((*DEFINING_KEYS, "data."))]
+    keys = [key for key in sorted(changes) if key.startswith((*DEFINING_KEYS, "data"))]
     settings = "".join(f", {key}={format_value(changes[key][0])}" for key in keys)
     return "; ".join(filter(None, (earlier, f"to step {parent['step']:,}{settings}")))
 

@@ -194,3 +194,22 @@ def test_a_report_needs_no_torch(tmp_path):
     run = simulated_run(tmp_path / "run")
     script = "import sys; from trapezia.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", script, "compare", str(run)], check=True, capture_output=True)
+
+
+def test_a_studys_folder_stands_for_the_runs_that_it_has_begun(cli, tmp_path):
+    file, study = tmp_path / "study.yaml", tmp_path / "study"
+    arms = {"z-plain": {"model.rope_fraction": 0}, "rotary": {"model.rope_fraction": 0.5}}
+    file.write_text(json.dumps({"extends": "tiny", "arms": arms, "seeds": [1, 2]}))
+    study.mkdir()
+    steps = describe_steps(plan_steps(load_study(file), StudyFolder(study)))
+    DESCRIPTION.write(study / "study.json", {"folder": str(study), "steps": steps})
+    study = study.rename(tmp_path / "moved")
+    assert "no run to report yet" in cli("compare", study).error
+
+    begun = ("z-plain", 1), ("z-plain", 2), ("rotary", 1)
+    runs = [simulated_run(study / "runs" / arm / f"seed-{seed}", seed=seed, arm=arm) for arm, seed in begun]
+    for run in runs:
+        run.pg19()
+        run.pg19(name="by-hand")
+    assert cli("compare", study, "--json").json == cli("compare", *runs, "--evaluations=pg19", "--json").json
+    assert row_of(cli("compare", study, "--evaluations=by-hand", "--json").json, "by-hand", "perplexity/2000")

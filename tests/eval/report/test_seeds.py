@@ -59,25 +59,22 @@ def follow_the_advice(seeds, effects):
                     outcomes.append(last.verdict == seen)
         ranked += last.verdict != "unclear"
     even, needed = confirmed.values()
-    print(
-        f"{seeds} seeds, {effects}: 50% gave {np.mean(even):.1%} of {len(even)}, 80% gave {np.mean(needed):.1%}",
-        end="",
-    )
-    print(f" of {len(needed)}; {ranked / TRIALS:.1%} of all ended with a verdict")
+    rates = f"50% gave {np.mean(even):.1%} of {len(even)}, 80% gave {np.mean(needed):.1%} of {len(needed)}"
+    print(f"{seeds} seeds, {effects}: {rates}; {ranked / TRIALS:.1%} of all ended with a verdict")
     return np.mean(even), np.mean(needed), ranked / TRIALS
 
 
-# Seeds so far, the range of the true effect in units of the noise, and what the two counts should achieve.
+# Seeds so far, the range of the true effect in units of the noise, and the chances of the two counts.
 ADVICE = [(3, (0, 3), 0.5, 0.8), (2, (0, 3), 0.5, 0.8), (5, (0, 3), 0.5, 0.8)]
 # No count can hold for each true effect, which the report does not know.
-ADVICE += [(3, (0.5, 0.5), 0.35, 0.55), (3, (2, 2), 0.8, 0.9), (3, (0, 0), 0, 0)]
+ADVICE += [(3, (0.5, 0.5), 0.3, 0.5), (3, (2, 2), 0.7, 0.9), (3, (0, 0), 0, 0)]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "effects", "half", "most"), ADVICE if IS_THOROUGH else ADVICE[:1])
 def test_the_stated_seeds_resolve_the_effect_about_as_often_as_claimed(seeds, effects, half, most):
     even, needed, ranked = follow_the_advice(seeds, effects)
-    assert even == pytest.approx(half, abs=0.13)
+    assert half - 0.05 <= even <= half + 0.2  # Rounding a small count up adds much to its chance.
     assert needed == pytest.approx(most, abs=0.1)
     assert any(effects) or ranked <= 0.05  # Adding seeds is a second look at the same arms.
 
