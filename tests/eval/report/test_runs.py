@@ -11,6 +11,10 @@ from support.simulated_runs import row_of, simulated_run
 from trapezia.eval.report.compare import paper_model
 from trapezia.eval.report.runs import flatten
 from trapezia.eval.results import read_result, variant_folder
+from trapezia.study.config import load_study
+from trapezia.study.folder import DESCRIPTION, StudyFolder
+from trapezia.study.planning import plan_steps
+from trapezia.study.steps import describe_steps
 from trapezia.train.config import load_config, to_yaml
 
 
