@@ -37,7 +37,9 @@ def write_report(args: Namespace, make_report: Callable[[], Report | None]) -> R
 
 
 def add_compare_flags(parser: ArgumentParser) -> None:
-    add_report_flags(parser, "Run folders, or folders of evaluation results. The baseline comes first.")
+    add_report_flags(
+        parser, "Run folders with the baseline first, folders of evaluation results, or a study's folder."
+    )
     add_evaluations_flag(parser)
     parser.add_argument("--title", help="The report's title. By default it names the arms.")
 
@@ -48,13 +50,15 @@ def compare(args: Namespace) -> Result:
 
     Runs that share an `arm` label, or else all their settings but the seed, are the seeds of one arm.
     The first run's arm is the baseline. Only stored results are read: no model is run.
+    A study's folder stands for the runs that it has begun, with each tuned arm at its best cell.
 
     Example:
       trapezia compare runs/non-rotary runs/rotary --out report.html
     """
     from trapezia.eval.report.compare import compare_runs
+    from trapezia.study.folder import expand_studies
 
-    return write_report(args, lambda: compare_runs(args.runs, args.evaluations, args.title))
+    return write_report(args, lambda: compare_runs(*expand_studies(args.runs, args.evaluations), args.title))
 
 
 def add_tracking_flags(parser: ArgumentParser) -> None:

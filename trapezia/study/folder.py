@@ -1,13 +1,17 @@
 """A study's folder: its layout, and the record and the log that it keeps for each step."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
+from trapezia import console
+from trapezia.errors import UserError
 from trapezia.files import Format
+from trapezia.runs import RunFolder
 
 DESCRIPTION = Format("trapezia.study", 1)
 RECORD = Format("trapezia.step", 1)
@@ -95,6 +99,44 @@ class StudyFolder:
     def is_data_marker(self, output: Path) -> bool:
         """Whether the step with this output completes the data that the study's runs train on."""
         return output.parent == self.data
+
+
+def expand_studies(
+    paths: Sequence[str | Path], evaluations: Sequence[str] | None = None
+) -> tuple[list[Path], Sequence[str] | None]:
+    """Replace each study's folder by what its own report reads, as far as that exists yet.
+
+    Returns:
+        The arguments of `compare_runs`: the runs, and the names of the results to read. Those are
+        `evaluations` if given, or else the studies' own if every path is a study.
+    """
+    runs: list[Path] = []
+    names: list[list[str]] = []
+    for path in map(Path, paths):
+        folder = StudyFolder.at(path)
+        if not folder.description.is_file():
+            runs.append(path)
+            continue
+        description = DESCRIPTION.read(folder.description)
+        words = [
+            word for step in description["steps"] if step["name"] == "report" for word in step["command"]
+        ]
+        # The folder may have been moved or copied since.
+        listed = map(Path, takewhile(lambda word: word != "--out", words))
+        own = [folder.path / each.relative_to(description["folder"]) for each in listed if each.is_absolute()]
+        if not (begun := [each for each in own if each.is_file() or RunFolder(each).exists()]):
+            problem = f"The study in {path} has no run to report yet."
+            raise UserError(problem, f"See how far it is with `trapezia status {path}`.")
+        if len(begun) < len(own):
+            console.log(
+                f"{path}: {len(own) - len(begun):,} runs or tuned arms are not ready, and are left out."
+            )
+        runs += begun
+        if "--evaluations" in words:
+            names.append(words[words.index("--evaluations") + 1 :])
+    if evaluations is None and names and len(names) == len(paths):
+        evaluations = [name for own in names for name in own]
+    return runs, evaluations
 
 
 # Records
