@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy
 import trapezia
 from support.own_mixers import working_among_mixers
 from support.scripted_ranks import poisoned
+from support.simulated_runs import row_of
 from support.tiny_data import tiny_dataset
 from support.training import column, final_weights, media_words, train_words
 from trapezia.data.sampler import Sampler, Stretches, open_set
@@ -155,3 +156,12 @@ def test_the_trial_finds_a_kernel_that_ignores_the_state(cli, data, tmp_path, mo
         assert "failed its trial" in cli(*train_words(data, tmp_path, CARRIED | {"backend": "cpu"})).error
     finally:
         try_backend.cache_clear()
+
+
+def test_a_report_names_the_carried_state_and_pairs_only_the_validation_losses(cli, data, tmp_path):
+    runs = [tmp_path / "plain", tmp_path / "carried"]
+    for run, carries in zip(runs, (False, True), strict=True):
+        assert cli(*train_words(data, run, CARRIED | {"steps": 2, "data.carry_state": carries})).status == 0
+    report = cli("compare", *runs, "--json").json
+    assert row_of(report, "metrics/loss")["not_paired_because"] == "they differ in data.carry_state"
+    assert row_of(report, "metrics/validation_loss")["verdict"] != "not paired"

@@ -1,5 +1,6 @@
 """The figures by layer against a plain loop, that they change nothing, and loss spikes."""
 
+import json
 import math
 from functools import partial
 
@@ -12,9 +13,12 @@ from torch.nn.functional import cross_entropy
 import trapezia
 from support.own_mixers import working_among_mixers
 from support.scripted_ranks import poisoned
+from support.stand_in import study_folder
 from support.training import final_weights, train_words
 from trapezia.models.language_model import LanguageModel
 from trapezia.runs import QUANTILES, RunFolder, Spike, find_spikes
+from trapezia.study.status import make_status_table, read_statuses
+from trapezia.study.steps import Step, Train
 from trapezia.train.config import load_run_config
 from trapezia.train.feed import open_sampler
 
@@ -111,7 +115,7 @@ def test_a_non_finite_step_has_no_gradient_norm_and_no_update(cli, data, tmp_pat
 
 
 def as_records(losses):
-    return [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
+    return [{"step": step, "loss": loss, "seconds": 1} for step, loss in enumerate(losses, start=1)]
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.3])
@@ -121,3 +125,18 @@ def test_planted_spikes_are_found_and_noise_is_none(noise):
     losses[999:1004], losses[1999] = [7, 9, None, 8, 7], 8
     usual = pytest.approx(3.2, abs=0.2)
     assert find_spikes(as_records(losses)) == [Spike(1001, 9, usual), Spike(2000, 8, usual)]
+
+
+def test_status_points_to_the_worst_spike(tmp_path):
+    folder, run = study_folder(tmp_path / "study"), RunFolder(tmp_path)
+    step = Step(
+        "train-a", ["train"], str(run.finished), steps=999, action=Train("tiny", {"run_dir": tmp_path})
+    )
+
+    def note(losses):
+        run.metrics.write_text("".join(json.dumps(record) + "\n" for record in as_records(losses)))
+        return make_status_table(read_statuses([step], folder), folder).note
+
+    assert note([3] * 100) == ""
+    found = note([3] * 40 + [6] + [3] * 40 + [5] + [3] * 800)
+    assert found == "train-a: loss spike at step 41, from 3.00 to 6.00, the worst of 2."

@@ -107,7 +107,9 @@ def test_the_arms_see_the_same_batches(cli, data, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Engine,
         "train_step",
-        lambda self, batch, *rest: (seen.append(batch.inputs.tolist()), train_step(self, batch, *rest))[1],
+        lambda self, batch, *rest, **options: (
+            seen.append(batch.inputs.tolist()) or train_step(self, batch, *rest, **options)
+        ),
     )
     for fraction in (0, 0.5):
         settings = {"steps": 2, "model.rope_fraction": fraction}
