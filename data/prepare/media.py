@@ -333,6 +333,10 @@ class Survey:
     contents: bytearray = field(default_factory=bytearray)  # a digest of its clips' contents
     texts: array = field(default_factory=lambda: array("Q"))  # a digest of its text
     clips: array = field(default_factory=lambda: array("Q"))  # as `contents`, but 0 if it names no clip
+    # For each clip of each record:
+    clip_records: array = field(default_factory=lambda: array("Q"))  # the record's number
+    clip_files: array = field(default_factory=lambda: array("Q"))  # a digest of the file's contents
+    clip_spans: array = field(default_factory=lambda: array("Q"))  # a digest of those and the span
     # Over all records:
     sizes: Any = field(default_factory=hashlib.sha256)  # of the clips' names and sizes
     part_counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(PART_COSTS, 0))
@@ -355,6 +359,10 @@ class Survey:
             else:
                 clips.append((part.type, self.file_digests.get(str(part.path)), part.span))
                 self.sizes.update(ascii((part.path, status.st_size)).encode())
+        for _, file_digest, span in clips:
+            self.clip_records.append(len(self.sources))
+            self.clip_files.frombytes(_digest(file_digest))
+            self.clip_spans.frombytes(_digest((file_digest, tuple(map(float, span)))))
         self.sources.append(source)
         self.costs.append(sum(PART_COSTS[part.type] for part in media) or 1)
         self.listed += _digest_record(record)
@@ -416,7 +424,7 @@ def _digest_record(record: Record) -> bytes:
 def split_documents(
     request: Request, survey: Survey, is_stored: np.ndarray, tokens: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Choose the validation documents. All the documents about one clip go to the same split.
+    """Choose the validation documents. All the documents that use a file, in any span, go to the same split.
 
     `is_stored` (records,) says which records became documents, and `tokens` (documents,) how long they are.
     Returns the numbers of the validation documents, and a (documents,) mask of those for training, which
@@ -430,27 +438,59 @@ def split_documents(
     is_original[np.unique(contents, return_index=True)[1]] = True
     goal = choose_validation_size(request, int(tokens.sum()))
 
-    # A bundle is the documents that must stay together. A clip that most documents share cannot be held out,
-    # so those go one by one.
-    _, same_clip = np.unique(clips, return_inverse=True)
-    is_common = np.bincount(same_clip, is_original)[same_clip] > is_original.sum() / 2
-    keys = np.where(is_common | (clips == 0), contents, clips)
-    _, firsts, bundles = np.unique(keys, return_index=True, return_inverse=True)
-    ranks = _draw_bundles(
-        goal, np.bincount(bundles, tokens * is_original), np.bincount(bundles, is_original), sources[firsts]
-    )[bundles]
+    # For each clip of a document: the document's number, and the digests of the file and of the span.
+    records = np.asarray(survey.clip_records, np.int64)
+    owners, files, spans = (
+        np.asarray(each)[is_stored[records]]
+        for each in ((is_stored.cumsum() - 1)[records], survey.clip_files, survey.clip_spans)
+    )
+
+    def draw(binds: np.ndarray) -> np.ndarray:
+        """Give each document its place in validation, or -1, if the (clips,) mask says which files bind."""
+        keys = np.where(np.isin(np.arange(len(tokens)), owners[binds]), clips, contents)
+        keys = _bundle_documents(keys, owners[binds], files[binds])
+        _, firsts, bundles = np.unique(keys, return_index=True, return_inverse=True)
+        sizes = np.bincount(bundles, tokens * is_original), np.bincount(bundles, is_original)
+        return _draw_bundles(goal, *sizes, sources[firsts])[bundles]
+
+    ranks = draw(np.ones(len(owners), bool))
+    if goal and ranks.max() < 0:
+        # The very same clip in most documents, such as a logo, is part of the prompt and cannot be held out.
+        _, same_span = np.unique(spans, return_inverse=True)
+        ranks = draw(np.bincount(same_span, is_original[owners])[same_span] <= is_original.sum() / 2)
     held = np.flatnonzero((ranks >= 0) & is_original)
     held, is_kept = held[np.argsort(ranks[held], kind="stable")], ranks < 0
 
     if goal and not len(held):
         console.warn(
-            "No source has two different documents, so all are left for training. There is no validation."
+            "No source has two different documents without a file in common, so all are left for training. "
+            "There is no validation. To validate on a part of a recording, cut it into files."
         )
-    if shared := np.count_nonzero(np.isin(clips[held], clips[is_kept & (clips != 0)])):
+    if shared := len(np.intersect1d(held, owners[np.isin(files, files[is_kept[owners]])])):
         console.warn(
             f"Most documents have the same media, so {shared:,} in validation share it with training."
         )
+    if (size := int(tokens[held].sum())) > 2 * goal + tokens.max():
+        console.log(f"Validation takes {size:,} tokens, not {goal:,}, because it holds out whole files.")
     return held, is_kept
+
+
+def _bundle_documents(keys: np.ndarray, owners: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """Give documents that share a file, directly or through others, the least of their (documents,) keys."""
+    parents = list(range(len(keys)))
+
+    def find_root(document: int) -> int:
+        while parents[document] != document:
+            parents[document] = parents[parents[document]]
+            document = parents[document]
+        return document
+
+    first_owners: dict[int, int] = {}
+    for owner, file in zip(owners.tolist(), files.tolist(), strict=True):
+        parents[find_root(owner)] = find_root(first_owners.setdefault(file, owner))
+    roots, least = np.array(list(map(find_root, range(len(keys))))), keys.copy()
+    np.minimum.at(least, roots, keys)
+    return least[roots]
 
 
 def _draw_bundles(goal: int, tokens: np.ndarray, documents: np.ndarray, sources: np.ndarray) -> np.ndarray:

@@ -134,6 +134,41 @@ def test_a_held_out_clip_is_in_no_training_document_under_any_name(prepare, sour
     assert len(train) == 6 and not {held, "xyz"[int(held)]} & {row[0] for row in train}
 
 
+def hold_out(prepare, source, documents):
+    """Prepare documents of (file, start) clips. Return the files in each split, and the messages."""
+    with (source / "a.jsonl").open("w") as file:
+        for row, clips in enumerate(documents):
+            parts = [{"type": "video", "path": f"{name}.mkv", "start": start} for name, start in clips]
+            print(
+                json.dumps({"content": [*parts, {"type": "text", "text": f"{row}"}], "row": row}), file=file
+            )
+    said = prepare("out", "--validation_tokens", 1, listing="a.jsonl").err
+    rows = (listed(source.parent / "out", split) for split in ("validation", "train"))
+    return *({name for row in own for name, _ in documents[row]} for own in rows), said
+
+
+@pytest.mark.parametrize(
+    ("documents", "choices"),
+    [
+        ([[(name, start)] for name in "012" for start in (0, 0.1)], ["0", "1", "2"]),
+        ([*([("0", start)] for start in (0, 0.1, 0.2)), [("1", 0)], [("1", 0.1)]], ["1"]),
+        ([[("0", 0)], [("1", 0)], [("0", 0.1), ("1", 0.1)], [("2", 0)], [("2", 0.1), ("3", 0)]], ["23"]),
+        ([[("0", 0)], [("0", 0.1)], [("0", 0.2)]], [""]),
+    ],
+    ids=["equal videos", "a long video", "linked videos", "one video"],
+)
+def test_no_span_of_a_held_out_file_is_in_training(prepare, source, documents, choices):
+    validation, train, said = hold_out(prepare, source, documents)
+    assert validation in map(set, choices) and not validation & train
+    assert ("There is no validation" in said) == (not validation)
+
+
+def test_a_clip_in_every_document_binds_none_of_them(prepare, source):
+    documents = [[("0", 0), (name, start)] for name in "12" for start in (0, 0.1)]
+    validation, train, said = hold_out(prepare, source, documents)
+    assert validation & train == {"0"} and len(validation) == 2 and "2 in validation share it" in said
+
+
 def test_validation_has_each_list_of_documents(prepare, source, tmp_path, cli):
     write_rows(source / "a.jsonl", ["0a", "1a", "2b", "3b"])
     write_rows(source / "b.jsonl", ["4c", "5c"])
