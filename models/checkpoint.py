@@ -102,6 +102,7 @@ def read_model(folder: Path, trust_code: bool = False, allow_edited_mixer: bool 
         check_mixer_code(folder, config)
     weights = check_weights(config, read_weights(folder), folder)
     if "format" not in fields:
+        official.warn_of_assumed_activation(config, fields, folder / CONFIG)
         return StoredModel(config, official.import_weights(config, weights))
     return StoredModel(config, weights, fields.get("step"), fields.get("tokens"), fields.get("data_order"))
 

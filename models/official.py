@@ -5,6 +5,7 @@ The names are the same. Official SISO models pair coordinates (2i, 2i + 1) where
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -94,13 +95,30 @@ def export_weights(config: ModelConfig, weights: dict[str, Tensor]) -> dict[str,
     }
 
 
-def warn_about_loading(config: ModelConfig) -> None:
-    """Tell the user what mamba-ssm needs to load an exported model, and what it will get wrong."""
-    if config.mixer != "mamba3":
-        return
-    log("To load this, install mamba-ssm from its repository: its 2.3.2.post1 builds no Mamba-3 model.")
-    if config.decay_activation != "heavy_tail":
-        warn(f"mamba-ssm will take the decay as heavy_tail, and this model's is {config.decay_activation}.")
+def check_decay_activation(config: ModelConfig) -> None:
+    """Refuse a model that mamba-ssm would load without an error, and then run as another function."""
+    if config.mixer == "mamba3" and config.decay_activation != "heavy_tail":
+        raise UserError(
+            f"model.decay_activation is {config.decay_activation}, and mamba-ssm would run the model with "
+            "heavy_tail, which gives other logits.",
+            "Export with --format transformers. If your mamba-ssm uses softplus, pass --allow_softplus.",
+        )
+
+
+def explain_loading(config: ModelConfig) -> None:
+    """Tell the user which mamba-ssm loads an exported model."""
+    if config.mixer == "mamba3" and config.decay_activation == "heavy_tail":
+        log("To load this, install mamba-ssm from its repository: its 2.3.2.post1 builds no Mamba-3 model.")
+
+
+def warn_of_assumed_activation(config: ModelConfig, fields: dict[str, Any], path: Path) -> None:
+    """Say that the decay activation is assumed, unless the `fields` of the config at `path` state it."""
+    if config.mixer == "mamba3" and "decay_activation" not in fields["ssm_cfg"]:
+        warn(
+            f"{path} does not record the decay activation. Assuming heavy_tail, as in mamba-ssm's repository "
+            "since June 2026; earlier code and its release 2.3.2.post1 use softplus. To state it, add "
+            '"decay_activation": "heavy_tail" or "softplus" to ssm_cfg.'
+        )
 
 
 def _check_expressible(config: ModelConfig) -> ModelConfig:

@@ -20,12 +20,17 @@ Format = Literal["official", "transformers"]
 
 
 def export(
-    checkpoint: str | Path, out: str | Path, format: Format = "official", *, tokenizer: str | None = None
+    checkpoint: str | Path,
+    out: str | Path,
+    format: Format = "official",
+    *,
+    tokenizer: str | None = None,
+    allow_softplus: bool = False,
 ) -> Path:
     """Export a run's latest checkpoint, a checkpoint, an official folder or a hub id, and return `out`.
 
     `out` must be a new or empty folder, and appears whole or not at all. `tokenizer` names one for a
-    checkpoint that holds none.
+    checkpoint that holds none. `allow_softplus` is for a mamba-ssm whose decay activation is softplus.
     """
     if format not in get_args(Format):
         raise UserError(f"'{format}' is not a format.", f"Choose from: {', '.join(get_args(Format))}.")
@@ -36,6 +41,8 @@ def export(
             f"A model with the mixer {config.mixer} has no form but its checkpoint.",
             "Load it with trapezia.load, or add the mixer to the table in models/mixer.py.",
         )
+    if format == "official" and not allow_softplus:
+        official.check_decay_activation(config)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists already.", "Give --out a new or empty folder.")
     stored, loaded = read_model(folder), None
@@ -77,7 +84,7 @@ def _write_official(stored: StoredModel, folder: Path) -> None:
     if config.tie_embeddings:
         weights[HEAD] = weights[EMBEDDING]
     save_pickled(weights, folder / PICKLED)
-    official.warn_about_loading(config)
+    official.explain_loading(config)
 
 
 def _write_transformers(stored: StoredModel, tokenizer: Tokenizer | None, folder: Path) -> None:

@@ -50,6 +50,31 @@ def test_a_fraction_that_upstream_lacks_exports_with_the_same_logits(tmp_path, c
     assert relative_error(exported(tokens).logits, model(tokens).logits) < 1e-5
 
 
+def test_a_decay_that_upstream_would_misread_is_exported_only_on_request(tmp_path, cli):
+    model, tokens = save(tmp_path / "ours", decay_activation="softplus"), random_tokens(1, 40)
+    words = "export", tmp_path / "ours", "--out"
+    assert "--allow_softplus" in cli(*words, tmp_path / "out").error and not (tmp_path / "out").exists()
+    assert cli(*words, tmp_path / "hf", "--format", "transformers").status == 0
+    assert cli(*words, tmp_path / "out", "--allow_softplus").status == 0
+    exported = trapezia.load(tmp_path / "out", backend="chunked", device="cpu")
+    assert relative_error(exported(tokens).logits, model(tokens).logits) < 1e-5
+
+
+@pytest.mark.parametrize("mixer", ["mamba3", "mamba2"])
+def test_an_assumed_decay_activation_is_announced(tmp_path, cli, capfd, mixer):
+    def is_announced():
+        trapezia.load(tmp_path / "out", backend="chunked", device="cpu")
+        return "Assuming heavy_tail" in capfd.readouterr().err
+
+    save(tmp_path / "ours", mixer=mixer)
+    assert cli("export", tmp_path / "ours", "--out", tmp_path / "out").status == 0
+    assert not is_announced()
+    fields = json.loads((tmp_path / "out/config.json").read_text())
+    fields["ssm_cfg"].pop("decay_activation", None)
+    (tmp_path / "out/config.json").write_text(json.dumps(fields))
+    assert is_announced() == (mixer == "mamba3")
+
+
 def test_nothing_is_overwritten_or_left_half_written(tmp_path, cli):
     save(tmp_path / "ours", mixer="mamba2", n_groups=2)
     assert "exists already" in cli("export", tmp_path / "ours", "--out", tmp_path / "ours").error

@@ -71,6 +71,11 @@ def _add_export_flags(parser: ArgumentParser) -> None:
     add_checkpoint_flags(parser)
     add("--out", required=True, help="A new or empty folder.")
     add("--format", choices=("official", "transformers"), default="official", help="official is mamba-ssm's.")
+    add(
+        "--allow_softplus",
+        action="store_true",
+        help="Write a model with a softplus decay in the official format, for a mamba-ssm that uses it.",
+    )
 
 
 @command(_add_export_flags)
@@ -82,7 +87,9 @@ def export(args: Namespace) -> Result:
     """
     from trapezia.export import export as export_checkpoint
 
-    out = export_checkpoint(args.checkpoint, args.out, args.format, tokenizer=args.tokenizer)
+    out = export_checkpoint(
+        args.checkpoint, args.out, args.format, tokenizer=args.tokenizer, allow_softplus=args.allow_softplus
+    )
     return Result({"folder": str(out), "format": args.format}, [f"Wrote {out}"])
 
 
