@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 from trapezia import console
 from trapezia.data.digests import compute_digests
+from trapezia.data.manifest import MANIFEST, is_prepared
+from trapezia.data.tokenizer import SPECIAL_TOKENS
 from trapezia.errors import UserError
 from trapezia.eval.evaluator import list_files
 from trapezia.eval.job import Job
@@ -132,19 +134,34 @@ class _Request:
         job = self.evaluator.job(self.options, subject)
         if self.is_builtin:
             return job
-        # Whatever a user's job says of itself, a result of other code or options must not pass for this one.
-        added = {"evaluator_code": self.code, "options": self._describe_options()}
-        limit = getattr(self.options, "limit", job.limit)
-        return replace(job, evaluator=self.evaluator.name, protocol={**job.protocol, **added}, limit=limit)
-
-    def _describe_options(self) -> dict[str, Any]:
-        """Return the options that bear on the records. Files count by content, and not by path."""
-        ignored = "batch_size", "limit", *self.evaluator.data_options  # The job fingerprints its own data.
-        options = {name: value for name, value in asdict(self.options).items() if name not in ignored}
+        # Whatever a user's job says, a result of other code, options or data must not pass for this one.
+        options = {
+            name: value for name, value in asdict(self.options).items() if name not in ("batch_size", "limit")
+        }
         for name, places in self.evaluator.inputs(self.options).items():
-            if name in options and (files := [file for place in places for file in list_files(place)]):
-                options[name] = fingerprint(compute_digests(files).values())
-        return json.loads(json.dumps(options, default=str))
+            options[name] = fingerprint(map(_fingerprint_place, places))
+        scored = [options.pop(name, None) for name in self.evaluator.data_options]
+        linked = [_fingerprint_place(str(place)) for place in self.evaluator.linked_files(self.options)]
+        data = fingerprint([json.dumps([job.data.get("fingerprint"), scored, linked], default=str)])
+        added = {"evaluator_code": self.code, "options": json.loads(json.dumps(options, default=str))}
+        return replace(
+            job,
+            evaluator=self.evaluator.name,
+            protocol={**job.protocol, **added},
+            data={**job.data, "fingerprint": data},
+            limit=getattr(self.options, "limit", job.limit),
+        )
+
+
+def _fingerprint_place(place: str) -> str:
+    """Identify a file, a folder or a glob by its contents, wherever it lies, and a hub id by its name."""
+    # A prepared set's manifest holds the checksums of its shards.
+    is_set = is_prepared(place) and Path(place, SPECIAL_TOKENS).expanduser().is_file()
+    digests = compute_digests([Path(place, MANIFEST).expanduser()] if is_set else list_files(place))
+    if not digests:
+        return place
+    root = os.path.commonpath(list(digests))  # Names within a folder count, since they may be labels.
+    return fingerprint(f"{os.path.relpath(path, root)} {digest}" for path, digest in digests.items())
 
 
 def _results_folder(checkpoint: Path, model_name: str) -> Path:

@@ -43,7 +43,8 @@ class Job(Generic[Item]):
         evaluator: The evaluator's name, such as "pg19" or "probe layers".
         name: The default name of the result's folder.
         protocol: Every setting that bears on the records or the summary, as JSON values.
-        data: The data's `source`, and a `fingerprint` of its contents.
+        data: The data's `source`, and a `fingerprint` of its contents. A user's evaluator needs that only for
+            data beyond the files that its `Evaluator` declares.
         batches: The items under their unique names, in the groups that are measured together.
         measure: Gives a record for each of some items of one batch, in order.
         summarise: Is given every record, in the order of the batches, and an empty folder. Files

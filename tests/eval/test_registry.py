@@ -116,6 +116,21 @@ def test_a_users_code_options_files_and_limit_are_part_of_the_result(folder):
     assert (results[2].limit, results[2].folder.name) == (3, "endings-limit3")
 
 
+def test_edited_data_gives_a_new_result_though_the_job_has_no_fingerprint(folder):
+    code = ENDINGS.replace(', "fingerprint": fingerprint(texts)', "")
+    code = code.replace('if options.prefix else ""', 'if options.prefix else Path("linked.txt").read_text()')
+    code = code.replace('file_options=("prefix",)', 'linked_files=lambda options: ["linked.txt"]')
+    Path("my_evals.py").write_text(code)
+    Path("linked.txt").write_text("an old ")
+    results = [evaluate("my_evals.py:endings", "run")]
+    for edited in "lines.txt", "linked.txt":
+        Path(edited).write_text("a stone ")
+        results.append(evaluate("my_evals.py:endings", "run"))
+    assert len({each.summary["eos"] for each in results}) == len({each.folder for each in results}) == 3
+    Path("lines.txt").rename("moved.txt")
+    assert evaluate("my_evals.py:endings", "run", data="moved.txt").folder == results[-1].folder
+
+
 def test_a_users_result_is_read_without_its_code(folder):
     result = evaluate("my_evals.py:endings", "run")
     Path("my_evals.py").unlink()
