@@ -267,12 +267,18 @@ class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
             "seq_idx": seq_idx,
             "cu_seq_lens_q": cu_seq_lens_q,
         }
+        rescale = None
         if targets is None and labels is not None:
             past = read_cache(cache)
             seen = past.state.positions if past.state else None
             starts = read_layout(_one_input(input_ids, inputs_embeds), seen, past.length, **marks).starts
             if starts is not None:  # Padding, or another document, must not predict a first token.
+                counted = (labels[:, 1:] != ignore_index).sum()
                 labels = labels.masked_fill(starts.to(labels.device), ignore_index)
+                if count is not None:
+                    # Trainer's count includes those labels, and spans batches that are not seen here. So
+                    # this batch gives its true mean, weighted by its share of that count.
+                    rescale = counted / (labels[:, 1:] != ignore_index).sum().clamp(min=1)
             targets = pad(labels[:, 1:], (0, 1), value=ignore_index)
 
         output = self.backbone(
@@ -296,6 +302,8 @@ class TrapeziaForCausalLM(TrapeziaPreTrainedModel, RecurrentGenerationMixin):
                 num_items_in_batch=count,
                 ignore_index=ignore_index,
             )
+            if rescale is not None:
+                loss = loss * rescale.to(loss.device)
             if self.training and (spare := self._spare_rows()) and (last := int(targets.max())) in spare:
                 self._set_tokens(last + 1, spare)  # an added token that needed no resizing
         return CausalLMOutputWithPast(

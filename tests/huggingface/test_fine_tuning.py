@@ -23,7 +23,7 @@ LABELS = IDS.masked_fill(torch.arange(16) < torch.arange(8)[:, None], -100)  # r
 LAYERS = ["in_proj", "out_proj", "fc1", "fc2", "lm_head"]
 
 
-def train(model, folder, passes=1, **settings):
+def train(model, folder, passes=1, rows=None, **settings):
     """One step of plain descent over all of `IDS`, so the weights change by their gradient."""
     settings = {"learning_rate": 0.1, "max_steps": 1, "optim": "sgd", "max_grad_norm": 0, **settings}
     arguments = TrainingArguments(
@@ -35,7 +35,7 @@ def train(model, folder, passes=1, **settings):
         disable_tqdm=True,
         **settings,
     )
-    rows = [{"input_ids": ids, "labels": labels} for ids, labels in zip(IDS, LABELS, strict=True)]
+    rows = rows or [{"input_ids": ids, "labels": labels} for ids, labels in zip(IDS, LABELS, strict=True)]
     trainer = Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
     return trainer.train().training_loss, trainer
 
@@ -67,6 +67,22 @@ def test_trainer_takes_the_step_of_one_pass(export, tmp_path, passes, checkpoint
     loss, _ = train(model, tmp_path, passes, **settings)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     assert len(calls) == passes * (2 if checkpointing else 1)
+    for name, weight in own.named_parameters():
+        torch.testing.assert_close(model.get_parameter(name), weight - 0.1 * weight.grad, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("passes", "padding"), [(1, range(8)), (4, [5] * 8)])
+def test_left_padding_changes_neither_trainers_loss_nor_its_step(mamba3, tmp_path, passes, padding):
+    own, model = trapezia.load(mamba3.folder, "chunked", "cpu"), mamba3.model()
+    documents = [ids[start:] for ids, start in zip(IDS, padding, strict=True)]
+    logits = torch.cat([own(ids[None]).logits[0, :-1] for ids in documents])
+    (expected := cross_entropy(logits, torch.cat([ids[1:] for ids in documents]))).backward()
+    masks = torch.arange(16) >= torch.tensor(padding)[:, None]
+    rows = [
+        {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
+        for ids, mask in zip(IDS, masks, strict=True)
+    ]
+    assert train(model, tmp_path, passes, rows)[0] == pytest.approx(expected.item(), rel=1e-5)
     for name, weight in own.named_parameters():
         torch.testing.assert_close(model.get_parameter(name), weight - 0.1 * weight.grad, rtol=0, atol=1e-5)
 
