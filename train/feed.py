@@ -14,11 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from trapezia.console import warn
 from trapezia.data.batch import NO_LOSS, Batch, BatchSource
 from trapezia.data.dataset import Dataset
 from trapezia.data.media.dataset import MediaDataset
 from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.overlap import ValidationCopies
 from trapezia.data.positions import Position
 from trapezia.data.sampler import Sampler, Stretches, open_set
 from trapezia.data.state_tracking import TASKS, TaskBatches, TaskConfig, draw_held_out
@@ -90,7 +93,7 @@ def open_corpus(config: TrainConfig) -> Feed:
     return replace(
         describe_sampler(sampler),
         tokenizer=sampler.datasets[0].tokenizer(),
-        validate=partial(_validate_corpus, sampler, media, tokens) if validates else None,
+        validate=_CorpusValidation(sampler, media, tokens) if validates else None,
         reshuffle=partial(_reshuffle_corpus, config, sampler),
     )
 
@@ -176,20 +179,44 @@ def _reshuffle_corpus(config: TrainConfig, plain: Sampler, order: DataOrder) -> 
     return _OffsetSampler(sampler, order.start)
 
 
-def _validate_corpus(
-    sampler: Sampler, media: Sequence[Sampler], tokens: int, engine: Engine
-) -> dict[str, float]:
-    figures = {}
-    if (loss := _measure_validation_loss([sampler], tokens, engine)) is not None:
-        figures["validation_loss"] = loss
-        figures["validation_perplexity"] = math.exp(loss) if loss < 700 else math.inf
-    if (loss := _measure_validation_loss(media, tokens, engine)) is not None:
-        figures["validation_media_loss"] = loss
-    return figures
+class _CorpusValidation:
+    """Validates on the first set, less the documents that another set trains on, and on each of `media`."""
+
+    def __init__(self, sampler: Sampler, media: Sequence[Sampler], tokens: int) -> None:
+        self._sampler, self._media, self._tokens = sampler, media, tokens
+        first, *rest = sampler.datasets
+        others = [each for each in rest if isinstance(each, Dataset)]
+        self._copies: ValidationCopies | None = None
+        self._is_copy: np.ndarray | None = None
+        if others and isinstance(first, Dataset) and sampler.validation_samples(tokens):
+            self._copies = ValidationCopies(first, tokens, others)
+
+    def __call__(self, engine: Engine) -> dict[str, float]:
+        if self._copies and self._is_copy is None:
+            self._is_copy = self._copies.mark_tokens(engine.dist.all_gather(self._copies.found))
+            if count := np.count_nonzero(self._is_copy):
+                warn(
+                    f"Validation leaves out {count:,} of {len(self._is_copy):,} tokens of "
+                    f"{self._sampler.datasets[0].path}, because another set of the mix trains on them."
+                )
+        figures = {}
+        if (
+            loss := _measure_validation_loss([self._sampler], self._tokens, engine, self._is_copy)
+        ) is not None:
+            figures["validation_loss"] = loss
+            figures["validation_perplexity"] = math.exp(loss) if loss < 700 else math.inf
+        if (loss := _measure_validation_loss(self._media, self._tokens, engine)) is not None:
+            figures["validation_media_loss"] = loss
+        return figures
 
 
-def _measure_validation_loss(samplers: Sequence[Sampler], tokens: int, engine: Engine) -> float | None:
-    """Return the mean loss over the targets of the validation splits, or None if they have none."""
+def _measure_validation_loss(
+    samplers: Sequence[Sampler], tokens: int, engine: Engine, left_out: np.ndarray | None = None
+) -> float | None:
+    """Return the mean loss over the targets of the validation splits, or None if they have none.
+
+    `left_out` is true at the positions of a split of text that are not to be scored.
+    """
     ranks, size = engine.dist.ranks, VALIDATION_MICRO_BATCHES_PER_READ * engine.micro
     losses, targets = [], 0
     for sampler in samplers:
@@ -197,7 +224,11 @@ def _measure_validation_loss(samplers: Sequence[Sampler], tokens: int, engine: E
         share = math.ceil(sampler.validation_samples(tokens) / ranks.world_size)
         indices = range(ranks.rank * share, (ranks.rank + 1) * share)
         for start in range(0, share, size):
-            batch = sampler.validation_batch(indices[start : start + size], tokens)
+            rows = indices[start : start + size]
+            batch = sampler.validation_batch(rows, tokens)
+            if left_out is not None:
+                positions = np.add.outer(np.multiply(rows, sampler.context), np.arange(sampler.context) + 1)
+                batch.targets[left_out.take(positions, mode="clip")] = NO_LOSS
             losses.append(engine.summed_loss(batch))
             targets += int((batch.targets != NO_LOSS).sum())
     if not losses:

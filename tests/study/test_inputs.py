@@ -16,6 +16,7 @@ from support.mock_hub import connected, running_hub
 from support.studies import parse_flags, parse_training
 from support.tiny_checkpoints import tiny_checkpoint
 from support.tiny_data import tiny_dataset, tiny_documents, tiny_tokenizer, write_jsonl
+from trapezia.data import overlap
 from trapezia.data.dataset import open_dataset
 from trapezia.data.prepare import prepare
 from trapezia.data.prepare.request import Request
@@ -24,7 +25,6 @@ from trapezia.errors import UserError
 from trapezia.eval.results import fingerprint
 from trapezia.files import write_text
 from trapezia.runs import RunFolder
-from trapezia.study import held_out
 from trapezia.study.config import load_study
 from trapezia.study.folder import StudyFolder, update_record, write_record
 from trapezia.study.local import run_steps
@@ -302,14 +302,14 @@ def test_the_validation_split_of_another_set_is_held_out_too(bench):
 
 @pytest.mark.parametrize("bos", [False, True])
 def test_documents_are_found_whole_or_in_chunks_and_others_are_not(tmp_path, monkeypatch, bos):
-    monkeypatch.setattr(held_out, "BLOCK_TOKENS", 4 * held_out.WINDOW)  # Many documents straddle two blocks.
+    monkeypatch.setattr(overlap, "BLOCK_TOKENS", 4 * overlap.WINDOW)  # Many documents straddle two blocks.
     inside, outside = (tiny_documents(60, seed, sentences=(3, 80)) for seed in (1, 2))
     chunks = [BOOKS[0][start : start + 5000] for start in range(0, len(BOOKS[0]), 5000)]
     quoted = BOOKS[1][: len(BOOKS[1]) // 3]
     text = write_jsonl(tmp_path / "text.jsonl", [*inside, *chunks, quoted])
     request = Request(Source((str(text),)), str(tiny_tokenizer(tmp_path)), validation_tokens=0, bos=bos)
     prepare(request, tmp_path / "set", workers=1)
-    found = held_out.find_documents([*inside, *BOOKS, *outside], open_dataset(tmp_path / "set"))
+    found = overlap.find_documents([*inside, *BOOKS, *outside], open_dataset(tmp_path / "set"))
     assert list(found) == list(range(len(inside) + 1))
 
 

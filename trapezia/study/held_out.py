@@ -5,21 +5,20 @@ themselves, whatever source or format they came from, as soon as those are prepa
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from trapezia import console
 from trapezia.data.dataset import Dataset, open_dataset
 from trapezia.data.manifest import is_media_dataset, is_prepared
 from trapezia.data.media.documents import lists_media
+from trapezia.data.overlap import find_documents
 from trapezia.data.sources import describe_source, is_local
-from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.books import book_source
 from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, find_prepared_folder
@@ -28,18 +27,6 @@ from trapezia.eval.results import fingerprint
 from trapezia.study.folder import StudyFolder
 from trapezia.study.inputs import Digests, InputReader
 from trapezia.study.steps import Evaluate, ReadText, Step, Train
-
-WINDOW = 128  # So many tokens in a row do not recur by chance.
-EDGE = 8  # At a cut, so many tokens depend on what lies beyond it.
-PASSAGE = 2 * WINDOW - 1  # holds one of the training stream's windows, wherever it begins
-FEWEST_PASSAGES, MOST_PASSAGES = 3, 5
-SHARE_FOUND = 0.75  # A document counts as trained on if more than this share of its passages is found.
-EXCERPT_CHARACTERS = 2400  # A long document is tokenised only around its passages.
-FEWEST_TOKENS = 16  # A shorter document is a phrase, which any text may share.
-BLOCK_TOKENS = 1 << 22
-# The hash of a window is its dot product with these numbers, modulo 2**64.
-_WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=WINDOW)
-
 
 # Whole files
 
@@ -191,74 +178,3 @@ def _decode_validation_split(dataset: Dataset) -> Iterator[str]:
     tokens, tokenizer = dataset.read("validation", 0, dataset.tokens("validation")), dataset.tokenizer()
     documents = np.split(tokens, np.flatnonzero(tokens == dataset.eos_id) + 1)
     return map(tokenizer.decode, takewhile(len, documents))
-
-
-# The search among the training tokens
-
-
-def find_documents(texts: Iterable[str], dataset: Dataset) -> dict[int, str]:
-    """Find the texts that the training split holds, and give their first words by their positions.
-
-    The split is read once. A short text must be a whole document there. A longer one is known by passages
-    from all along it, so it is also found within a larger document, in chunks, or under another heading.
-    """
-    tokenizer, beginnings = dataset.tokenizer(), []
-    whole: dict[bytes, list[int]] = {}
-    passages: list[np.ndarray] = []  # the hashes of each one's windows
-    owners: list[int] = []
-    for number, text in enumerate(texts):
-        beginnings.append(text.strip()[:40])
-        tokens, cuts = _cut_passages(text, tokenizer)
-        if not cuts and len(tokens) >= FEWEST_TOKENS:
-            whole.setdefault(tokens.tobytes(), []).append(number)
-        passages += [sliding_window_view(cut, WINDOW) @ _WEIGHTS for cut in cuts]
-        owners += [number] * len(cuts)
-    hashes = np.unique(np.concatenate([np.zeros(1, np.int64), *passages]))
-    seen, copies = _scan_training_tokens(dataset, hashes, whole)
-    is_found = [seen[np.searchsorted(hashes, passage)].any() for passage in passages]
-    shares = np.bincount(owners, is_found) / np.maximum(1, np.bincount(owners)) if owners else np.zeros(0)
-    numbers = [*np.flatnonzero(shares > SHARE_FOUND).tolist(), *(n for copy in copies for n in whole[copy])]
-    return {number: beginnings[number] for number in sorted(numbers)}
-
-
-def _cut_passages(text: str, tokenizer: Tokenizer) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return a text's tokens, or if it is long enough, evenly spread passages of `PASSAGE` tokens each."""
-    tokens, parts = np.zeros(0, np.int64), []
-    if len(text) > MOST_PASSAGES * EXCERPT_CHARACTERS:
-        room = len(text) - EXCERPT_CHARACTERS
-        starts = [room * (2 * index + 1) // (2 * MOST_PASSAGES) for index in range(MOST_PASSAGES)]
-        excerpts = tokenizer.encode_batch([text[start : start + EXCERPT_CHARACTERS] for start in starts])
-        parts = [np.array(ids[EDGE:-EDGE], np.int64) for ids in excerpts]
-    if min(map(len, parts), default=0) < PASSAGE:
-        tokens = np.array(tokenizer.encode(text), np.int64)
-        count = min(MOST_PASSAGES, len(tokens[EDGE:-EDGE]) // PASSAGE)
-        parts = np.array_split(tokens[EDGE:-EDGE], count) if count >= FEWEST_PASSAGES else []
-    return tokens, [part[(len(part) - PASSAGE) // 2 :][:PASSAGE] for part in parts]
-
-
-def _scan_training_tokens(
-    dataset: Dataset, hashes: np.ndarray, whole: Mapping[bytes, object]
-) -> tuple[np.ndarray, set[bytes]]:
-    """Find which of the sorted `hashes` a training window has, and which of `whole` are documents."""
-    seen, copies = np.zeros(len(hashes), bool), set()
-    documents = [np.frombuffer(document, np.int64) for document in whole]
-    sums = np.array([document.sum() * BLOCK_TOKENS + len(document) for document in documents], np.int64)
-    marks = [mark for mark in (dataset.eos_id, dataset.manifest.bos_id) if mark is not None]
-    total, overlap = dataset.tokens("train"), max(map(len, documents), default=0) + 1
-    with console.progress("looking for held-out text in the training tokens", total) as progress:
-        for start in range(0, total, BLOCK_TOKENS):
-            count = min(BLOCK_TOKENS, total - start)
-            block = dataset.read("train", start, min(count + overlap, total - start))
-            windows = block[: count - count % WINDOW].reshape(-1, WINDOW) @ _WEIGHTS
-            nearest = np.searchsorted(hashes, windows).clip(max=len(hashes) - 1)
-            seen[nearest[hashes[nearest] == windows]] = True
-            if whole:  # A document's length and token sum pick the few that are worth comparing.
-                edges = np.flatnonzero(np.isin(block, marks))
-                edges = edges if start else np.append(-1, edges)
-                before = np.append(0, block.cumsum())
-                first, last = edges[:-1] + 1, edges[1:]
-                alike = np.isin((before[last] - before[first]) * BLOCK_TOKENS + last - first, sums)
-                spans = zip(first[alike], last[alike], strict=True)
-                copies |= whole.keys() & {block[begin:end].tobytes() for begin, end in spans}
-            progress.advance(count)
-    return seen, copies
