@@ -1,4 +1,4 @@
-"""Load a tokenizer from a file, a folder or the hub, and settle its BOS and EOS.
+"""Load a tokenizer from a file, a folder or the hub, and choose its BOS and EOS.
 
 A `Tokenizer` never adds either by itself. Whoever lays out a document does, so that preparation, training and
 evaluation agree. The two libraries that cut the text are wrapped in `vocabularies`.

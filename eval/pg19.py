@@ -24,14 +24,7 @@ from trapezia.eval.books import (
     select_windows,
 )
 from trapezia.eval.evaluator import Evaluator
-from trapezia.eval.job import (
-    Job,
-    Summary,
-    bits_per_byte,
-    format_cell,
-    in_batches,
-    perplexity,
-)
+from trapezia.eval.job import Job, Summary, bits_per_byte, format_cell, in_batches, perplexity
 from trapezia.eval.measures import (
     Measure,
     Measured,
@@ -42,12 +35,7 @@ from trapezia.eval.measures import (
     hash_items,
     length_label,
 )
-from trapezia.eval.options import (
-    DEFAULT_BATCH_SIZE,
-    INTERVENTION_HELP,
-    batch_size_setting,
-    limit_setting,
-)
+from trapezia.eval.options import DEFAULT_BATCH_SIZE, INTERVENTION_HELP, batch_size_setting, limit_setting
 from trapezia.eval.results import Evaluation, Record
 from trapezia.settings import setting
 from trapezia.tables import Table

@@ -1,8 +1,8 @@
 """The table of sequence mixers.
 
 A mixer is described in two places. Its line in `MIXERS` holds what is needed before a model exists, such as
-the config keys that it reads. Its class, a `mixer_base.Mixer`, holds its arithmetic and states its costs.
-Other code asks those two, and never tests a mixer's name.
+the config keys that it reads. Its class holds its arithmetic, and states its costs if it subclasses
+`mixer_base.Mixer`. Other code asks those two, and never tests a mixer's name.
 
 To add a mixer, write its class in a new file and add a line to `MIXERS`. This module imports no torch, so
 that configs can be checked, and `--help` printed, quickly.

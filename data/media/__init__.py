@@ -1,1 +1,1 @@
-"""Video, sound and images as tokens, in documents with text."""
+"""Video, audio and images as tokens, in documents with text."""

@@ -15,21 +15,8 @@ from trapezia.errors import UserError
 from trapezia.eval.choice.questions import CHOICE_TEMPLATE, Question, read_questions
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Job
-from trapezia.eval.measures import (
-    Measure,
-    Measured,
-    Role,
-    Sample,
-    column,
-    group_records,
-    hash_items,
-)
-from trapezia.eval.options import (
-    INTERVENTION_HELP,
-    batch_size_setting,
-    limit_setting,
-    shuffle_media_setting,
-)
+from trapezia.eval.measures import Measure, Measured, Role, Sample, column, group_records, hash_items
+from trapezia.eval.options import INTERVENTION_HELP, batch_size_setting, limit_setting, shuffle_media_setting
 from trapezia.eval.results import Evaluation, Record
 from trapezia.settings import setting
 

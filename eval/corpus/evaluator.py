@@ -32,21 +32,8 @@ from trapezia.eval.corpus.streams import (
 )
 from trapezia.eval.downloads import Download, source_downloads
 from trapezia.eval.evaluator import Evaluator
-from trapezia.eval.job import (
-    Job,
-    Summary,
-    bits_per_byte,
-    format_cell,
-    in_batches,
-    perplexity,
-)
-from trapezia.eval.measures import (
-    Measure,
-    Measured,
-    Sample,
-    column,
-    hash_items,
-)
+from trapezia.eval.job import Job, Summary, bits_per_byte, format_cell, in_batches, perplexity
+from trapezia.eval.measures import Measure, Measured, Sample, column, hash_items
 from trapezia.eval.options import (
     INTERVENTION_HELP,
     SourceOptions,
@@ -205,7 +192,7 @@ def _summarise(name: str, bins: Sequence[range], records: list[Record], _folder:
     }
     rows = [[label, *map(format_cell, found, (".3f", ".4f", ","))] for label, found in figures.items()]
     columns = "positions", "perplexity", "bits/byte", "tokens"
-    note = f"{len(records):,} streams, each from a zero state."
+    note = f"Each stream starts from a zero state. Streams scored: {len(records):,}."
     return Summary(
         {**data, "streams": len(records)}, [Table(f"Perplexity of {name} by position", columns, rows, note)]
     )

@@ -22,21 +22,8 @@ from trapezia.eval.harness.suite import (
     task_is_staged,
 )
 from trapezia.eval.job import Job, mean_key, mean_label
-from trapezia.eval.measures import (
-    Measure,
-    Measured,
-    Role,
-    Sample,
-    column,
-    group_records,
-    hash_items,
-)
-from trapezia.eval.options import (
-    INTERVENTION_HELP,
-    batch_size_setting,
-    expand_path,
-    limit_setting,
-)
+from trapezia.eval.measures import Measure, Measured, Role, Sample, column, group_records, hash_items
+from trapezia.eval.options import INTERVENTION_HELP, batch_size_setting, expand_path, limit_setting
 from trapezia.eval.results import Evaluation
 from trapezia.settings import setting
 

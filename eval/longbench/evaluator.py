@@ -17,15 +17,7 @@ from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.downloads import Download
 from trapezia.eval.evaluator import Evaluator
-from trapezia.eval.job import (
-    Job,
-    Summary,
-    format_cell,
-    in_batches,
-    mean_key,
-    mean_label,
-    spread,
-)
+from trapezia.eval.job import Job, Summary, format_cell, in_batches, mean_key, mean_label, spread
 from trapezia.eval.longbench.data import (
     PROMPT_FILES,
     REPOSITORY,
@@ -52,15 +44,7 @@ from trapezia.eval.longbench.scoring import (
     score_prediction,
     select_tasks,
 )
-from trapezia.eval.measures import (
-    Measure,
-    Measured,
-    Role,
-    Sample,
-    column,
-    group_records,
-    hash_items,
-)
+from trapezia.eval.measures import Measure, Measured, Role, Sample, column, group_records, hash_items
 from trapezia.eval.options import INTERVENTION_HELP, batch_size_setting, expand_path, limit_setting
 from trapezia.eval.results import Evaluation, Record, fingerprint
 from trapezia.files import write_text

@@ -5,7 +5,7 @@
 #include "arguments.h"
 #include "threads.h"
 
-constexpr Index PAIR_SEGMENT_TOKENS = 16;  // between snapshots; also in damped/fused.py
+constexpr Index PAIR_SEGMENT_TOKENS = 16;  // between snapshots; also in damped/pairs.py
 
 #define EACH_VECTOR _Pragma("GCC unroll 4") for (int i = 0; i < W; i++)
 
