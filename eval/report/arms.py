@@ -196,6 +196,14 @@ def _differing_keys(first: RunRecord, second: RunRecord) -> list[str]:
     ]
 
 
+def format_compact(number: float) -> str:
+    """Write 1.5e9 as 1.5B."""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if abs(number) >= 0.9995 * size:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.3g}"
+
+
 def format_value(value: Any) -> str:
     if value is None:
         return ABSENT

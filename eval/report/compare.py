@@ -12,7 +12,7 @@ from trapezia import console
 from trapezia.errors import UserError
 from trapezia.eval.published import read_published
 from trapezia.eval.registry import read_title
-from trapezia.eval.report.arms import ABSENT, Arm
+from trapezia.eval.report.arms import ABSENT, Arm, format_compact
 from trapezia.eval.report.diagnostics import (
     LayerHistory,
     diagnostics_blocks,
@@ -40,7 +40,6 @@ from trapezia.eval.report.sections import (
     differing_settings,
     divergence_table,
     format_cells,
-    format_compact,
     format_count,
     full_label,
     label_row,

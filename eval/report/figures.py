@@ -16,10 +16,9 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from trapezia.eval.measures import Measure
 from trapezia.eval.plotting import MUTED, legend, length_axis, log_scale, render, series_style, styled_figure
-from trapezia.eval.report.arms import Arm, Group
+from trapezia.eval.report.arms import Arm, Group, format_compact
 from trapezia.eval.report.render import Gallery, Image
 from trapezia.eval.report.runs import TRAINING, History, RunResult, tokenizers_differ
-from trapezia.eval.report.sections import format_compact
 from trapezia.eval.report.verdicts import (
     TRAINING_LOG,
     VALIDATION_LOG,

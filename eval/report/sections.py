@@ -14,6 +14,7 @@ from trapezia.eval.report.arms import (
     content_differences,
     defining_differences,
     differing_values,
+    format_compact,
     recipe,
 )
 from trapezia.eval.report.render import Bar, Differences
@@ -349,14 +350,6 @@ def join_with_and(phrases: Sequence[str]) -> str:
 
 def format_count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def format_compact(number: float) -> str:
-    """Write 1.5e9 as 1.5B."""
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if abs(number) >= 0.9995 * size:
-            return f"{number / size:.3g}{suffix}"
-    return f"{number:.3g}"
 
 
 def format_size(measure: Measure, change: float) -> str:
