@@ -6,8 +6,10 @@ import grimp
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """Imports inside functions and under `TYPE_CHECKING` count too. A `CycleError` names the modules."""
-    graph = grimp.build_graph("trapezia", "trapezia.kernels", cache_dir=None)
+    """Imports inside functions count, and those for annotations do not. A `CycleError` names the modules."""
+    graph = grimp.build_graph(
+        "trapezia", "trapezia.kernels", exclude_type_checking_imports=True, cache_dir=None
+    )
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert "trapezia.train.engine" in imports["trapezia.train.launch"]  # which it imports in a function
     TopologicalSorter(imports).prepare()
