@@ -48,7 +48,7 @@ def evaluate(
 
     Args:
         evaluator: Such as "pg19", "probe state" or "my_evals.py:endings".
-        checkpoint: A run (for its latest checkpoint), a checkpoint, an official folder or a hub id.
+        checkpoint: A run (for its latest checkpoint), a checkpoint, or a model's folder or hub id.
         name: The name of the result's folder, in the run's folder of evaluations.
         out: The result's folder, in place of that one.
         flags: The evaluator's options, and those of `SubjectOptions`.
@@ -59,12 +59,19 @@ def evaluate(
     request = _Request(evaluator, name, out, flags)
     # The handlers come first: a signal that arrives while torch loads must not kill the process either.
     with stop_requests() as stop:
+        from trapezia.eval.pretrained import is_transformers_model, locate_checkpoint
         from trapezia.eval.subject import open_subject
-        from trapezia.models.loading import locate
 
         _share_node()
-        folder, is_local = locate(str(checkpoint)), Path(checkpoint).expanduser().exists()
+        folder, is_local = locate_checkpoint(checkpoint), Path(checkpoint).expanduser().exists()
         source = str(folder.resolve() if is_local else checkpoint)
+        if not request.evaluator.takes_transformers and is_transformers_model(folder):
+            raise UserError(
+                f"{request.evaluator.name} does not run on a transformers model such as {source}.",
+                "Choose another evaluator, such as `eval pg19`."
+                if request.is_builtin
+                else "If it uses only the methods of its subject, give it takes_transformers=True.",
+            )
         subject = open_subject(folder, request.subject_options, source)
         model_name = folder.resolve().name if is_local else source
         return request.run(subject, _results_folder(folder, model_name), request.out, stop)
@@ -186,7 +193,8 @@ def _choose_claim(folder: Path, is_named: bool) -> Claim:
 def _is_study_result(folder: Path) -> bool:
     """Whether the folder lies among the runs of a study whose study.json lists it as a step's output."""
     for study in folder.parents:
-        is_among_runs = any(folder.is_relative_to(study / runs) for runs in ("runs", "smoke/runs"))
+        places = "runs", "smoke/runs", "baselines", "smoke/baselines"
+        is_among_runs = any(folder.is_relative_to(study / place) for place in places)
         if is_among_runs and (study / "study.json").is_file():
             stored = read_json(study / "study.json")
             # The study may have been moved since it wrote these paths.

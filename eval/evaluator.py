@@ -53,12 +53,16 @@ class Evaluator(Generic[Options]):
             no such flag. Give it only if the job applies the subject's intervention, as the scoring methods
             of `Subject` do: otherwise plain figures would be labelled as perturbed ones.
         precision: The default of `--precision`.
+        takes_transformers: Whether it also runs on a transformers model, and so on a study's baselines. Its
+            job must then use only the subject's tokenizer and methods, and not its `model`.
 
     For the report:
         title: The heading of its section, or a function that gives it for a result. By default the name.
         measures: Yields the figures of a result on which two models are paired. Without any, the report
             shows the tables of each result.
         report: The command that writes the report of a study with this evaluator.
+        pairs_across_tokenizers: Whether a result's items are the same text under any tokenizer, and its
+            measures are not per token. Other results are paired only under one tokenizer.
 
     For `fetch` and studies:
         downloads: Lists what the job would download.
@@ -78,10 +82,12 @@ class Evaluator(Generic[Options]):
     description: str = ""
     intervention: str | None = None
     precision: Precision = "auto"
+    takes_transformers: bool = False
 
     title: str | Callable[[Evaluation], str] | None = None
     measures: Callable[[Evaluation], Iterable[tuple[Measure, Sample]]] = lambda _evaluation: ()
     report: tuple[str, ...] = ("compare",)
+    pairs_across_tokenizers: Callable[[Evaluation], bool] = lambda _evaluation: False
 
     downloads: Callable[[Options], Sequence[Download]] = lambda _options: []
     data_options: tuple[str, ...] = ("data",)

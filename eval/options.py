@@ -29,7 +29,9 @@ class SubjectOptions:
     device: str | None = setting(None, "cpu, cuda or cuda:N. By default this rank's GPU, if there is one.")
     precision: Precision = setting("auto", "auto is bf16 on CUDA, and fp32 elsewhere.")
     intervention: str | None = setting(None, INTERVENTION_HELP)
-    trust_code: bool = setting(False, "Import the mixer that a checkpoint names as module:Class.")
+    trust_code: bool = setting(
+        False, "Run the code that a checkpoint names: a mixer, or a transformers model's own."
+    )
     allow_edited_mixer: bool = setting(
         False, "Accept that mixer although its code was edited since training, because it computes the same."
     )

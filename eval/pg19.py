@@ -174,6 +174,7 @@ Example:
     options=PG19Options,
     job=_make_job,
     intervention=INTERVENTION_HELP,
+    takes_transformers=True,
     title=_title,
     measures=_measures,
     downloads=PG19Options.list_downloads,

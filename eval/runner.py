@@ -154,7 +154,7 @@ def _gather_settings(job: Job[Item], subject: Subject) -> Settings:
         data=job.data,
         tokenizer=subject.tokenizer.fingerprint,
         precision=subject.precision,
-        backend=subject.model.backend,
+        backend=subject.backend,
         model=subject.provenance,
         intervention=subject.intervention_text,
         intervention_code=code_fingerprint(subject.intervention_text or ""),

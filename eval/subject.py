@@ -17,6 +17,7 @@ from trapezia.errors import UserError
 from trapezia.eval.intervention_limits import Limited, bind_lengths
 from trapezia.eval.interventions import parse_intervention
 from trapezia.eval.options import SubjectOptions
+from trapezia.eval.pretrained import is_transformers_model
 from trapezia.eval.results import fingerprint
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.models.backend import DTYPES, choose_backend
@@ -57,6 +58,26 @@ class Subject:
     intervention: Intervention | None = None
     intervention_text: str | None = None
     recipe: MediaRecipe | None = None  # of a model that takes media
+    max_length: int | None = None  # the most tokens that it can read, if its positions have an end
+
+    @property
+    def backend(self) -> str:
+        return self.model.backend
+
+    @property
+    def start_token(self) -> int | None:
+        """The token after which a new document begins."""
+        return self.tokenizer.bos_id if self.tokenizer.eos_id is None else self.tokenizer.eos_id
+
+    def fits(self, tokens: int) -> bool:
+        """Whether it can read so many tokens. The last token of a row is predicted, and not read."""
+        return self.max_length is None or tokens <= self.max_length
+
+    def check_length(self, tokens: int, what: str, fix: str) -> None:
+        """Refuse to read more tokens than the model has positions for. `what` begins the message."""
+        if not self.fits(tokens):
+            source = self.provenance["source"]
+            raise UserError(f"{what} needs {tokens:,} positions, and {source} has {self.max_length:,}.", fix)
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -154,6 +175,10 @@ class Subject:
 
 def open_subject(checkpoint: Path, options: SubjectOptions, source: str | None = None) -> Subject:
     """Load the checkpoint in a folder onto this rank's device. `source` is what the user calls it."""
+    if is_transformers_model(checkpoint):
+        from trapezia.eval.transformers_loading import open_transformers_subject
+
+        return open_transformers_subject(checkpoint, options, source or str(checkpoint))
     return place_subject(read_subject(checkpoint, options, source), options)
 
 
@@ -170,17 +195,21 @@ def read_subject(checkpoint: Path, options: SubjectOptions, source: str | None =
 
 def place_subject(subject: Subject, options: SubjectOptions) -> Subject:
     """Move the model to this rank's device, and choose its precision and backend."""
+    device, precision = prepare_device(options)
+    model = subject.model
+    model.backend = choose_backend(model.config, options.backend, device, DTYPES[precision], training=False)
+    return replace(subject, model=model.to(device), precision=precision)
+
+
+def prepare_device(options: SubjectOptions) -> tuple[torch.device, str]:
+    """Make this rank's device ready, and return it with the precision to use there."""
     device = resolve_device(options.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)  # Triton launches on the current device.
     elif device.type == "cpu":
         keep_freed_memory()
-    precision = options.precision
-    if precision == "auto":
-        precision = "bf16" if device.type == "cuda" else "fp32"
-    model = subject.model
-    model.backend = choose_backend(model.config, options.backend, device, DTYPES[precision], training=False)
-    return replace(subject, model=model.to(device), precision=precision)
+    default = "bf16" if device.type == "cuda" else "fp32"
+    return device, default if options.precision == "auto" else options.precision
 
 
 def describe_model(

@@ -81,9 +81,21 @@ def read_config(folder: Path, trust_code: bool = False) -> ModelConfig:
     return config
 
 
+def is_transformers_config(fields: Mapping[str, Any]) -> bool:
+    """Whether a config.json describes one of transformers' architectures, and not ours or mamba-ssm's."""
+    ssm = fields.get("ssm_cfg")
+    is_official = isinstance(ssm, dict) and "layer" in ssm and "architectures" not in fields
+    return isinstance(fields.get("model_type"), str) and "format" not in fields and not is_official
+
+
 def _read_config(folder: Path) -> ModelConfig:
     path = folder / CONFIG
     fields = read_json(path)
+    if is_transformers_config(fields):
+        raise UserError(
+            f"{path} describes a transformers model ({fields['model_type']}), which only `trapezia eval` "
+            "and `trapezia generate` take. Name a Mamba-3, Mamba-2 or trapezia checkpoint."
+        )
     try:
         if "format" in fields:
             return ModelConfig(**MODEL.read(path)["model"])

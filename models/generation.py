@@ -78,7 +78,9 @@ def generate(
             raise UserError("The model's logits are not finite. Try fp32, or another checkpoint.")
         if step < min_new_tokens:
             logits[:, list(stop_tokens)] = -math.inf
-        chosen = _draw(logits, sampling, [generators[i] for i in active]) if sampling else logits.argmax(-1)
+        chosen = (
+            draw_tokens(logits, sampling, [generators[i] for i in active]) if sampling else logits.argmax(-1)
+        )
         tokens = chosen.tolist()
         going = [row for row, token in enumerate(tokens) if token not in stop_tokens]
         for row in going:
@@ -98,7 +100,7 @@ def prompt_seed(seed: int, prompt: Sequence[int]) -> int:
     return int.from_bytes(digest[:4], "little")
 
 
-def _draw(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> Tensor:
+def draw_tokens(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> Tensor:
     """Sample one id from each row of (b, vocabulary) logits, with that row's generator."""
     ranked, ids = logits.topk(min(sampling.top_k or logits.shape[-1], logits.shape[-1]))
     probabilities = (ranked.double() / sampling.temperature).softmax(-1)

@@ -81,9 +81,14 @@ def locate(source: str | Path) -> Path:
         raise UserError(f"The run {path} has no checkpoint yet.")
     if path.exists():
         raise UserError(f"{path} is not a run or a checkpoint: it has no {CONFIG} and no checkpoints folder.")
-    if HUB_ID.fullmatch(str(source)) and not path.parent.is_dir():
+    if is_hub_id(str(source)):
         return _download(str(source))
     raise UserError(f"{path} does not exist. Give a run, a checkpoint folder or a hub id.")
+
+
+def is_hub_id(source: str) -> bool:
+    """Whether a name is OWNER/NAME, where OWNER is no folder here."""
+    return bool(HUB_ID.fullmatch(source)) and not Path(source).parent.is_dir()
 
 
 def _download(name: str) -> Path:

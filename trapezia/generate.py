@@ -12,9 +12,9 @@ from trapezia.data.sources import Source
 from trapezia.errors import UserError
 from trapezia.eval.media import LazyClip, LazyDocument, lay_out_document, read_first_documents, tokenise_parts
 from trapezia.eval.options import SubjectOptions
+from trapezia.eval.pretrained import locate_checkpoint
 from trapezia.eval.subject import Subject, open_subject
-from trapezia.models.generation import Sampling, generate
-from trapezia.models.loading import locate
+from trapezia.models.generation import Sampling
 from trapezia.models.media import Media
 
 
@@ -46,27 +46,28 @@ def continue_prompt(
     if document < 0 or (document and not data):
         raise UserError("--document counts the documents of --data, from 0.")
 
-    subject = open_subject(locate(checkpoint), options or SubjectOptions(), str(checkpoint))
+    subject = open_subject(locate_checkpoint(checkpoint), options or SubjectOptions(), str(checkpoint))
     tokenizer = subject.tokenizer
     end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     opening = _read_to_last_clip(data, document, subject) if data else []
     opening = [*opening, *tokenise_parts(files, tokenizer, "--media")]
-    ids = tokenizer.encode(prompt) or ([] if opening else end)
+    ids = tokenizer.encode(prompt) or (
+        [] if opening or subject.start_token is None else [subject.start_token]
+    )
     if unknown := sorted(symbol for symbol in set(prompt) if symbol.strip() and not tokenizer.encode(symbol)):
         raise UserError(
             f"The model's tokenizer cannot spell {' '.join(unknown[:10])}.", "Leave that out of the prompt."
         )
+    fix = "Shorten the prompt, or lower --max_new_tokens."
+    subject.check_length(len(ids) + max_new_tokens - 1, "The prompt with its continuation", fix)
     with subject.computing():
         row = lay_out_document(subject, [*opening, np.array(ids, np.int64)]) if opening else None
-        [new] = generate(
-            subject.model,
+        [new] = subject.continue_prompts(
             [ids if row is None else row.inputs[0].tolist()],
             max_new_tokens=max_new_tokens,
             stop_tokens=end,
             sampling=sampling,
-            vocab_size=tokenizer.vocab_size,
-            intervention=subject.intervention,
-            media=[None if row is None else Media.from_rows(row.media)],
+            **({} if row is None else {"media": [Media.from_rows(row.media)]}),
         )
     # Decoded alone, a SentencePiece continuation would lose its leading space.
     return Continuation(prompt, tokenizer.decode(ids + new)[len(tokenizer.decode(ids)) :], new)

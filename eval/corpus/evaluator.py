@@ -254,6 +254,7 @@ Examples:
     options=CorpusOptions,
     job=_make_job,
     intervention=INTERVENTION_HELP,
+    takes_transformers=True,
     title=_title,
     measures=_measures,
     downloads=_list_downloads,

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from trapezia.data.huggingface import TrapeziaTokenizer
 from trapezia.errors import UserError
 from trapezia.eval.subject import Subject
+from trapezia.eval.transformers_subject import TransformersSubject
 from trapezia.models.generation import Sampling, prompt_seed
 from trapezia.models.huggingface_cache import RecurrentGenerationMixin, advance_cache, read_cache
 from trapezia.models.intervention import Intervention
@@ -25,15 +26,9 @@ class SubjectGenerator(PreTrainedModel, RecurrentGenerationMixin):
     """Unlike an export, it runs the subject's own model, with its intervention and any mixer."""
 
     def __init__(self, subject: Subject) -> None:
-        rows, eos_id = subject.model.config.padded_vocab_size, subject.tokenizer.eos_id
-        super().__init__(PreTrainedConfig(vocab_size=rows))
-        self.subject, self.model, self.tokenizer = (
-            subject,
-            subject.model,
-            TrapeziaTokenizer(subject.tokenizer),
-        )
-        self.generation_config = GenerationConfig(eos_token_id=eos_id, pad_token_id=eos_id)
-        self.spare_rows = list(range(subject.tokenizer.vocab_size, rows))
+        super().__init__(PreTrainedConfig(vocab_size=subject.model.config.padded_vocab_size))
+        self.subject, self.model = subject, subject.model
+        self.generation_config = GenerationConfig()
         self.intervention: Intervention | None = None
 
     def forward(
@@ -54,6 +49,18 @@ class SubjectGenerator(PreTrainedModel, RecurrentGenerationMixin):
         cache = advance_cache(cache, state, input_ids.shape[1]) if use_cache else None
         return CausalLMOutputWithPast(logits=logits, cache=cache)
 
+
+class SettingsDecoder:
+    """Generates with any field of a `GenerationConfig`, from one of our models or of transformers'."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.tokenizer = subject, TrapeziaTokenizer(subject.tokenizer)
+        self.generator = (
+            subject.model if isinstance(subject, TransformersSubject) else SubjectGenerator(subject)
+        )
+        rows = self.generator.config.get_text_config().vocab_size
+        self.spare_rows = list(range(subject.tokenizer.vocab_size, rows))
+
     def continue_prompt(
         self,
         prompt: list[int],
@@ -64,24 +71,32 @@ class SubjectGenerator(PreTrainedModel, RecurrentGenerationMixin):
     ) -> list[int]:
         """Up to `count` new tokens. `settings` are further fields of a `GenerationConfig`."""
         for name, value in settings.items():
-            if not hasattr(self.generation_config, name) or value != REFUSED_SETTINGS.get(name, value):
+            if not hasattr(self.generator.generation_config, name) or value != REFUSED_SETTINGS.get(
+                name, value
+            ):
                 raise UserError(
                     f"The task's generation_kwargs set {name} to {value!r}, which trapezia cannot apply. "
                     "Take it out of the task."
                 )
-        options = {"max_length": len(prompt) + count, "do_sample": sampling is not None, **settings}
+        subject, device = self.subject, self.subject.model.device
+        if isinstance(subject, TransformersSubject):
+            input_ids = subject.prepare_prompt(prompt, count)
+        else:
+            input_ids = torch.tensor([prompt], device=device)
+            self.generator.intervention = subject.intervention_over(len(prompt))
+        read, eos_id = input_ids.shape[1], subject.tokenizer.eos_id
+        options: dict[str, Any] = {"max_length": read + count, "do_sample": sampling is not None}
+        options |= {"eos_token_id": eos_id, "pad_token_id": eos_id, **settings}
         options["suppress_tokens"] = [*settings.get("suppress_tokens", ()), *self.spare_rows] or None
         if sampling is not None:
             options |= {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p}
-        device, self.intervention = self.model.device, self.subject.intervention_over(len(prompt))
-        input_ids = torch.tensor([prompt], device=device)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(prompt_seed(sampling.seed if sampling else 0, prompt))
             try:
-                output = self.generate(
+                output = self.generator.generate(
                     input_ids,
                     attention_mask=torch.ones_like(input_ids),
-                    stopping_criteria=stop_sequences_criteria(self.tokenizer, list(stops), len(prompt), 1),
+                    stopping_criteria=stop_sequences_criteria(self.tokenizer, list(stops), read, 1),
                     tokenizer=self.tokenizer,
                     **options,
                 )
@@ -91,4 +106,4 @@ class SubjectGenerator(PreTrainedModel, RecurrentGenerationMixin):
                 raise UserError(
                     f"The task's generation_kwargs {dict(settings)} are refused: {error}"
                 ) from error
-        return output[0, len(prompt) :].tolist()
+        return output[0, read:].tolist()

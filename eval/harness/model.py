@@ -18,9 +18,9 @@ from trapezia import console
 from trapezia.errors import UserError, require
 from trapezia.eval.harness.suite import TASK_BATCH_SIZE, TASK_CONTEXT
 from trapezia.eval.options import SubjectOptions
+from trapezia.eval.pretrained import locate_checkpoint
 from trapezia.eval.subject import Subject, open_subject
 from trapezia.models.generation import Sampling
-from trapezia.models.loading import locate
 
 T = TypeVar("T")
 TokenRequest = tuple[Any, list[int], list[int]]  # the request's arguments, a context, a continuation
@@ -32,7 +32,7 @@ DEFAULT_TOP_K = 50  # transformers', and so that of lm-eval's Hugging Face model
 
 @register_model("trapezia")
 class TrapeziaLM(TemplateLM):
-    """Tokenises, truncates and generates as lm-eval's Hugging Face model does, and adds no BOS.
+    """Tokenises, truncates and generates as lm-eval's Hugging Face model does, and adds no BOS to our models.
 
     `pretrained` is whatever `trapezia.load` takes, or a loaded subject. `truncated` gathers the
     arguments of the requests that lost their start to `max_length`.
@@ -64,7 +64,7 @@ class TrapeziaLM(TemplateLM):
                 trust_code is True,
                 allow_edited_mixer=allow_edited_mixer is True,
             )
-            pretrained = open_subject(locate(str(pretrained)), options)
+            pretrained = open_subject(locate_checkpoint(pretrained), options)
         self.subject, self._device, self.max_length = pretrained, pretrained.model.device, int(max_length)
         automatic = str(batch_size).startswith("auto")
         self.batch_size = int(max_batch_size or TASK_BATCH_SIZE) if automatic else int(batch_size)
@@ -170,9 +170,9 @@ class TrapeziaLM(TemplateLM):
     @cached_property
     def _generator(self) -> Any:
         require("transformers", "hf")
-        from trapezia.eval.harness.generation import SubjectGenerator
+        from trapezia.eval.harness.generation import SettingsDecoder
 
-        return SubjectGenerator(self.subject)
+        return SettingsDecoder(self.subject)
 
     def _continue_prompts(
         self, prompts: Sequence[list[int]], count: int, stops: Sequence[str], sampling: Sampling | None
@@ -192,6 +192,8 @@ class TrapeziaLM(TemplateLM):
         room = max(self.max_length - reserved, 1)
         if len(context) > room:
             self.truncated.append(arguments)
+        fix = f"To cut the start off such requests, give --max_length {self.subject.max_length}."
+        self.subject.check_length(min(len(context), room) + reserved, "A request", fix)
         return context[-room:] or [self.prefix_token_id]
 
     def _batches(self, items: Sequence[T], title: str, quiet: bool) -> Iterator[Sequence[T]]:

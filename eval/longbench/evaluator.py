@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from trapezia.eval.subject import Subject
 
 PREDICTIONS_FOLDER = "predictions"
+RETOKENISING_MARGIN = 8  # tokens by which a prompt may grow when its two halves are joined as text
 LENGTH_BUCKETS = {"0-4k": (0, 4000), "4-8k": (4000, 8000), "8k+": (8000, math.inf)}  # in words
 BUCKETS = {**LENGTH_BUCKETS, "all": (0, math.inf)}
 
@@ -83,11 +84,13 @@ class LongBenchOptions:
 # Generating and scoring
 
 
-def _make_job(options: LongBenchOptions, _subject: Subject) -> Job[Example]:
+def _make_job(options: LongBenchOptions, subject: Subject) -> Job[Example]:
     tasks, data = select_tasks(options.tasks), expand_path(options.data)
     benchmark, prompts = read_benchmark(tasks, data), read_prompts(tasks, expand_path(options.prompts), data)
     max_prompt_tokens, code_ratio = options.max_prompt_tokens, options.code_ratio
     examples = {task: spread(found, options.limit) for task, found in benchmark.examples.items()}
+    for task, found in examples.items():
+        _check_lengths(subject, prompts[task], found, max_prompt_tokens)
     # The prompts count as data: with others, the model has read other text.
     contents = (
         json.dumps([asdict(prompts[task]), asdict(example)])
@@ -108,6 +111,19 @@ def _make_job(options: LongBenchOptions, _subject: Subject) -> Job[Example]:
         summarise=partial(_summarise, replace(benchmark, examples=examples), code_ratio),
         limit=options.limit,
     )
+
+
+def _check_lengths(subject: Subject, prompt: Prompt, examples: Sequence[Example], max_tokens: int) -> None:
+    """Refuse, before anything is generated, a prompt that leaves the model no positions for its answer."""
+    reserved = prompt.max_new_tokens + RETOKENISING_MARGIN
+    if subject.max_length is None or subject.fits(max_tokens + reserved):
+        return
+    room = subject.max_length - reserved
+    fix = f"To cut its middle out, give --max_prompt_tokens {room}." if room > 1 else "Leave the task out."
+    for example in examples:
+        text = prompt.template.format(context=example.context, input=example.input)
+        tokens = len(fit_prompt(subject.tokenizer, text, max_tokens)[0]) + prompt.max_new_tokens - 1
+        subject.check_length(tokens, f"A prompt of {example.task} with its answer", fix)
 
 
 def fit_prompt(tokenizer: Tokenizer, text: str, max_tokens: int) -> tuple[list[int], bool]:
@@ -297,8 +313,10 @@ Example:
     options=LongBenchOptions,
     job=_make_job,
     intervention=INTERVENTION_HELP,
+    takes_transformers=True,
     title=lambda evaluation: "LongBench-E" if is_e_split(evaluation) else "LongBench",
     measures=_measures,
+    pairs_across_tokenizers=lambda _evaluation: True,
     downloads=_list_downloads,
     file_options=("prompts",),
     linked_files=_list_prompt_files,

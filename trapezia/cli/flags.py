@@ -54,7 +54,7 @@ def read_flags(options_class: type[Options], args: Namespace) -> Options:
 
 def add_checkpoint_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "checkpoint", help="A run (its latest checkpoint), a checkpoint, an official folder or a hub id."
+        "checkpoint", help="A run (its latest checkpoint), a checkpoint, or a model's folder or hub id."
     )
 
 
