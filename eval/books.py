@@ -88,6 +88,7 @@ class Books:
     sizes: Sequence[np.ndarray]  # the bytes of the book's own text that each token stands for
     data: dict[str, Any]  # source, fingerprint
     name: str  # for messages
+    unit: str = "tokens"  # or "bytes", if each token is one byte of UTF-8
 
     def longest(self) -> int:
         return max(map(len, self.tokens), default=0)
@@ -133,6 +134,15 @@ def read_books(source: Source, tokenizer: Tokenizer) -> Books:
     return Books(tokens, sizes, data, " ".join(map(str, source.locations)))
 
 
+def read_book_bytes(source: Source) -> Books:
+    """Read every document of a source as its UTF-8 bytes, whose windows depend on no tokenizer."""
+    texts = [document.text for document in read_documents(source)]
+    raw = [np.frombuffer(text.encode(), np.uint8) for text in texts]
+    data = {"source": describe_source(source), "fingerprint": fingerprint(texts)}
+    sizes = [np.broadcast_to(1, each.shape) for each in raw]
+    return Books(raw, sizes, data, " ".join(map(str, source.locations)), "bytes")
+
+
 def encode_each(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield each text's ids and their sizes in bytes, a few texts at a time to bound the memory."""
     remaining = iter(texts)
@@ -176,7 +186,7 @@ def _draw_probe_spans(books: Books, length: int, count: int, seed: int) -> list[
     if not eligible:
         raise _no_eligible_book(books, f"at least {length:,}")
     if len(eligible) < count:
-        console.warn(f"The probe draws {count} books, and only {len(eligible)} have {length:,} tokens.")
+        console.warn(f"The probe draws {count} books, and only {len(eligible)} have {length:,} {books.unit}.")
     random = np.random.default_rng(seed)
     spans = []
     for book in sorted(random.choice(eligible, min(count, len(eligible)), replace=False).tolist()):
@@ -188,6 +198,6 @@ def _draw_probe_spans(books: Books, length: int, count: int, seed: int) -> list[
 
 def _no_eligible_book(books: Books, needed: str) -> UserError:
     return UserError(
-        f"No book in {books.name} is eligible: none has {needed} tokens, and the longest has "
+        f"No book in {books.name} is eligible: none has {needed} {books.unit}, and the longest has "
         f"{books.longest():,}. Ask for shorter lengths, or give longer books."
     )

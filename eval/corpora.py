@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from trapezia import console
 from trapezia.config import read_yaml
+from trapezia.data.dataset import Dataset
 from trapezia.data.manifest import is_prepared, read_manifest
 from trapezia.data.sources import PRESETS, Source, describe_source, is_local, read_documents, read_records
 from trapezia.data.tokenizer import Tokenizer
@@ -113,6 +115,13 @@ def find_prepared_folder(corpus: Corpus) -> Path | None:
             f"{prepared[0]} is a prepared data set, which is evaluated alone. Give --data only that."
         )
     return Path(prepared[0]).expanduser() if prepared else None
+
+
+def decode_validation_split(dataset: Dataset) -> Iterator[str]:
+    """Turn a prepared set's validation split back into its documents."""
+    tokens, tokenizer = dataset.read("validation", 0, dataset.tokens("validation")), dataset.tokenizer()
+    documents = np.split(tokens, np.flatnonzero(tokens == dataset.eos_id) + 1)
+    return map(tokenizer.decode, takewhile(len, documents))
 
 
 def count_token_bytes(tokenizer: Tokenizer, dataset: Path) -> np.ndarray:

@@ -39,7 +39,7 @@ class Measure:
         unit: What is independent among the items, such as "books".
         position: Its place on `axis`. Measures that have one are drawn as a curve.
         length: Tokens in the longest input, where that is known.
-        axis: Whether `position` is a context length or the end of a bin of positions.
+        axis: Whether `position` is a context length, in tokens or in bytes, or the end of a bin of positions.
         caption: A sentence to print under that curve.
     """
 
@@ -50,7 +50,7 @@ class Measure:
     unit: str
     position: int | None = None
     length: int | None = field(default=None, compare=False)
-    axis: Literal["length", "position"] = field(default="position", compare=False)
+    axis: Literal["length", "bytes", "position"] = field(default="position", compare=False)
     caption: str = field(default="", compare=False)
 
     @property

@@ -1,17 +1,18 @@
 """`eval pg19`: the perplexity of long books by context length.
 
-It is the shortest evaluator, and a model for others: options, job, summary, measures, and last the
+It is a model for other evaluators: options, job, summary, measures, and last the
 `Evaluator` that ties them together.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from trapezia.errors import UserError
 from trapezia.eval.books import (
     PG19_LENGTHS,
     PG19_NAME,
@@ -20,6 +21,7 @@ from trapezia.eval.books import (
     Books,
     Window,
     WindowProtocol,
+    read_book_bytes,
     read_books,
     select_windows,
 )
@@ -35,8 +37,23 @@ from trapezia.eval.measures import (
     hash_items,
     length_label,
 )
-from trapezia.eval.options import DEFAULT_BATCH_SIZE, INTERVENTION_HELP, batch_size_setting, limit_setting
-from trapezia.eval.results import Evaluation, Record
+from trapezia.eval.options import (
+    DEFAULT_BATCH_SIZE,
+    INTERVENTION_HELP,
+    batch_size_setting,
+    limit_setting,
+)
+from trapezia.eval.passages import (
+    FEWEST_BYTES,
+    UNIT_HELP,
+    Unit,
+    cut_window,
+    find_overlong,
+    is_cut_in_bytes,
+    measure_passages,
+    sample_bits,
+)
+from trapezia.eval.results import OUT_OF_RANGE, Evaluation, Record
 from trapezia.settings import setting
 from trapezia.tables import Table
 
@@ -52,6 +69,7 @@ class PG19Options(BookOptions):
         "strided: about ten windows a book. probe: one span a book, the same targets at every length.",
     )
     scored: int = setting(SCORED_TOKENS, "Tokens scored at the end of each window.", ge=1)
+    unit: Unit = setting("tokens", UNIT_HELP)
     books: int = setting(WindowProtocol.books, "Books that the probe draws.", ge=1)
     seed: int = setting(WindowProtocol.seed, "Seed of the probe's draw.", ge=0)
     limit: int | None = limit_setting("windows of each length")
@@ -59,35 +77,63 @@ class PG19Options(BookOptions):
 
     def __post_init__(self) -> None:
         self.make_protocol()  # which checks the lengths
+        if self.unit == "bytes" and self.scored < FEWEST_BYTES:
+            raise UserError(f"--scored is {self.scored}, and must be at least {FEWEST_BYTES} bytes.")
 
     def make_protocol(self) -> WindowProtocol:
         return WindowProtocol(self.protocol, self.lengths, self.scored, self.books, self.seed)
 
 
 def _make_job(options: PG19Options, subject: Subject) -> Job[Window]:
-    books = read_books(options.source, subject.tokenizer)
-    return pg19_job(books, options.make_protocol(), options.batch_size, options.limit)
+    in_bytes = options.unit == "bytes"
+    books = read_book_bytes(options.source) if in_bytes else read_books(options.source, subject.tokenizer)
+    return pg19_job(books, options.make_protocol(), options.batch_size, options.limit, subject)
 
 
 def pg19_job(
-    books: Books, protocol: WindowProtocol, batch_size: int = DEFAULT_BATCH_SIZE, limit: int | None = None
+    books: Books,
+    protocol: WindowProtocol,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    limit: int | None = None,
+    subject: Subject | None = None,
 ) -> Job[Window]:
-    """Make the job for books that are already read. Training's probe calls this too."""
-    windows = select_windows(books, protocol, limit)
+    """Make the job for books that are already read. Training's probe calls this too.
+
+    A length for which `subject` lacks the positions is not scored, and is listed as out of range.
+    """
+    windows, in_bytes = select_windows(books, protocol, limit), books.unit == "bytes"
+    if subject is not None:
+        windows = _keep_in_range(subject, windows, protocol.scored, in_bytes)
     return Job(
         evaluator="pg19",
-        name="pg19" if protocol.name == "strided" else "pg19-probe",
-        protocol=describe_protocol(protocol),
+        name=("pg19" if protocol.name == "strided" else "pg19-probe") + ("-bytes" if in_bytes else ""),
+        protocol=describe_protocol(protocol) | ({"unit": "bytes"} if in_bytes else {}),
         data=books.data,
         batches=[
             batch
             for found in windows.values()
             for batch in in_batches(((window.name, window) for window in found), batch_size)
         ],
-        measure=partial(measure_windows, scored=protocol.scored),
-        summarise=partial(_summarise, protocol),
+        measure=partial(_measure_byte_windows if in_bytes else measure_windows, scored=protocol.scored),
+        summarise=partial(_summarise, protocol, books.unit),
         limit=limit,
     )
+
+
+def _keep_in_range(
+    subject: Subject, windows: dict[int, list[Window]], scored: int, in_bytes: bool
+) -> dict[int, list[Window]]:
+    """Keep the lengths of which the model can read every window, and refuse if there is none."""
+
+    def tokens_needed(length: int) -> int:
+        if not in_bytes:
+            return length - 1
+        passages = (cut_window(window.tokens.tobytes(), scored) for window in windows[length])
+        return find_overlong(subject, passages, length) or 0
+
+    needed = {length: tokens_needed(length) for length in windows}
+    subject.check_length(min(needed.values()), "The shortest window", "Ask for shorter --lengths.")
+    return {length: found for length, found in windows.items() if subject.fits(needed[length])}
 
 
 def describe_protocol(protocol: WindowProtocol) -> dict[str, Any]:
@@ -105,6 +151,14 @@ def measure_windows(subject: Subject, windows: Sequence[Window], scored: int) ->
     ]
 
 
+def _measure_byte_windows(subject: Subject, windows: Sequence[Window], scored: int) -> list[Record]:
+    found = measure_passages(subject, [cut_window(window.tokens.tobytes(), scored) for window in windows])
+    return [
+        {"book": window.book, "length": window.length, "start": window.start, **record}
+        for window, record in zip(windows, found, strict=True)
+    ]
+
+
 def window_record(window: Window, nll: float, scored: int) -> Record:
     return {
         "book": window.book,
@@ -116,28 +170,41 @@ def window_record(window: Window, nll: float, scored: int) -> Record:
     }
 
 
-def _summarise(protocol: WindowProtocol, records: list[Record], _folder: Path) -> Summary:
-    data: dict[str, dict[str, Any]] = {"perplexity": {}, "bits_per_byte": {}, "windows": {}, "books": {}}
+def _summarise(protocol: WindowProtocol, unit: str, records: list[Record], _folder: Path) -> Summary:
+    formats = {"perplexity": ".3f", "bits_per_byte": ".4f", "windows": ",", "books": ","}
+    if unit == "bytes":
+        del formats["perplexity"]
+    data: dict[str, Any] = {key: {} for key in formats}
     rows = []
     for length in protocol.lengths:
-        found = [record for record in records if record["length"] == length]
+        if not (found := [record for record in records if record["length"] == length]):
+            data.setdefault(OUT_OF_RANGE, []).append(length)
+            rows.append([f"{length:,}", "out of range", *["-"] * (len(formats) - 1)])
+            continue
         nll, tokens, size = (sum(record[field] for record in found) for field in ("nll", "tokens", "bytes"))
-        books = len({record["book"] for record in found})
-        figures = perplexity(nll, tokens), bits_per_byte(nll, size), len(found), books
-        for by_length, figure in zip(data.values(), figures, strict=True):
-            by_length[str(length)] = figure
-        rows.append([f"{length:,}", *map(format_cell, figures, (".3f", ".4f", ",", ","))])
-    note = f"The last {protocol.scored} tokens of each window are scored."
+        figures = {
+            "perplexity": perplexity(nll, tokens),
+            "bits_per_byte": bits_per_byte(nll, size),
+            "windows": len(found),
+            "books": len({record["book"] for record in found}),
+        }
+        for key in formats:
+            data[key][str(length)] = figures[key]
+        rows.append([f"{length:,}", *(format_cell(figures[key], spec) for key, spec in formats.items())])
+    title, note = "Perplexity", f"The last {protocol.scored} tokens of each window are scored."
+    if unit == "bytes":
+        title, note = "Bits per byte", f"Lengths are in bytes. About the last {protocol.scored} are scored."
     if protocol.name == "strided":
         note += " Lengths score different targets, so compare models at one length."
-    columns = "length", "perplexity", "bits/byte", "windows", "books"
-    return Summary(data, [Table(f"Perplexity by length, {protocol.name} protocol", columns, rows, note)])
+    columns = ["length", *(key.replace("_per_", "/") for key in formats)]
+    return Summary(data, [Table(f"{title} by length, {protocol.name} protocol", columns, rows, note)])
 
 
 def _title(evaluation: Evaluation) -> str:
     # The protocol runs on any long documents, and only PG-19 should go by that name.
     title = "PG-19" if PG19_NAME.search(str(evaluation.data.get("source"))) else "Long documents"
-    return f"{title} probe" if evaluation.protocol.get("name") == "probe" else title
+    title += " probe" if evaluation.protocol.get("name") == "probe" else ""
+    return f"{title} by bytes" if is_cut_in_bytes(evaluation) else title
 
 
 def _measures(evaluation: Evaluation) -> Measured:
@@ -157,6 +224,17 @@ def _measures(evaluation: Evaluation) -> Measured:
             axis="length",
             caption=caption,
         )
+        if is_cut_in_bytes(evaluation):
+            in_bits = replace(
+                measure,
+                key=f"bits_per_byte/{length}",
+                label=f"Bits per byte at {length_label(length)}",
+                scale="bits",
+                length=max(window["input_tokens"] for window in windows),
+                axis="bytes",
+            )
+            yield in_bits, sample_bits(windows, "book")
+            continue
         books = [window["book"] for window in windows]
         items = hash_items(windows, "book", "start", "tokens")
         size = column(windows, "bytes").sum()
@@ -177,6 +255,7 @@ Example:
     takes_transformers=True,
     title=_title,
     measures=_measures,
+    pairs_across_tokenizers=is_cut_in_bytes,
     downloads=PG19Options.list_downloads,
     documents=PG19Options.get_corpus,
     study_data="books",

@@ -104,12 +104,12 @@ def legend(figure: Figure, labels: Sequence[str], handles: Sequence[Artist] | No
         text.set_text(label)
 
 
-def length_axis(axes: Axes, lengths: Sequence[int]) -> None:
+def length_axis(axes: Axes, lengths: Sequence[int], unit: str = "tokens") -> None:
     """A logarithmic x axis with a tick at each context length."""
     axes.set_xscale("log")
     axes.set_xticks(lengths, [length_label(length) for length in lengths])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("Context length (tokens)")
+    axes.set_xlabel(f"Context length ({unit})")
 
 
 def log_scale(axes: Axes, which: str = "y") -> None:

@@ -24,6 +24,7 @@ RESULT_FILE = "result.json"
 RECORDS_FILE = "records.jsonl"
 EARLIER_FOLDER = "earlier"  # holds the results that this folder held before, each under its key
 OUTSIDE_RUNS = Path("evaluations")  # holds the results of models that are in no run
+OUT_OF_RANGE = "out_of_range"  # in a summary: the lengths for which the model lacks the positions
 MAX_SLUG_LENGTH = 60
 
 Record = dict[str, Any]

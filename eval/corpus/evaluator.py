@@ -24,6 +24,7 @@ from trapezia.eval.corpora import (
     find_prepared_folder,
     select_corpus,
 )
+from trapezia.eval.corpus.passages import PASSAGE_BYTES, passage_measures, passages_job
 from trapezia.eval.corpus.streams import (
     Stream,
     cut_grouped_streams,
@@ -42,6 +43,7 @@ from trapezia.eval.options import (
     limit_setting,
     shuffle_media_setting,
 )
+from trapezia.eval.passages import FEWEST_BYTES, UNIT_HELP, Unit, is_cut_in_bytes
 from trapezia.eval.results import Evaluation, Record
 from trapezia.settings import setting
 from trapezia.tables import Table
@@ -72,8 +74,11 @@ class CorpusOptions(SourceOptions):
         None, f"A preset: {', '.join(map(str, CORPORA))}. With --data, a copy of it is read."
     )
     length: int | None = setting(
-        None, f"Tokens in a stream: {STREAM_TOKENS}, or {VALIDATION_CONTEXT} for validation.", ge=2
+        None,
+        f"Of a stream: {STREAM_TOKENS} tokens, {VALIDATION_CONTEXT} for validation, or {PASSAGE_BYTES} bytes.",
+        ge=2,
     )
+    unit: Unit = setting("tokens", UNIT_HELP)
     bin: int = setting(BIN_POSITIONS, "Positions in a bin.", ge=1)
     with_media: bool = setting(False, "Take the media that records name, even beside a text column.")
     shuffle_media: bool = shuffle_media_setting()
@@ -86,6 +91,10 @@ class CorpusOptions(SourceOptions):
             raise UserError(f"Name the text with --data, or with --corpus one of: {presets}.")
         if self.corpus and self.corpus not in CORPORA:
             raise UserError(f"--corpus is {self.corpus}, and must be one of: {presets}.")
+        if self.unit == "bytes" and self.bin != BIN_POSITIONS:
+            raise UserError("Passages in bytes are scored whole. Leave out --bin.")
+        if self.unit == "bytes" and (self.length or PASSAGE_BYTES) < FEWEST_BYTES:
+            raise UserError(f"--length is {self.length}, and must be at least {FEWEST_BYTES} bytes.")
 
     @property
     def asks_for_media(self) -> bool:
@@ -120,6 +129,8 @@ def _make_media_job(
 
     if options.length is not None or options.bin != BIN_POSITIONS:
         raise UserError("Media documents are scored whole. Leave out --length and --bin.")
+    if options.unit == "bytes":
+        raise UserError("Media documents are scored whole. Leave out --unit.")
     return media_corpus_job(
         sample_documents(prepared or corpus.source, subject, options.limit),
         describe_source(corpus.source),
@@ -133,17 +144,23 @@ def _make_text_job(
     options: CorpusOptions, subject: Subject, corpus: Corpus, prepared: Path | None
 ) -> Job[Any]:
     is_validation = prepared is not None or corpus.name == VALIDATION_CORPUS
+    if is_validation and prepared is None:
+        check_leading_held_out(corpus, Path(subject.provenance["source"]))
+    if options.unit == "bytes":
+        length = options.length or PASSAGE_BYTES
+        return passages_job(corpus, prepared, subject, length, options.batch_size, options.limit)
+
     length = options.length or (VALIDATION_CONTEXT if is_validation else STREAM_TOKENS)
+    inputs = length if is_validation else length - 1  # A bin holds the positions that predict a token.
+    subject.check_length(inputs, f"A stream of {length:,} tokens", "Ask for a shorter --length.")
     if prepared is not None:
         found = cut_prepared_streams(prepared, subject.tokenizer, length, options.limit)
     elif is_validation:
-        check_leading_held_out(corpus, Path(subject.provenance["source"]))
         found = cut_leading_streams(corpus, subject.tokenizer, length, options.limit)
     else:
         found = cut_grouped_streams(corpus, subject.tokenizer, length, options.limit)
 
     name = corpus.name or ("validation" if is_validation else None)
-    inputs = length if is_validation else length - 1  # A bin holds the positions that predict a token.
     bins = [range(start, min(start + options.bin, length)) for start in range(0, inputs, options.bin)]
     return Job(
         evaluator="corpus",
@@ -200,10 +217,13 @@ def _summarise(name: str, bins: Sequence[range], records: list[Record], _folder:
 
 def _title(evaluation: Evaluation) -> str:
     corpus = str(evaluation.protocol.get("corpus") or "custom")
-    return TITLES.get(corpus, corpus)
+    return TITLES.get(corpus, corpus) + (" by bytes" if is_cut_in_bytes(evaluation) else "")
 
 
 def _measures(evaluation: Evaluation) -> Measured:
+    if is_cut_in_bytes(evaluation):
+        yield from passage_measures(evaluation)
+        return
     # Neighbouring streams are often cut from one document, so the units are long runs of them.
     streams = evaluation.records
     blocks = [index * MAX_BLOCKS // len(streams) for index in range(len(streams))]
@@ -257,6 +277,7 @@ Examples:
     takes_transformers=True,
     title=_title,
     measures=_measures,
+    pairs_across_tokenizers=is_cut_in_bytes,
     downloads=_list_downloads,
     linked_files=_list_linked_files,
     documents=CorpusOptions.get_corpus,

@@ -113,7 +113,8 @@ def cut_prepared_streams(folder: Path, tokenizer: Tokenizer, length: int, limit:
     dataset = open_dataset(folder)
     if dataset.tokenizer().fingerprint != tokenizer.fingerprint:
         raise UserError(
-            f"{folder} was prepared with another tokenizer than the model's. Give --data the text itself."
+            f"{folder} was prepared with another tokenizer than the model's. Give --data the text itself, "
+            "or add --unit bytes."
         )
     sizes, count = count_token_bytes(tokenizer, folder), dataset.tokens("validation")
 

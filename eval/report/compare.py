@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +14,7 @@ from trapezia.errors import UserError
 from trapezia.eval.published import read_published
 from trapezia.eval.registry import read_title
 from trapezia.eval.report.arms import ABSENT, Arm, format_compact
+from trapezia.eval.report.baselines import BaselineComparison, compare_baseline, read_baselines
 from trapezia.eval.report.diagnostics import (
     LayerHistory,
     diagnostics_blocks,
@@ -92,7 +94,10 @@ METHOD = (
 
 
 def compare_runs(
-    runs: Sequence[str | Path], evaluations: Collection[str] | None = None, title: str | None = None
+    runs: Sequence[str | Path],
+    evaluations: Collection[str] | None = None,
+    title: str | None = None,
+    baselines: Sequence[str | Path] = (),
 ) -> Report:
     """Report the differences between runs, with paired intervals. Only stored results are read.
 
@@ -101,6 +106,7 @@ def compare_runs(
             one's arm is the baseline.
         evaluations: The names of the only results to read. By default all are read.
         title: The title of the page. By default it names the arms.
+        baselines: Folders of the results of pretrained models, beside which every arm is set.
     """
     comparisons = compare_arms(read_runs(runs, evaluations))
     if not any(comparison.benchmarks for comparison in comparisons):
@@ -110,6 +116,11 @@ def compare_runs(
     screen = [
         block for each, own in zip(comparisons, layers, strict=True) for block in _screen_blocks(each, own)
     ]
+    models = read_baselines(baselines, evaluations)
+    beside = []
+    for comparison, model in product(comparisons, models):
+        beside.append(found := compare_baseline(comparison, model))
+        rows += [_difference_to_json(comparison, *row) | {"baseline": model.name} for row in found.rows]
     return Report(
         kind="compare",
         findings={
@@ -119,8 +130,12 @@ def compare_runs(
         },
         columns=COLUMNS,
         rows=rows,
-        screen=[*screen, *(scaling_table(ladder[0]) for ladder in ladders)],
-        draw=partial(_draw_page, comparisons, ladders, layers, title),
+        screen=[
+            *screen,
+            *(scaling_table(ladder[0]) for ladder in ladders),
+            *(each.tabulate("headline") for each in beside),
+        ],
+        draw=partial(_draw_page, comparisons, ladders, layers, beside, title),
     )
 
 
@@ -174,6 +189,7 @@ def _draw_page(
     comparisons: Sequence[Comparison],
     ladders: Sequence[Ladder],
     layers: Sequence[Sequence[LayerHistory]],
+    beside: Sequence[BaselineComparison],
     title: str | None,
 ) -> Document:
     sections = []
@@ -190,6 +206,10 @@ def _draw_page(
     summary = [Section(each.group.name, [*_summary_blocks(each)]) for each in comparisons]
     if ladders:
         summary.append(Section("Scaling", [block for each in ladders for block in scaling_blocks(each)]))
+    if beside:
+        summary.append(Section("Pretrained baselines", [each.tabulate("headline") for each in beside]))
+    if details := [table for each in beside if (table := each.tabulate("detail")).rows]:
+        sections.insert(-1, Section("Pretrained baselines in detail", details))
     title = printable(title) if title else _default_title(comparisons)
     return Document(title, _subtitle(comparisons), summary, sections)
 

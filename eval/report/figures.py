@@ -108,7 +108,8 @@ def _draw_by_position(group: Group, benchmark: Benchmark) -> Gallery:
         return Gallery([])
     first = next(iter(places))
     levels, changes = _points_at(group, benchmark, places)
-    images = line_panel(f"{LEVEL_TITLES[first.scale]} by {first.axis}", levels, first.axis)
+    place = "position" if first.axis == "position" else "length"
+    images = line_panel(f"{LEVEL_TITLES[first.scale]} by {place}", levels, first.axis)
     images += line_panel(CHANGE_TITLES[first.scale], changes, first.axis, of_changes=True)
     notes = dict.fromkeys(measure.caption for result in benchmark.results for measure in result.samples)
     return Gallery(images, " ".join(filter(None, (_caption(group, "Bars", changes), *notes))))
@@ -251,7 +252,7 @@ def _keep_if_readable(inset: list[Series]) -> list[Series]:
 def line_panel(
     title: str,
     series: Sequence[Series],
-    x_axis: Literal["tokens", "length", "position"] | Axis,
+    x_axis: Literal["tokens", "length", "bytes", "position"] | Axis,
     *,
     of_changes: bool = False,
     inset: Sequence[Series] = (),
@@ -279,8 +280,8 @@ def line_panel(
             log_scale(axes)
         if isinstance(x_axis, Axis):
             _label_axis(axes, x_axis)
-        elif x_axis == "length":
-            length_axis(axes, sorted(set(map(int, x))))
+        elif x_axis in ("length", "bytes"):
+            length_axis(axes, sorted(set(map(int, x))), "bytes" if x_axis == "bytes" else "tokens")
         else:
             _count_axis(axes, 6)
             axes.set_xlabel("Tokens trained" if x_axis == "tokens" else "Position (end of the bin)")

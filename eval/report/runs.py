@@ -18,7 +18,7 @@ from trapezia.data.manifest import MediaManifest, read_manifest
 from trapezia.data.order import Mixture
 from trapezia.errors import UserError, is_transient
 from trapezia.eval.measures import Measure, Sample, to_bits_per_byte
-from trapezia.eval.registry import read_measures
+from trapezia.eval.registry import find_builtin, read_measures
 from trapezia.eval.results import (
     RESULT_FILE,
     Evaluation,
@@ -444,7 +444,7 @@ class RunResult:
     @property
     def budget(self) -> Budget:
         if self.evaluation and not self.run.config:
-            return Budget(tokens=self.evaluation.model.get("tokens"))
+            return Budget(self.evaluation.model.get("parameters"), self.evaluation.model.get("tokens"))
         return self.run.budget_at(self.step)
 
     def diverged_on(self, measure: Measure) -> bool:
@@ -459,9 +459,12 @@ def evaluation_result(run: RunRecord, step: int, folder: Path) -> RunResult:
     evaluation = read_result(folder)
     # Lengths only choose among measures, and the items of each measure are checked one by one.
     protocol = {key: value for key, value in evaluation.protocol.items() if key != "lengths"}
+    evaluator = find_builtin(evaluation.evaluator)
     identity = {
         "evaluator": evaluation.evaluator,
-        "tokenizer": evaluation.tokenizer,
+        "tokenizer": None
+        if evaluator and evaluator.pairs_across_tokenizers(evaluation)
+        else evaluation.tokenizer,
         **flatten(protocol, "protocol."),
         "data": evaluation.data.get("fingerprint"),  # last, since other tasks are also other data
     }

@@ -41,6 +41,7 @@ from trapezia.eval.report.verdicts import (
 from trapezia.tables import Table
 
 BEYOND_CONTEXT = "†"
+BYTES_ADVICE = "windows of tokens hold other bytes under each tokenizer; `--unit bytes` pairs them"
 CHANGE_SUFFIXES = {"perplexity": "%", "bits": " bits", "score": " pt"}
 
 # The fields of run.json and of result.json that count as settings.
@@ -310,6 +311,8 @@ def _benchmark_remarks(benchmark: Benchmark) -> Iterator[str]:
         yield "the tokenizers differ, so bits per byte stand in place of perplexity"
     elif any(measure.is_per_token for measure in benchmark.measures) and tokenizers_differ(results):
         yield "perplexity is left out where the tokenizers may differ; `eval corpus` gives bits per byte"
+    if any(row.needs_byte_windows for row in benchmark.differences):
+        yield BYTES_ADVICE
     if not benchmark.differences and any(map(_protocol_exceeds_context, results)):
         yield "inputs are longer than the trained context"
     for step in sorted({each.step for each in results if not each.is_final}):
@@ -321,7 +324,7 @@ def _benchmark_remarks(benchmark: Benchmark) -> Iterator[str]:
     for row in benchmark.differences:
         if row.mismatch_reason:
             yield f"{row.arm} and {baseline.name} are not paired, because {row.mismatch_reason}"
-        elif row.withheld == DIVERGED or not row.arm:
+        elif row.withheld == DIVERGED or row.is_out_of_range or not row.arm:
             continue
         elif row.interval:
             used = [each.run for each in row.results]

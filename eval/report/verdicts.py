@@ -41,7 +41,7 @@ from trapezia.eval.report.runs import (
     training_results,
     validation_result,
 )
-from trapezia.eval.results import Evaluation
+from trapezia.eval.results import OUT_OF_RANGE, Evaluation
 from trapezia.eval.statistics import VERDICT_LEVEL, Interval, holm, mean_interval, task_mean_interval
 
 SEEDS, UNPAIRED_SEEDS = "seeds", "unpaired seeds"
@@ -87,6 +87,7 @@ class Difference:
         None  # the p-value that gives a verdict, while the rest of the family stays as it is
     )
     tuning_variance: float = 0.0  # what close calls in tuning add, as `mean_interval` takes it
+    is_out_of_range: bool = False  # A model on one side lacks the positions for this length.
 
     @property
     def verdict(self) -> str:
@@ -94,6 +95,8 @@ class Difference:
             return ""
         if self.withheld:
             return self.withheld
+        if self.is_out_of_range:
+            return "out of range"
         if self.interval is None:
             return "not paired" if self.mismatch_reason else "missing"
         if self.adjusted_p is None:
@@ -122,6 +125,13 @@ class Difference:
     def change(self) -> Interval | None:
         """The interval as it is reported: in percent of perplexity, bits per byte, or points of score."""
         return self.interval and self.measure.display_change(self.interval)
+
+    @property
+    def needs_byte_windows(self) -> bool:
+        """Whether the sides scored other bytes of a text, each having cut it in its own tokens."""
+        is_text = self.measure.is_per_token or self.measure.scale == "bits"
+        tokenizers = {each.identity["tokenizer"] for each in self.results if each.evaluation}
+        return is_text and len(tokenizers) > 1
 
     @property
     def leaves_out_seeds(self) -> bool:
@@ -161,7 +171,10 @@ def measure_difference(
     if any(each.diverged_on(measure) for each in (*baseline, *arm)):
         return replace(row, withheld=DIVERGED)  # The seeds that are left are the lucky ones.
     if row.interval is None:
-        return row
+        summaries = (each.evaluation.summary for each in (*baseline, *arm) if each.evaluation)
+        skipped = {length for summary in summaries for length in summary.get(OUT_OF_RANGE, ())}
+        is_skipped = not all(row.sides) and bool(skipped & {measure.position, measure.length})
+        return replace(row, is_out_of_range=is_skipped)
     if _settings_had_no_effect(row):
         return replace(row, withheld=IDENTICAL)
     is_ranked = row.interval.p_value is not None and not row.interval.low == row.interval.high == 0

@@ -42,6 +42,9 @@ def add_compare_flags(parser: ArgumentParser) -> None:
     )
     add_evaluations_flag(parser)
     parser.add_argument("--title", help="The report's title. By default it names the arms.")
+    parser.add_argument(
+        "--baselines", nargs="+", help="Folders of pretrained models' results, to set every arm beside."
+    )
 
 
 @command(add_compare_flags)
@@ -56,9 +59,12 @@ def compare(args: Namespace) -> Result:
       trapezia compare runs/non-rotary runs/rotary --out report.html
     """
     from trapezia.eval.report.compare import compare_runs
-    from trapezia.study.folder import expand_studies
+    from trapezia.study.folder import expand_studies, list_study_baselines
 
-    return write_report(args, lambda: compare_runs(*expand_studies(args.runs, args.evaluations), args.title))
+    baselines = args.baselines or list_study_baselines(args.runs)
+    return write_report(
+        args, lambda: compare_runs(*expand_studies(args.runs, args.evaluations), args.title, baselines)
+    )
 
 
 def add_tracking_flags(parser: ArgumentParser) -> None:

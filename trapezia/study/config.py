@@ -34,7 +34,7 @@ OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at", "branch_from")
 TRUNK = "trunk"  # the arm that a trunk's runs are labelled with
 SOURCE_KEYS = ("text_field", "subset", "split", "revision", "encoding")
 STREAM_KEYS = ("clips", "held_out_clips", "train_streams", "test_streams")
-SECTIONS = ("data", "train", "arms", "grid", "tune", "trunk", "evaluations")
+SECTIONS = ("data", "train", "arms", "grid", "tune", "trunk", "evaluations", "baselines")
 AXES = ("grid", "tune")  # The name of an axis may itself be a dotted key.
 PLACING_KEYS = ("extends", "ranks", "branch_at")  # They stand among training keys, and are the study's own.
 OWN_AXIS = "tune."  # begins the name of an arm's own axis, until `load_study` takes it out of the arm
@@ -91,6 +91,15 @@ class StudyData:
 
 
 @dataclass(frozen=True)
+class Baseline:
+    """A pretrained model that a study evaluates beside its runs."""
+
+    model: str = setting("", "Its hub id or folder.")
+    evaluations: tuple[str, ...] = setting((), "The evaluations that it takes. By default all that it can.")
+    trust_code: bool = setting(False, "Run the model's own code.")
+
+
+@dataclass(frozen=True)
 class Study:
     """A study, as `load_study` returns it.
 
@@ -115,6 +124,10 @@ class Study:
     seeds: tuple[int, ...] = setting((42,), "Every arm is trained with each of these. Tuning uses the first.")
     evaluations: dict[str, dict[str, Any]] = setting(
         {}, "Named evaluations of every run. Each has a `command`, its flags, `ranks` and `held_out`."
+    )
+    baselines: dict[str, Baseline] = setting(
+        {},
+        "Named pretrained models: a hub id or folder each, or its `model`, `evaluations` and `trust_code`.",
     )
     smoke: bool = setting(False, "Begin with the smoke test.")
     parallel: int = setting(1, "The number of steps that run side by side on this machine.", ge=1)
@@ -147,6 +160,7 @@ def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -
         _apply(values, key, value, Path())
         origins |= dict.fromkeys(_list_locations(key, value), COMMAND_LINE)
     values["own_axes"] = {arm: _pop_own_axes(settings) for arm, settings in values["arms"].items()}
+    values["baselines"] = {name: build_config(Baseline, each) for name, each in values["baselines"].items()}
     study = Study(data=build_config(StudyData, values.pop("data")), origins=origins, **values)
     _check_study(study)
     return study
@@ -221,11 +235,15 @@ def _list_locations(key: str, value: Any) -> Iterator[Location]:
 
 
 def _parse_entry(section: str, name: str, value: Any, folder: Path) -> dict[str, Any]:
-    """Parse one evaluation, arm or axis."""
+    """Parse one evaluation, baseline, arm or axis."""
     _check_name(name, section)
     key = f"{section}.{name}"
     if section == "evaluations":
         return {flag.lstrip("-"): item for flag, item in _as_mapping(key, value).items()}
+    if section == "baselines":
+        return parse_settings(
+            Baseline, {"model": value} if isinstance(value, str) else _as_mapping(key, value), f"{key}."
+        )
     if section == "arms":
         return _parse_arm(key, value, folder)
     return (_parse_axis if section == "grid" else _parse_tuned_axis)(key, name, value, folder)
@@ -344,6 +362,8 @@ def _check_study(study: Study) -> None:
     used = {location for arm in study.arms for location in study.tuned_axes(arm)}
     if unused := [axis for axis in study.tune if ("tune", axis) not in used]:
         raise UserError(f"tune.{unused[0]} has no effect, because every arm replaces it. Leave it out.")
+    if unnamed := [name for name, baseline in study.baselines.items() if not baseline.model]:
+        raise UserError(f"baselines.{unnamed[0]} has no model. Give a hub id or a folder.")
     if data.sources and not (data.tokenizer or data.vocab_size):
         raise UserError("data.sources needs a data.tokenizer, or a data.vocab_size to train one.")
     if data.hold_out and not data.sources:

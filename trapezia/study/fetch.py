@@ -10,6 +10,7 @@ from trapezia.data.tokenizer import is_tokenizer_staged, load_tokenizer, stage_t
 from trapezia.errors import UserError
 from trapezia.eval.books import book_source
 from trapezia.eval.downloads import Download, is_on_hub, source_downloads
+from trapezia.eval.pretrained import model_downloads
 from trapezia.models.loading import locate
 from trapezia.models.weights import PICKLED, SAFETENSORS
 from trapezia.study.config import Study, StudyData
@@ -23,7 +24,7 @@ DownloadState = Literal["staged", "fetched", "missing"]
 
 
 def fetch(study: Study, *, check_only: bool = False) -> dict[str, DownloadState]:
-    """Stage a study's tokenizer, evaluation data and corpus under HF_HOME, and give the state of each.
+    """Stage a study's tokenizer, models and data under HF_HOME, and give the state of each.
 
     It continues where it stopped. With `check_only` it downloads nothing, and only lists what is missing.
     """
@@ -74,6 +75,7 @@ def _list_action_downloads(action: Action | None) -> Iterator[Download]:
             yield from _list_tokenizer_downloads(tokenizer)
         case Evaluate():
             yield from _list_tokenizer_downloads(action.flags.get("tokenizer"))
+            yield from model_downloads(action.baseline) if action.baseline else ()
             yield from action.evaluator.downloads(action.options)
         case Train(config=config):
             if config.probe.data:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from trapezia import console
 from trapezia.errors import UserError
+from trapezia.eval.results import RESULT_FILE
 from trapezia.files import Format
 from trapezia.runs import RunFolder
 
@@ -56,6 +57,11 @@ class StudyFolder:
     @property
     def runs(self) -> Path:
         return self.path / "runs"
+
+    @property
+    def baselines(self) -> Path:
+        """It has a folder of results for each pretrained model."""
+        return self.path / "baselines"
 
     @property
     def private(self) -> Path:
@@ -118,9 +124,7 @@ def expand_studies(
             runs.append(path)
             continue
         description = DESCRIPTION.read(folder.description)
-        words = [
-            word for step in description["steps"] if step["name"] == "report" for word in step["command"]
-        ]
+        words = _get_report_command(description)
         # The folder may have been moved or copied since.
         listed = map(Path, takewhile(lambda word: word != "--out", words))
         own = [folder.path / each.relative_to(description["folder"]) for each in listed if each.is_absolute()]
@@ -133,10 +137,29 @@ def expand_studies(
             )
         runs += begun
         if "--evaluations" in words:
-            names.append(words[words.index("--evaluations") + 1 :])
+            names.append(_get_values(words, "--evaluations"))
     if evaluations is None and names and len(names) == len(paths):
         evaluations = [name for own in names for name in own]
     return runs, evaluations
+
+
+def list_study_baselines(paths: Sequence[str | Path]) -> list[Path]:
+    """List the baselines of those paths that are studies, as far as they have a result yet."""
+    found = []
+    for folder in map(StudyFolder.at, paths):
+        if folder.description.is_file():
+            listed = _get_values(_get_report_command(DESCRIPTION.read(folder.description)), "--baselines")
+            found += [folder.baselines / Path(each).name for each in listed]
+    return [each for each in found if any(each.glob(f"*/{RESULT_FILE}"))]
+
+
+def _get_report_command(description: Mapping[str, Any]) -> list[str]:
+    return [word for step in description["steps"] if step["name"] == "report" for word in step["command"]]
+
+
+def _get_values(words: Sequence[str], flag: str) -> list[str]:
+    rest = words[words.index(flag) + 1 :] if flag in words else []
+    return list(takewhile(lambda word: not word.startswith("--"), rest))
 
 
 # Records

@@ -8,10 +8,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
-
-import numpy as np
 
 from trapezia import console
 from trapezia.data.dataset import Dataset, open_dataset
@@ -21,7 +18,13 @@ from trapezia.data.overlap import find_documents
 from trapezia.data.sources import describe_source, is_local
 from trapezia.errors import UserError
 from trapezia.eval.books import book_source
-from trapezia.eval.corpora import VALIDATION_CORPUS, VALIDATION_TOKENS, Corpus, find_prepared_folder
+from trapezia.eval.corpora import (
+    VALIDATION_CORPUS,
+    VALIDATION_TOKENS,
+    Corpus,
+    decode_validation_split,
+    find_prepared_folder,
+)
 from trapezia.eval.downloads import cache_folder
 from trapezia.eval.results import fingerprint
 from trapezia.study.folder import StudyFolder
@@ -163,7 +166,7 @@ def _may_overlap(corpus: Corpus, dataset: Dataset) -> bool:
 
 def _read_texts(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
     if prepared := find_prepared_folder(corpus):
-        yield from _decode_validation_split(open_dataset(prepared))
+        yield from decode_validation_split(open_dataset(prepared))
     elif corpus.name == VALIDATION_CORPUS:  # Only its first documents are scored.
         room, tokenizer = VALIDATION_TOKENS, dataset.tokenizer()
         for text in corpus.texts():
@@ -172,9 +175,3 @@ def _read_texts(corpus: Corpus, dataset: Dataset) -> Iterator[str]:
             yield text
     else:
         yield from corpus.texts()
-
-
-def _decode_validation_split(dataset: Dataset) -> Iterator[str]:
-    tokens, tokenizer = dataset.read("validation", 0, dataset.tokens("validation")), dataset.tokenizer()
-    documents = np.split(tokens, np.flatnonzero(tokens == dataset.eos_id) + 1)
-    return map(tokenizer.decode, takewhile(len, documents))

@@ -20,6 +20,7 @@ from trapezia.eval.registry import find_evaluator
 from trapezia.eval.results import RESULT_FILE, fingerprint
 from trapezia.files import read_json
 from trapezia.selection import SELECTION_FILE
+from trapezia.study.baselines import add_baseline_steps, choose_evaluations
 from trapezia.study.config import (
     COMMAND_LINE,
     PLACING_KEYS,
@@ -65,7 +66,7 @@ PREPARATION_KEYS = ("tokenizer", "vocab_size", "max_tokens", "validation_tokens"
 def plan_steps(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> list[Step]:
     """List every step of a study, each after those that it needs. Nothing is written."""
     scores_standard_library = study.data.sources == (STANDARD_LIBRARY,) and not study.data.books
-    study = replace(study, data=_point_at_sample(study.data, folder))
+    study = choose_evaluations(replace(study, data=_point_at_sample(study.data, folder)))
     runs = list_runs(study)
     for sweep in split_by_arm([run for run in runs if run.candidate and run.seed == study.seeds[0]]):
         with name_arm_in_errors(sweep[0].group, sweep[0].arm):
@@ -93,6 +94,7 @@ def plan_steps(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -
         steps += _plan_runs(study, placed, folder, [*prepared, *before_training])
         steps += _plan_results(study, placed, folder, prepared)
 
+    steps = add_baseline_steps(study, steps, folder)
     _check_plan(study, runs, steps, folder)
     reader = InputReader(folder)
 

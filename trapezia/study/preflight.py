@@ -242,7 +242,7 @@ def _store_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> No
 def _check_unused(folder: StudyFolder) -> None:
     written = (
         *(folder.sample.parent, folder.tokenizer, folder.data, folder.runs, folder.smoke.path),
-        *(folder.records, folder.submissions, *folder.path.glob("report.*")),
+        *(folder.records, folder.submissions, folder.baselines, *folder.path.glob("report.*")),
     )
     if taken := [path for path in written if path.exists()]:
         raise UserError(

@@ -88,10 +88,16 @@ class Evaluate:
         return self.evaluator.parse_flags(self.flags)[0]
 
     @property
+    def baseline(self) -> str | None:
+        """The folder or hub id of the pretrained model, if it evaluates one. A run's step has no `out`."""
+        return str(self.run.path) if "out" in self.flags else None
+
+    @property
     def inputs(self) -> dict[str, list[str]]:
         """The files, folders, globs and hub names that it reads, by flag."""
         tokenizer = {"tokenizer": [str(self.flags["tokenizer"])]} if self.flags.get("tokenizer") else {}
-        return tokenizer | self.evaluator.inputs(self.options)
+        model = {"model": [self.baseline]} if self.baseline else {}
+        return model | tokenizer | self.evaluator.inputs(self.options)
 
     @property
     def user_code(self) -> list[str]:
