@@ -179,10 +179,8 @@ class TransformersSubject(Subject):
         for ending in endings:
             logits = [read.logits[0, -1:]]
             if len(ending) > 1:
-                cache = copy.deepcopy(read.past_key_values)
-                output = self.model(
-                    input_ids=self._tensor(ending[:-1]), past_key_values=cache, use_cache=True
-                )
+                cache = copy.deepcopy(read.cache)
+                output = self.model(input_ids=self._tensor(ending[:-1]), cache=cache, use_cache=True)
                 logits.append(output.logits[0])
             yield torch.cat(logits)
 

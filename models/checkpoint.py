@@ -94,7 +94,7 @@ def _read_config(folder: Path) -> ModelConfig:
     if is_transformers_config(fields):
         raise UserError(
             f"{path} describes a transformers model ({fields['model_type']}), which only `trapezia eval` "
-            "and `trapezia generate` take. Name a Mamba-3, Mamba-2 or trapezia checkpoint."
+            "and `trapezia generate` take. Here, only Mamba3 and Mamba2 models and trapezia's own work."
         )
     try:
         if "format" in fields:

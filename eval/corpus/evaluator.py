@@ -75,7 +75,7 @@ class CorpusOptions(SourceOptions):
     )
     length: int | None = setting(
         None,
-        f"Of a stream: {STREAM_TOKENS} tokens, {VALIDATION_CONTEXT} for validation, or {PASSAGE_BYTES} bytes.",
+        f"A stream's {STREAM_TOKENS} tokens, {VALIDATION_CONTEXT} for validation, or {PASSAGE_BYTES} bytes.",
         ge=2,
     )
     unit: Unit = setting("tokens", UNIT_HELP)

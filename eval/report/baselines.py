@@ -55,12 +55,13 @@ def read_baselines(folders: Sequence[str | Path], evaluations: Collection[str] |
 
 def compare_baseline(comparison: Comparison, baseline: RunRecord) -> BaselineComparison:
     """Pair each arm with a pretrained model, on every evaluation that has one name in both."""
-    rows, notes, model = [], [], {}
+    rows, notes = [], []
+    model: Mapping[str, Any] = {}
     for benchmark in comparison.benchmarks:
         if not (folders := baseline.results.get(benchmark.name)):
             continue
         result = evaluation_result(baseline, max(folders), folders[max(folders)])
-        model = dict(result.evaluation.model) if result.evaluation else model
+        model = result.evaluation.model if result.evaluation else model
         for measure in benchmark.measures:
             for arm, results in benchmark.by_arm.items():
                 row = measure_difference(measure, arm.name, [result], results)

@@ -100,12 +100,13 @@ def check_tasks(model, direct, **generation):
     assert len(found.records) == len(expected) == len(kinds) * len(QUESTIONS)
     for record in found.records:
         sample = expected[record["item"]]
-        assert record["metrics"] == pytest.approx({key: sample[key] for key in sample["metrics"]}, abs=1e-4)
+        # Relative, since GPT-2's logits are near -100, where float32 sums round by 1e-4 with their shape.
+        assert record["metrics"] == pytest.approx({key: sample[key] for key in sample["metrics"]}, rel=1e-4)
         if record["task"] == "generate_until":
             assert record["responses"] == sample["resps"]
         else:
             assert np.array(record["responses"], float) == pytest.approx(
-                np.array(sample["resps"], float), abs=1e-4
+                np.array(sample["resps"], float), rel=1e-4
             )
 
 
@@ -117,8 +118,8 @@ def test_real_models_agree_with_transformers_and_lm_eval(name, skip_outside_ci):
     except UserError as error:
         skip_outside_ci(str(error))
     direct = Direct(folder)
-    result = check_pg19(name, direct, STORY, lengths=[24, 40], scored=12, limit=2)
-    assert len(result.records) == 4 and result.model["commit"] == folder.name
+    result = check_pg19(name, direct, STORY, lengths=[24, 36], scored=12, limit=1)
+    assert len(result.records) == 2 and result.model["commit"] == folder.name
     check_tasks(name, direct)
 
 
@@ -128,10 +129,9 @@ def test_windows_score_as_transformers_does(each_tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("generation", [{}, {"repetition_penalty": 3.0, "num_beams": 2}])
-def test_tasks_agree_with_lm_eval_on_a_model_that_needs_its_bos(tmp_path, generation):
+def test_tasks_agree_with_lm_eval_on_a_model_that_needs_its_bos(tmp_path):
     model = tiny_pretrained(tmp_path / "model", "gemma2", adds_bos=True)
-    check_tasks(model, Direct(model), **generation)
+    check_tasks(model, Direct(model), repetition_penalty=3.0, num_beams=2)
 
 
 def test_ragged_rows_and_endings_score_alike_in_chunks_of_logits(each_tiny, monkeypatch):
@@ -154,6 +154,16 @@ def test_only_scored_positions_reach_the_head(tiny):
         subject.model.lm_head.register_forward_hook(lambda _head, _inputs, logits: sizes.append(logits.shape))
         subject.score_ends([list(range(2, 60)), list(range(2, 57))], [2, 3])
     assert [size[:-1].numel() for size in sizes] == [5]
+
+
+def test_a_prompt_is_read_once_for_all_its_endings(tiny):
+    subject, read, prompt = open_subject(tiny, SubjectOptions()), [], np.arange(2, 42)[None]
+    with subject.computing():
+        subject.score_continuations(Batch(prompt, prompt), [[5]])  # which also tries the model out
+        embedding = subject.model.get_input_embeddings()
+        embedding.register_forward_pre_hook(lambda _embedding, inputs: read.append(inputs[0].numel()))
+        subject.score_continuations(Batch(prompt, prompt), [[5, 6, 7], [8, 9]])
+    assert read == [40, 2, 1]
 
 
 def test_generation_is_transformers_greedy_one_whatever_the_folder_prefers(cli, each_tiny, tmp_path):

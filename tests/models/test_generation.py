@@ -6,7 +6,7 @@ import torch
 from support.tiny_models import random_tokens, tiny_model
 from trapezia.errors import UserError
 from trapezia.models import streaming
-from trapezia.models.generation import Sampling, _draw, generate
+from trapezia.models.generation import Sampling, draw_tokens, generate
 
 PROMPTS = [random_tokens(1, length, seed=length)[0].tolist() for length in (1, 7, 70)]
 
@@ -61,7 +61,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch():
 )
 def test_draws_follow_the_stated_distribution(sampling, shares):
     logits = torch.tensor([0.15, 0.5, 0.05, 0.3]).log().expand(4000, -1)
-    counts = Counter(_draw(logits, sampling, [torch.Generator().manual_seed(0)] * 4000).tolist())
+    counts = Counter(draw_tokens(logits, sampling, [torch.Generator().manual_seed(0)] * 4000).tolist())
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(shares, abs=0.025)
     assert set(counts) == {token for token, share in enumerate(shares) if share}
 

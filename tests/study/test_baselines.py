@@ -1,6 +1,7 @@
 """A study's baselines: their steps, their download, and their place in the report."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from trapezia.errors import UserError
 from trapezia.study.config import load_study
 from trapezia.study.folder import StudyFolder
 from trapezia.study.planning import plan_steps
+from trapezia.study.preflight import open_study
 from trapezia.study.steps import parse_action
 
 FOLDER = StudyFolder.at("/study")
@@ -42,7 +44,7 @@ def test_a_baseline_takes_what_it_can_in_bytes_and_changes_no_step_but_the_repor
     assert {"pg19-bytes", "fineweb-edu-bytes", "tasks", "longbench"} <= taken
     assert not taken & {"pg19", "probe-state"}
     assert after["fineweb-edu-bytes-baseline-rival"].needs == ["prepare"]
-    assert parse_flags(after["smoke-tasks-baseline-rival"]).limit == 2
+    assert parse_flags(after["smoke-tasks-baseline-rival"]).limit == "2"
     assert parse_flags(after["report"]).baselines == ["/study/baselines/rival"]
     for place, step in enumerate(after.values()):
         assert set(step.needs) <= set(list(after)[:place])
@@ -109,19 +111,14 @@ def test_fetch_stages_one_copy_of_the_weights_which_then_load_offline(cli, hub, 
 
 @pytest.mark.slow
 def test_a_study_reports_its_arms_beside_a_baseline(cli, hub, tmp_path):
-    words = (
-        "study",
-        "--config",
-        "study.yaml",
-        "--out",
-        "out",
-        "--set",
-        "evaluations.books.unit=bytes",
-        "--json",
-    )
-    assert cli(*words).json["ran"][0] == "books-baseline-rival"
+    study = load_study("study.yaml", {"evaluations.books.unit": "bytes"})
+    steps = plan_steps(study, StudyFolder.at("out"))
+    assert steps[0].name == "books-baseline-rival"
+    with open_study(study, steps, StudyFolder.at("out")):
+        for step in steps:
+            assert cli(*step.command).status == 0 and Path(step.output).exists()
     rows = json.loads((tmp_path / "out/report.json").read_text())["differences"]
     found = [(row["measure"], row["over"], row["verdict"]) for row in rows if row["baseline"] == "rival"]
     assert found == [("bits_per_byte/64", "books", "not ranked"), ("bits_per_byte/256", None, "out of range")]
     assert "Beside rival" in (tmp_path / "out/report.html").read_text()
-    assert cli(*words).json["ran"] == []
+    assert cli("compare", "out", "--json").json["differences"] == rows
