@@ -60,7 +60,7 @@ def evaluate(
     # The handlers come first: a signal that arrives while torch loads must not kill the process either.
     with stop_requests() as stop:
         from trapezia.eval.pretrained import is_transformers_model, locate_checkpoint
-        from trapezia.eval.subject import open_subject
+        from trapezia.eval.transformers_loading import open_any_subject
 
         _share_node()
         folder, is_local = locate_checkpoint(checkpoint), Path(checkpoint).expanduser().exists()
@@ -72,7 +72,7 @@ def evaluate(
                 if request.is_builtin
                 else "If it uses only the methods of its subject, give it takes_transformers=True.",
             )
-        subject = open_subject(folder, request.subject_options, source)
+        subject = open_any_subject(folder, request.subject_options, source)
         model_name = folder.resolve().name if is_local else source
         return request.run(subject, _results_folder(folder, model_name), request.out, stop)
 

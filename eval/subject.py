@@ -17,7 +17,6 @@ from trapezia.errors import UserError
 from trapezia.eval.intervention_limits import Limited, bind_lengths
 from trapezia.eval.interventions import parse_intervention
 from trapezia.eval.options import SubjectOptions
-from trapezia.eval.pretrained import is_transformers_model
 from trapezia.eval.results import fingerprint
 from trapezia.kernels.cpu.allocator import keep_freed_memory
 from trapezia.models.backend import DTYPES, choose_backend
@@ -175,10 +174,6 @@ class Subject:
 
 def open_subject(checkpoint: Path, options: SubjectOptions, source: str | None = None) -> Subject:
     """Load the checkpoint in a folder onto this rank's device. `source` is what the user calls it."""
-    if is_transformers_model(checkpoint):
-        from trapezia.eval.transformers_loading import open_transformers_subject
-
-        return open_transformers_subject(checkpoint, options, source or str(checkpoint))
     return place_subject(read_subject(checkpoint, options, source), options)
 
 

@@ -17,9 +17,9 @@ from trapezia.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, to
 from trapezia.errors import UserError, is_transient, require
 from trapezia.eval.corpora import AWKWARD_TEXT
 from trapezia.eval.options import SubjectOptions
-from trapezia.eval.pretrained import WEIGHT_FILES, list_weight_files
+from trapezia.eval.pretrained import WEIGHT_FILES, is_transformers_model, list_weight_files
 from trapezia.eval.results import fingerprint
-from trapezia.eval.subject import prepare_device
+from trapezia.eval.subject import Subject, open_subject, prepare_device
 from trapezia.eval.transformers_subject import TRIAL_TEXT, TransformersSubject
 from trapezia.files import read_json
 from trapezia.models.backend import DTYPES
@@ -37,6 +37,12 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json",
 # A config may name a kernel on the hub, which transformers would download and import.
 HUB_KERNEL = re.compile(r"_implementation\w*': (\{[^}]*)?'[^']*/")
 TOKENIZER_TRIAL = f"{TRIAL_TEXT} It's 12345.678, (x_1 += 2026)!\n\n    def f():\n{AWKWARD_TEXT}"
+
+
+def open_any_subject(folder: Path, options: SubjectOptions, source: str | None = None) -> Subject:
+    """Load one of our own checkpoints or a transformers model, whichever the folder holds."""
+    opener = open_transformers_subject if is_transformers_model(folder) else open_subject
+    return opener(folder, options, source or str(folder))
 
 
 def open_transformers_subject(folder: Path, options: SubjectOptions, source: str) -> TransformersSubject:

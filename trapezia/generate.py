@@ -13,7 +13,8 @@ from trapezia.errors import UserError
 from trapezia.eval.media import LazyClip, LazyDocument, lay_out_document, read_first_documents, tokenise_parts
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.pretrained import locate_checkpoint
-from trapezia.eval.subject import Subject, open_subject
+from trapezia.eval.subject import Subject
+from trapezia.eval.transformers_loading import open_any_subject
 from trapezia.models.generation import Sampling
 from trapezia.models.media import Media
 
@@ -46,7 +47,7 @@ def continue_prompt(
     if document < 0 or (document and not data):
         raise UserError("--document counts the documents of --data, from 0.")
 
-    subject = open_subject(locate_checkpoint(checkpoint), options or SubjectOptions(), str(checkpoint))
+    subject = open_any_subject(locate_checkpoint(checkpoint), options or SubjectOptions(), str(checkpoint))
     tokenizer = subject.tokenizer
     end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     opening = _read_to_last_clip(data, document, subject) if data else []

@@ -19,7 +19,8 @@ from trapezia.errors import UserError, require
 from trapezia.eval.harness.suite import TASK_BATCH_SIZE, TASK_CONTEXT
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.pretrained import locate_checkpoint
-from trapezia.eval.subject import Subject, open_subject
+from trapezia.eval.subject import Subject
+from trapezia.eval.transformers_loading import open_any_subject
 from trapezia.models.generation import Sampling
 
 T = TypeVar("T")
@@ -64,7 +65,7 @@ class TrapeziaLM(TemplateLM):
                 trust_code is True,
                 allow_edited_mixer=allow_edited_mixer is True,
             )
-            pretrained = open_subject(locate_checkpoint(pretrained), options)
+            pretrained = open_any_subject(locate_checkpoint(pretrained), options)
         self.subject, self._device, self.max_length = pretrained, pretrained.model.device, int(max_length)
         automatic = str(batch_size).startswith("auto")
         self.batch_size = int(max_batch_size or TASK_BATCH_SIZE) if automatic else int(batch_size)

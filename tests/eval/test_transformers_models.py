@@ -17,7 +17,7 @@ from trapezia.errors import UserError
 from trapezia.eval.evaluate import evaluate
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.pretrained import locate_checkpoint
-from trapezia.eval.subject import open_subject
+from trapezia.eval.transformers_loading import open_any_subject
 
 STORY = (
     "In 1887 the ferry left Dover at 6:45, with 312 passengers and a crate of oranges. By noon the fog had "
@@ -136,7 +136,7 @@ def test_tasks_agree_with_lm_eval_on_a_model_that_needs_its_bos(tmp_path):
 
 def test_ragged_rows_and_endings_score_alike_in_chunks_of_logits(each_tiny, monkeypatch):
     monkeypatch.setattr("trapezia.eval.transformers_subject.LOGITS_AT_ONCE", 1000)  # three positions
-    subject, direct = open_subject(each_tiny, SubjectOptions()), Direct(each_tiny)
+    subject, direct = open_any_subject(each_tiny, SubjectOptions()), Direct(each_tiny)
     ids = direct.encode(prose(60))
     rows, counts, endings = [ids[:20], ids[5:45], ids[9:47], ids[:2]], [19, 4, 11, 1], [ids[:1], ids[7:12]]
     prompt = np.array([ids[:30]])
@@ -148,7 +148,7 @@ def test_ragged_rows_and_endings_score_alike_in_chunks_of_logits(each_tiny, monk
 
 
 def test_only_scored_positions_reach_the_head(tiny):
-    subject, sizes = open_subject(tiny, SubjectOptions()), []
+    subject, sizes = open_any_subject(tiny, SubjectOptions()), []
     with subject.computing():
         subject.score_ends([[5, 6]], [1])  # which also tries the model out
         subject.model.lm_head.register_forward_hook(lambda _head, _inputs, logits: sizes.append(logits.shape))
@@ -157,7 +157,7 @@ def test_only_scored_positions_reach_the_head(tiny):
 
 
 def test_a_prompt_is_read_once_for_all_its_endings(tiny):
-    subject, read, prompt = open_subject(tiny, SubjectOptions()), [], np.arange(2, 42)[None]
+    subject, read, prompt = open_any_subject(tiny, SubjectOptions()), [], np.arange(2, 42)[None]
     with subject.computing():
         subject.score_continuations(Batch(prompt, prompt), [[5]])  # which also tries the model out
         embedding = subject.model.get_input_embeddings()
