@@ -11,7 +11,8 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from itertools import takewhile
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -41,6 +42,9 @@ class Measure:
         length: Tokens in the longest input, where that is known.
         axis: Whether `position` is a context length, in tokens or in bytes, or the end of a bin of positions.
         caption: A sentence to print under that curve.
+        series: The title of that curve, where a result has several.
+        row: With it, a score by length is not on a curve, but in this row of its series' heat map.
+        threshold: With it, the curve or row of a score by length has an `EffectiveLength`.
     """
 
     key: str
@@ -52,6 +56,9 @@ class Measure:
     length: int | None = field(default=None, compare=False)
     axis: Literal["length", "bytes", "position"] = field(default="position", compare=False)
     caption: str = field(default="", compare=False)
+    series: str = field(default="", compare=False)
+    row: str = field(default="", compare=False)
+    threshold: float | None = field(default=None, compare=False)
 
     @property
     def is_per_token(self) -> bool:
@@ -116,6 +123,29 @@ class Sample:
 
 
 Measured = Iterator[tuple[Measure, Sample]]
+
+
+class EffectiveLength(NamedTuple):
+    """The longest length up to which a score exceeds a threshold at every length that was tested."""
+
+    tokens: int | None  # None if it fails at the shortest
+    shortest: int
+    longest: int
+
+    @classmethod
+    def find(cls, by_length: Mapping[int, float], threshold: float) -> "EffectiveLength":
+        # Rounded, so that the order of a sum cannot decide a score that equals the threshold.
+        passed = takewhile(lambda length: round(by_length[length], 9) > threshold, sorted(by_length))
+        return cls(max(passed, default=None), min(by_length), max(by_length))
+
+    @staticmethod
+    def explain(threshold: float) -> str:
+        return f"The effective length is the longest up to which every score is above {threshold:.1%}."
+
+    def __str__(self) -> str:
+        if self.tokens is None:
+            return f"< {length_label(self.shortest)}"
+        return "≥ " * (self.tokens == self.longest) + length_label(self.tokens)
 
 
 def mean_score(

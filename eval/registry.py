@@ -23,6 +23,7 @@ EVALUATORS = {
     "eval corpus": ("trapezia.eval.corpus.evaluator:CORPUS", "Perplexity of a corpus by position"),
     "eval longbench": ("trapezia.eval.longbench.evaluator:LONGBENCH", "The 13 LongBench-E tasks"),
     "eval tasks": ("trapezia.eval.harness.evaluator:LM_EVAL", "lm-eval tasks"),
+    "eval recall": ("trapezia.eval.recall.evaluator:RECALL", "Retrieval of needles by length and depth"),
     "eval choice": ("trapezia.eval.choice.evaluator:CHOICE", "Multiple-choice questions about clips"),
     "eval tracking": ("trapezia.eval.tracking:TRACKING", "State-tracking accuracy by length"),
     "eval aperture": ("trapezia.eval.aperture.accuracy:APERTURE", "Accuracy on onset or rate streams"),

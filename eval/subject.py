@@ -1,7 +1,7 @@
 """The model under evaluation, with its tokenizer, precision and intervention, and how to score with it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -124,16 +124,37 @@ class Subject:
             intervention=intervention,
             media=Media.from_rows(prompt.media),
         )
-        first_tokens = torch.tensor([ending[0] for ending in endings])
-        nll = score(model, last.expand(len(endings), -1), first_tokens)[0].double().cpu().numpy()
-        longer = [index for index, ending in enumerate(endings) if len(ending) > 1]
-        for start in range(0, len(longer), ENDINGS_AT_ONCE):
-            chosen = longer[start : start + ENDINGS_AT_ONCE]
-            rows = [np.asarray(endings[index]) for index in chosen]
-            inputs, targets = [row[:-1] for row in rows], [row[1:] for row in rows]
-            found = self._score_rows(inputs, targets, intervention, select_rows(state, [0] * len(chosen)))
-            nll[chosen] += [scores.nll.sum() for scores in found]
-        return nll
+        return self._score_endings(last, state, endings, intervention, ENDINGS_AT_ONCE)
+
+    def score_and_continue(
+        self,
+        prompts: Sequence[Sequence[int]],
+        endings: Sequence[Sequence[Sequence[int]]],
+        *,
+        max_new_tokens: int,
+        stop_tokens: Collection[int] = (),
+    ) -> tuple[list[np.ndarray], list[list[int]]]:
+        """Read each of some equally long prompts once, and both score its endings and continue it greedily.
+
+        The results are those of `score_continuations` and of `continue_prompts`.
+        """
+        [length] = set(map(len, prompts))
+        model, intervention = self.model, self.intervention_over(length)
+        read = [prefill(model, torch.tensor([prompt]), intervention=intervention) for prompt in prompts]
+        # No more copies of a state than prompts, so that a smaller batch needs less memory.
+        nll = [
+            self._score_endings(last, state, own, intervention, len(prompts))
+            for (last, state), own in zip(read, endings, strict=True)
+        ]
+        return nll, generate(
+            model,
+            prompts,
+            max_new_tokens=max_new_tokens,
+            stop_tokens=stop_tokens,
+            vocab_size=min(self.tokenizer.vocab_size, model.config.padded_vocab_size),
+            intervention=intervention,
+            read=read,
+        )
 
     def continue_prompts(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
         """Generate the tokens that follow each prompt. `options` are those of `generate`."""
@@ -145,6 +166,26 @@ class Subject:
                 for prompt in prompts
             ]
         return generate(model, prompts, intervention=intervention, **options)
+
+    def _score_endings(
+        self,
+        last: torch.Tensor,
+        state: ModelState,
+        endings: Sequence[Sequence[int]],
+        intervention: Intervention | None,
+        at_once: int,
+    ) -> np.ndarray:
+        """Score endings from what `prefill` gave for one row, `at_once` at a time."""
+        first_tokens = torch.tensor([ending[0] for ending in endings])
+        nll = score(self.model, last.expand(len(endings), -1), first_tokens)[0].double().cpu().numpy()
+        longer = [index for index, ending in enumerate(endings) if len(ending) > 1]
+        for start in range(0, len(longer), at_once):
+            chosen = longer[start : start + at_once]
+            rows = [np.asarray(endings[index]) for index in chosen]
+            inputs, targets = [row[:-1] for row in rows], [row[1:] for row in rows]
+            found = self._score_rows(inputs, targets, intervention, select_rows(state, [0] * len(chosen)))
+            nll[chosen] += [scores.nll.sum() for scores in found]
+        return nll
 
     def _score_rows(
         self,

@@ -70,17 +70,28 @@ class TransformersSubject(Subject):
         return [found[index] for index in range(len(rows))]
 
     def score_continuations(self, prompt: Batch, endings: Sequence[Sequence[int]]) -> np.ndarray:
-        ids = prompt.inputs[0].tolist()
-        if not self._cache_continues:
-            found = self.score_ends([[*ids, *ending] for ending in endings], list(map(len, endings)))
-            return np.array([scores.nll.sum() for scores in found])
-        row = self._prepare(ids, len(ids) + max(map(len, endings)) - 1)
-        return np.array(
-            [
-                _score_logits(logits, self._tensor(ending)[0])[0].sum()
-                for logits, ending in zip(self._continue_cache(row, endings), endings, strict=True)
-            ]
-        )
+        return self._score_endings_once(prompt.inputs[0].tolist(), endings)[0]
+
+    def score_and_continue(
+        self,
+        prompts: Sequence[Sequence[int]],
+        endings: Sequence[Sequence[Sequence[int]]],
+        *,
+        max_new_tokens: int,
+        stop_tokens: Collection[int] = (),
+    ) -> tuple[list[np.ndarray], list[list[int]]]:
+        scores, outputs = [], []
+        for prompt, own in zip(prompts, endings, strict=True):
+            self.prepare_prompt(prompt, max_new_tokens)  # which checks the room for the answer
+            nll, read = self._score_endings_once(list(prompt), own)
+            scores.append(nll)
+            outputs.append(
+                self._continue_prompt(prompt, max_new_tokens=max_new_tokens, stop_tokens=stop_tokens)
+                if read is None
+                else self._decode_greedily(read, max_new_tokens, stop_tokens)
+            )
+            del read  # Frees the cache for the next prompt.
+        return scores, outputs
 
     def continue_prompts(self, prompts: Sequence[Sequence[int]], **options: Any) -> list[list[int]]:
         return [self._continue_prompt(prompt, **options) for prompt in prompts]
@@ -172,10 +183,36 @@ class TransformersSubject(Subject):
 
     # A prompt that is read once
 
-    def _continue_cache(self, prompt: list[int], endings: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        """Yield the logits, (tokens, vocabulary), that predict each ending from a copy of the cache."""
+    def _score_endings_once(self, ids: list[int], endings: Sequence[Sequence[int]]) -> tuple[np.ndarray, Any]:
+        """Score the endings. Also return what `_read_prompt` gave, or None if the cache cannot be used."""
+        if not self._cache_continues:
+            found = self.score_ends([[*ids, *ending] for ending in endings], list(map(len, endings)))
+            return np.array([scores.nll.sum() for scores in found]), None
+        read = self._read_prompt(self._prepare(ids, len(ids) + max(map(len, endings)) - 1))
+        pairs = zip(self._continue_cache(read, endings), endings, strict=True)
+        return np.array([_score_logits(each, self._tensor(own)[0]).nll.sum() for each, own in pairs]), read
+
+    def _read_prompt(self, prompt: list[int]) -> Any:
+        """Return the model's output, with the cache and the last position's logits."""
         with self._replacing_head_input(lambda hidden: hidden[:, -1:]):
-            read = self.model(input_ids=self._tensor(prompt), use_cache=True)
+            return self.model(input_ids=self._tensor(prompt), use_cache=True)
+
+    def _decode_greedily(self, read: Any, max_new_tokens: int, stop_tokens: Collection[int]) -> list[int]:
+        """Continue from what `_read_prompt` gave. This uses its cache up."""
+        tokens: list[int] = []
+        while len(tokens) < max_new_tokens:
+            if tokens:
+                read = self.model(input_ids=self._tensor(tokens[-1:]), cache=read.cache, use_cache=True)
+            logits = read.logits[0, -1, : self.tokenizer.vocab_size]
+            if not logits.max().isfinite():
+                raise self.not_finite("a prompt")
+            if (token := int(logits.argmax())) in stop_tokens:
+                break
+            tokens.append(token)
+        return tokens
+
+    def _continue_cache(self, read: Any, endings: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        """Yield the logits, (tokens, vocabulary), that predict each ending from a copy of the cache."""
         for ending in endings:
             logits = [read.logits[0, -1:]]
             if len(ending) > 1:
@@ -190,9 +227,8 @@ class TransformersSubject(Subject):
         ids, half = self._trial_ids, TRIAL_TOKENS // 2
         expected = self._run(self._tensor(ids))[0, half - 1 : -1]
         try:
-            return all(
-                self._agree(each, expected) for each in self._continue_cache(ids[:half], [ids[half:]] * 2)
-            )
+            found = self._continue_cache(self._read_prompt(ids[:half]), [ids[half:]] * 2)
+            return all(self._agree(each, expected) for each in found)
         except Exception:  # as above
             return False
 

@@ -12,7 +12,7 @@ from trapezia.errors import UserError
 from trapezia.models.intervention import Intervention
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.media import Media
-from trapezia.models.state import select_rows, stack_states
+from trapezia.models.state import ModelState, select_rows, stack_states
 from trapezia.models.streaming import prefill
 
 
@@ -46,11 +46,12 @@ def generate(
     vocab_size: int | None = None,
     intervention: Intervention | None = None,
     media: Sequence[Media | None] | None = None,
+    read: Sequence[tuple[Tensor, ModelState]] | None = None,
 ) -> list[list[int]]:
     """Continue each prompt, and return its new tokens without the stop token. No `sampling` is greedy.
 
     No stop token is chosen before `min_new_tokens`, and no id from `vocab_size` (the model's, unpadded) on.
-    `media` holds each prompt's own, in row 0.
+    `media` holds each prompt's own, in row 0. `read` is what `prefill` gave for each, if they have been read.
 
     Each prompt is read alone, with no padding, and draws from a stream keyed by the seed and its own
     tokens. So a prompt continues alike in any batch.
@@ -60,7 +61,7 @@ def generate(
     outputs: list[list[int]] = [[] for _ in prompts]
     if not prompts or max_new_tokens < 1:
         return outputs
-    read = [
+    read = read or [
         prefill(model, torch.tensor([prompt]), intervention=intervention, media=own)
         for prompt, own in zip(prompts, media or [None] * len(prompts), strict=True)
     ]

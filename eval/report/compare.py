@@ -21,6 +21,7 @@ from trapezia.eval.report.diagnostics import (
     history_to_json,
     read_layer_histories,
 )
+from trapezia.eval.report.lengths import draw_heat_maps, effective_length_table, effective_lengths_to_json
 from trapezia.eval.report.render import (
     IMAGE_TYPES,
     Answer,
@@ -169,6 +170,7 @@ def _screen_blocks(comparison: Comparison, layers: Sequence[LayerHistory]) -> It
             columns |= {"over": "over", "verdict": "verdict"}
         body = [[full_label(each, row), *map(format_cells(row).__getitem__, columns)] for each, row in rows]
         yield Table(wrap(prefix + title), ["", *columns.values()], body)
+    yield from filter(None, [effective_length_table(comparison)])
     yield from filter(None, (budget_table(group.budgets), divergence_table(group.runs)))
     for table in (*_seeds_tables(comparison), sweep_table(group.runs_by_arm), _published_table(comparison)):
         if table:
@@ -238,6 +240,7 @@ def _summary_blocks(comparison: Comparison) -> Iterator[Block]:
         if arm is not None:
             yield Answer(state_answer(arm, group.baseline.name, [row for _, row in rows]))
         yield _arm_table(comparison, rows, [full_label(*row) for row in rows], PAGE_KEY)
+    yield from filter(None, [effective_length_table(comparison)])
     yield from filter(None, (budget_table(group.budgets), divergence_table(group.runs)))
     if len(group.arms) > 1:
         yield describe_settings(comparison)
@@ -258,9 +261,11 @@ def _benchmark_blocks(comparison: Comparison, benchmark: Benchmark) -> Iterator[
             yield _arm_table(comparison, own, [label_row(row) for _, row in own])
 
     yield from draw_benchmark(comparison.group, benchmark)
+    yield from draw_heat_maps(comparison.group.baseline.name, benchmark)
+    yield from filter(None, [effective_length_table(comparison, benchmark)])
     yield from tables("headline", "detail")
     if breakdowns := list(tables("breakdown")):
-        yield Fold("Each task by length", breakdowns)
+        yield Fold("Breakdown by length", breakdowns)
 
     # Each run's own tables go in a fold. Where there is nothing else to show, each arm's first is open.
     folds: list[Block] = []
@@ -418,6 +423,7 @@ def _group_to_json(comparison: Comparison, layers: Sequence[LayerHistory]) -> di
         "differing_settings": {key: dict(zip(names, each, strict=True)) for key, each in settings.items()},
         "caveats": list_caveats(comparison),
         "published": _published_rows(comparison),
+        "effective_lengths": effective_lengths_to_json(comparison),
         "evaluations": [
             {
                 "name": benchmark.name,

@@ -3,8 +3,9 @@
 Each panel is an image of its own, so that a page can set two abreast or stack them.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any, Literal
 
@@ -75,10 +76,11 @@ def draw_benchmark(group: Group, benchmark: Benchmark) -> list[Gallery]:
     results = benchmark.results
     if not results or (tokenizers_differ(results) and any(each.is_per_token for each in benchmark.measures)):
         return []
-    figures = (
+    curves = dict.fromkeys(measure.series for measure in benchmark.measures)
+    figures: list[Callable[[Group, Benchmark], Gallery]] = (
         [_draw_training]
         if benchmark.name == TRAINING_LOG
-        else [_draw_by_position, _draw_by_task, _draw_trend]
+        else [*(partial(_draw_by_position, series=each) for each in curves), _draw_by_task, _draw_trend]
     )
     return [gallery for draw in figures if (gallery := draw(group, benchmark)).images]
 
@@ -102,16 +104,17 @@ def _draw_training(group: Group, benchmark: Benchmark) -> Gallery:
     return Gallery(images, f"{caption.strip()} {BRANCH_NOTE}" if branches else caption)
 
 
-def _draw_by_position(group: Group, benchmark: Benchmark) -> Gallery:
-    places = {measure: measure.position for measure in benchmark.measures if measure.position}
+def _draw_by_position(group: Group, benchmark: Benchmark, series: str) -> Gallery:
+    curve = [measure for measure in benchmark.measures if measure.series == series and not measure.row]
+    places = {measure: measure.position for measure in curve if measure.position}
     if not places:
         return Gallery([])
     first = next(iter(places))
     levels, changes = _points_at(group, benchmark, places)
     place = "position" if first.axis == "position" else "length"
-    images = line_panel(f"{LEVEL_TITLES[first.scale]} by {place}", levels, first.axis)
+    images = line_panel(f"{series or LEVEL_TITLES[first.scale]} by {place}", levels, first.axis)
     images += line_panel(CHANGE_TITLES[first.scale], changes, first.axis, of_changes=True)
-    notes = dict.fromkeys(measure.caption for result in benchmark.results for measure in result.samples)
+    notes = dict.fromkeys(each.caption for one in benchmark.results for each in one.samples if each in places)
     return Gallery(images, " ".join(filter(None, (_caption(group, "Bars", changes), *notes))))
 
 

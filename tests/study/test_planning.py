@@ -6,10 +6,10 @@ from support.studies import parse_flags, parse_training
 from trapezia.config import flatten_config
 from trapezia.errors import UserError
 from trapezia.study.config import PRESETS, load_study, parse_assignments
-from trapezia.study.folder import StudyFolder
+from trapezia.study.folder import Record, StudyFolder, write_record
 from trapezia.study.planning import plan_steps
 from trapezia.study.runs import list_runs
-from trapezia.study.steps import Evaluate, ReadText, Train, parse_action
+from trapezia.study.steps import Evaluate, ReadText, Train, find_due_steps, parse_action
 from trapezia.train.config import load_config
 
 OUT = StudyFolder(Path("/out"))
@@ -71,7 +71,7 @@ def test_the_paper_s_study_has_its_four_runs_and_every_evaluator_and_probe():
         ]
         return {" ".join(step.command[:2]) for step in chosen}
 
-    every = {f"eval {name}" for name in ("pg19", "corpus", "longbench", "tasks")}
+    every = {f"eval {name}" for name in ("pg19", "corpus", "longbench", "tasks", "recall")}
     every |= {f"probe {name}" for name in ("perplexity", "layers", "state", "phase")}
     assert commands("", "rotary") == commands("smoke-", "rotary") == every
     assert commands("", "non-rotary") == every - {"probe perplexity", "probe layers"}
@@ -79,6 +79,18 @@ def test_the_paper_s_study_has_its_four_runs_and_every_evaluator_and_probe():
     # Only an evaluation that reads the prepared data has it made again.
     assert steps["fineweb-edu-444m-rotary-seed-42"].needs == ["train-444m-rotary-seed-42", "prepare"]
     assert steps["pg19-444m-rotary-seed-42"].needs == ["train-444m-rotary-seed-42"]
+
+
+def test_a_paper_study_that_was_finished_without_recall_runs_only_that_and_its_report(tmp_path):
+    folder = StudyFolder.at(tmp_path)
+    for step in plan_steps(load_study("paper", {"evaluations.recall": None}), folder):
+        if Path(step.output) != folder.data and Path(step.output) != folder.smoke.data:
+            Path(step.output).parent.mkdir(parents=True, exist_ok=True)
+            Path(step.output).touch()
+        write_record(folder.record(step.name), Record("finished", step.key(folder)))
+    due = [step.name for step in find_due_steps(plan_steps(load_study("paper"), folder), folder)]
+    runs = [f"{size}-{arm}-seed-42" for size in ("187m", "444m") for arm in ("non-rotary", "rotary")]
+    assert due == [*(f"recall-{run}" for run in runs), "report"]
 
 
 def test_the_smoke_test_keeps_the_shapes_and_ranks_and_has_its_own_folder():

@@ -76,6 +76,7 @@ def test_the_smoke_test_saves_resumes_and_runs_every_evaluator_and_probe(cli, sh
         "evaluations.probe-layers": {"command": "probe layers", "relations": str(data / "relations")},
         "evaluations.probe-state": {"command": "probe state", "lengths": [256], "skip": 64},
         "evaluations.probe-phase.length": 256,
+        "evaluations.recall": {"command": "eval recall", "tasks": ["single"], "lengths": [256]},
     }
     config = tmp_path / "study.yaml"
     config.write_text(json.dumps(study))

@@ -34,3 +34,4 @@ evaluations:
   probe-layers: {command: probe layers, ranks: 4}
   probe-state: {command: probe state}
   probe-phase: {command: probe phase}
+  recall: {command: eval recall, ranks: 4} # beyond the paper
