@@ -5,6 +5,7 @@ sample of length n has n − 1 input symbols. An expression and its `=` are an e
 arithmetic rounds an even length down.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -106,16 +107,20 @@ def _evaluate_prefixes(inputs: np.ndarray, modulus: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class TaskConfig:
-    """A state-tracking task to train on, in place of text. Lengths count the answer."""
+    """A synthetic task to train on, in place of text. A state-tracking sample's length counts its answer."""
 
-    name: Literal["parity", "mod3", "arithmetic"] | None = setting(
-        None, "The state-tracking task to train on. Leave it unset to train on text."
+    name: Literal["parity", "mod3", "arithmetic", "mqar"] | None = setting(
+        None,
+        "The synthetic task to train on. Leave it unset to train on text.",
     )
     first_length: int = setting(
         40, "Length of the longest sample at the first step, with its answer.", ge=SHORTEST, le=LONGEST
     )
     last_length: int = setting(
-        160, "Length of the longest sample once the ramp is over.", ge=SHORTEST, le=LONGEST
+        160,
+        "Length of the longest sample once the ramp is over, and of every MQAR sample.",
+        ge=SHORTEST,
+        le=LONGEST,
     )
     ramp_steps: int = setting(6000, "Number of steps over which the longest sample grows.", gt=0)
     ramp: Literal["linear", "geometric"] = setting(
@@ -135,6 +140,8 @@ class TaskConfig:
     initial_decay: float | None = setting(
         None, "Start every head with this decay rate, in place of the usual fast decay.", gt=0
     )
+    pairs: int = setting(16, "Pairs of a key and a value in an MQAR sample.", gt=0)
+    vocab_size: int = setting(8192, "Token ids of MQAR. Half are keys and half values.", ge=4, le=1 << 20)
 
     def __post_init__(self) -> None:
         check_bounds(self, "task.")
@@ -162,6 +169,13 @@ class TaskBatches:
     @cached_property
     def task(self) -> Task:
         return TASKS[str(self.config.name)]
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.task.name.encode()).hexdigest()[:16]
+
+    def tokenizer(self) -> Tokenizer:
+        return self.task.tokenizer()
 
     def batch(self, indices: Sequence[int]) -> Batch:
         parts = [

@@ -125,7 +125,7 @@ def parse_intervention(text: str, config: ModelConfig, seed: int = 0) -> Limited
             raise UserError(reason)
         layers = _parse_layers(options["layers"], config.n_layers) if "layers" in options else None
         if set(config.scan_layers).isdisjoint(layers or range(config.n_layers)):
-            raise UserError("it changes a scan, and these layers have attention instead")
+            raise UserError("it changes a scan, and these layers have another mixer")
         default_tokens = f"-{TAIL_TOKENS}:" if isinstance(intervention, Unrotated) else ":"
         return Limited(intervention, layers, *_parse_tokens(options.get("tokens", default_tokens)))
     except UserError as error:
@@ -135,7 +135,9 @@ def parse_intervention(text: str, config: ModelConfig, seed: int = 0) -> Limited
 def explain_inapplicable(name: str, config: ModelConfig) -> str | None:
     """Say why an intervention means nothing on this model, or return None if it applies."""
     if not config.mixer_spec.scans:
-        return "it changes a scan, and the model has attention instead"
+        return f"it changes a scan, and the model has {config.mixer_spec.title} instead"
+    if len(config.scan_mixers) > 1:
+        return f"it changes one kind of scan, and the model has {' and '.join(config.scan_mixers)}"
     if name in NAMES and config.rotary_pairs == 0:
         return "the model is not rotary, so it has no phase"
     if name == "decay" and config.n_heads == 1:

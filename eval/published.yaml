@@ -36,7 +36,8 @@ language_models:
     optimizer.weight_decay: 0.1
     optimizer.decayed: projections
     optimizer.clip: 1.0
-  unset: [model.attention_every, model.picture_features, model.sound_features, data.carry_state]
+  unset:
+    [model.attention_every, model.layer_pattern, model.picture_features, model.sound_features, data.carry_state]
   sizes:
     187M: {model.d_model: 768, model.n_layers: 12, model.d_mlp: 1280, optimizer.lr: 3.0e-3}
     444M: {model.d_model: 1024, model.n_layers: 24, model.d_mlp: 1792, optimizer.lr: 1.5e-3}

@@ -26,6 +26,7 @@ EVALUATORS = {
     "eval recall": ("trapezia.eval.recall.evaluator:RECALL", "Retrieval of needles by length and depth"),
     "eval choice": ("trapezia.eval.choice.evaluator:CHOICE", "Multiple-choice questions about clips"),
     "eval tracking": ("trapezia.eval.tracking:TRACKING", "State-tracking accuracy by length"),
+    "eval mqar": ("trapezia.eval.mqar:MQAR", "Accuracy of multi-query associative recall"),
     "eval aperture": ("trapezia.eval.aperture.accuracy:APERTURE", "Accuracy on onset or rate streams"),
     "probe perplexity": ("trapezia.eval.probes.evaluators:PERPLEXITY", "Perplexity under interventions"),
     "probe layers": ("trapezia.eval.probes.evaluators:LAYERS", "Accuracy without the phase of some layers"),

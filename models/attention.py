@@ -7,6 +7,7 @@ the query and in the key, so it is the mean of RoPE's over independent draws fro
 
 import math
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -15,21 +16,23 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from trapezia.kernels.contract import Scan
 from trapezia.kernels.linear import Linear
+from trapezia.kernels.packed import HALF_DTYPES, document_bounds, passes_trial, trial_resets
 from trapezia.kernels.pieces import rotate
 from trapezia.models.config import ModelConfig
 from trapezia.models.media import Placement, multiplied
 from trapezia.models.mixer_base import FP32_BYTES, Mixer, TrainingSetup
 
-# Where a mask is needed, so many queries share one. It ends at the last key that they can see.
+# Where a mask is needed, so many queries share one. It spans only the keys that they can see.
 MASKED_QUERIES = 512
+FLASH_LARGEST_HEAD = 256
 
 
 class AttentionState(NamedTuple):
-    """The keys and values of the s tokens so far."""
+    """The keys and values of the last s tokens, which without a window are all so far."""
 
     keys: Tensor  # (b, s, G, P), rotated
     values: Tensor  # (b, s, G, P)
-    visible: Tensor | None  # (b,), how many of the last keys are of the row's document; None for all
+    visible: Tensor | None  # (b,), the tokens of the row's document so far; None if those are the s
 
     @property
     def document_lengths(self) -> Tensor:
@@ -54,6 +57,8 @@ class AttentionState(NamedTuple):
 
 class Attention(Mixer):
     """Attention with d_model / P query heads of P channels, which share G heads of keys and values."""
+
+    window: int | None = None  # the most tokens that a query sees, with its own
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -87,8 +92,16 @@ class Attention(Mixer):
         else:
             k, v = torch.cat([state.keys.to(k.dtype), k], 1), torch.cat([state.values.to(v.dtype), v], 1)
         one_document = resets is None and (state is None or state.visible is None)
-        y = attend(q, k, v, None if one_document else positions)
-        visible = None if one_document else positions[:, -1] + 1
+        window = self.window if self.window and self.window < k.shape[1] else None
+        reach = None if one_document and window is None else positions
+        if reach is not None and state is None and q.is_cuda and q.dtype in HALF_DTYPES:
+            y = torch.compiler.disable(_attend_on_cuda)(q, k, v, reach, window)
+        else:
+            y = attend(q, k, v, reach, window)
+        if self.window and k.shape[1] >= self.window:
+            # Copies, since a view would keep the keys that have left the window alive.
+            k, v, one_document = k[:, 1 - self.window :].clone(), v[:, 1 - self.window :].clone(), False
+        visible = None if one_document else (positions[:, -1] + 1).expand(len(hidden))
         return self.out_proj(y.flatten(-2)), AttentionState(k, v, visible)
 
     def count_flops(self, context: int) -> int:
@@ -98,11 +111,17 @@ class Attention(Mixer):
     def count_activation_bytes(self, setup: TrainingSetup) -> int:
         config, context, width = self.config, setup.context, setup.width
         kept = 4 * width * config.d_model  # q, k, v and the output
-        if setup.resets:  # a row of the masks, the angles, and the output once more if it is made in parts
-            kept += width * (context + min(context, MASKED_QUERIES)) // 2
+        window = min(self.window or context, context)
+        # A row of the masks, the angles, and the output once more if it is made in parts. The variable-length
+        # kernel needs no masks, but is not counted on, since it may fail its trial.
+        if setup.resets or window < context:
+            kept += width * min((context + min(context, MASKED_QUERIES)) // 2, window + MASKED_QUERIES)
             kept += 4 * FP32_BYTES * config.attention_pairs
             kept += width * config.d_model if context > MASKED_QUERIES else 0
         return kept
+
+    def count_state(self, context: int) -> int:
+        return context * sum(self.sizes[1:])
 
 
 def rope_angles(positions: Tensor, pairs: int, base: float) -> Tensor:
@@ -111,16 +130,19 @@ def rope_angles(positions: Tensor, pairs: int, base: float) -> Tensor:
     return (positions.unsqueeze(-1) * frequencies).remainder(2 * math.pi)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, reach: Tensor | None) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, reach: Tensor | None, window: int | None = None) -> Tensor:
     """Attend with the (b, l, H, P) queries of the last l tokens over (b, s, G, P) keys and values.
 
     Each query sees its own token and `reach`, (b, l), tokens before it. With None it sees all before it.
+    A `window`, which needs a `reach`, is the most tokens that it sees.
     """
+    if window is not None and reach is not None:
+        reach = reach.clamp(max=window - 1)
     length, past = q.shape[1], k.shape[1] - q.shape[1]
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if length == 1:
         # The heads of a group go in as its queries, so decoding reads each key once.
-        mask = None if reach is None else _mask(past, past + 1, reach, q.device)
+        mask = None if reach is None else _mask(0, past, past + 1, reach, q.device)
         grouped = q.squeeze(2).unflatten(1, (k.shape[1], -1))
         return scaled_dot_product_attention(grouped, k, v, mask).flatten(1, 2).unsqueeze(1)
     if (sharing := q.shape[1] // k.shape[1]) > 1:
@@ -131,16 +153,66 @@ def attend(q: Tensor, k: Tensor, v: Tensor, reach: Tensor | None) -> Tensor:
     parts = []
     for start in range(0, length, MASKED_QUERIES):
         span, end = slice(start, start + MASKED_QUERIES), past + min(start + MASKED_QUERIES, length)
-        mask = _mask(past + start, end, None if reach is None else reach[:, span], q.device)
-        y = scaled_dot_product_attention(q[:, :, span], k[:, :, :end], v[:, :, :end], mask)
+        first = 0 if window is None else max(past + start - window + 1, 0)
+        mask = _mask(first, past + start, end, None if reach is None else reach[:, span], q.device)
+        y = scaled_dot_product_attention(q[:, :, span], k[:, :, first:end], v[:, :, first:end], mask)
         parts.append(y.transpose(1, 2))
     return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
 
-def _mask(start: int, end: int, reach: Tensor | None, device: torch.device) -> Tensor:
-    """Mark the keys that each query from `start` to `end` sees: (b or 1, 1, queries, keys)."""
-    keys = torch.arange(end, device=device)
-    queries = keys[start:].view(1, 1, -1, 1)
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, window: int | None) -> Tensor:
+    """Compute `attend` with no mask, on torch's variable-length kernel, which needs CUDA and half precision.
+
+    There must be no earlier keys, and `reach` must be each token's place in its document.
+    """
+    bounds = document_bounds((reach == 0).expand(q.shape[:2]))
+    return attend_documents(q, k, v, bounds, window)
+
+
+def attend_documents(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, window: int | None) -> Tensor:
+    """Attend within each of the documents that `bounds` marks in the joined rows."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    length, bounds = q.shape[1], bounds.int()
+    if (sharing := q.shape[2] // k.shape[2]) > 1:  # Not every torch that we support has enable_gqa here.
+        k, v = (tensor.repeat_interleave(sharing, 2) for tensor in (k, v))
+    joined = [tensor.flatten(0, 1).contiguous() for tensor in (q, k, v)]
+    sides = (-1 if window is None else window - 1, 0)
+    y = varlen_attn(joined[0], joined[1], joined[2], bounds, bounds, length, length, window_size=sides)
+    assert isinstance(y, Tensor)
+    return y.view(q.shape)
+
+
+def _attend_on_cuda(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, window: int | None) -> Tensor:
+    trusted = trusts_packed(q.shape[2], k.shape[2], q.shape[3], q.dtype, q.device)
+    return (attend_packed if trusted else attend)(q, k, v, reach, window)
+
+
+@cache
+def trusts_packed(heads: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the variable-length kernel takes heads of this size, and agrees with the masks."""
+    if head_dim % 8 or head_dim > FLASH_LARGEST_HEAD:
+        return False
+    cases = partial(draw_trial_cases, heads, kv_heads, head_dim, dtype, device)
+    return passes_trial("torch's variable-length attention", attend_packed, attend, cases, dtype, device)
+
+
+def draw_trial_cases(
+    heads: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> list[tuple[Tensor, Tensor, Tensor, Tensor, int | None]]:
+    """Draw arguments with resets. One window is so short that an error of one token in it would show."""
+    resets, generator = trial_resets(device), torch.Generator().manual_seed(0)
+    q, k, v = (
+        torch.randn(*resets.shape, count, head_dim, generator=generator).to(device, dtype)
+        for count in (heads, kv_heads, kv_heads)
+    )
+    return [(q, k, v, _positions(q, None, resets), window) for window in (None, 5, 150)]
+
+
+def _mask(first: int, start: int, end: int, reach: Tensor | None, device: torch.device) -> Tensor:
+    """Mark the keys from `first` that each query from `start` to `end` sees: (b or 1, 1, queries, keys)."""
+    keys = torch.arange(first, end, device=device)
+    queries = keys[start - first :].view(1, 1, -1, 1)
     causal = keys <= queries
     return causal if reach is None else causal & (keys >= queries - reach[:, None, :, None])
 

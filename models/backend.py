@@ -177,7 +177,7 @@ def _explain_unsupported(name: str, workload: Workload) -> str | None:
         # mamba-ssm's backward pass unpacks its saved tensors twice, which checkpointing forbids.
         "activation checkpointing": workload.checkpointing,
         f"{config.dynamics} dynamics": config.dynamics != "rotary",
-        f"the {config.mixer} mixer": not config.mixer_spec.in_mamba_ssm,
+        f"the {config.mixer_spec.title} mixer": not config.mixer_spec.in_mamba_ssm,
     }
     need = next((need for need, used in beyond_plain_training.items() if used), None)
     return f"it does not work with {need}" if need and backend.package else None

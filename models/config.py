@@ -1,12 +1,13 @@
 """The model's settings. This module imports no torch, so the command line can list them quickly."""
 
 import json
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from trapezia.errors import UserError
-from trapezia.models.mixer import ATTENTION_KEYS, HYBRID_MIXER, MIXER_KEYS, MIXERS, MixerSpec, find_mixer
+from trapezia.models.mixer import HYBRID_MIXER, MIXER_KEYS, MIXERS, MixerSpec, find_main_mixer, find_mixer
 from trapezia.readouts import Readout
 from trapezia.settings import check_bounds, setting
 
@@ -14,6 +15,7 @@ MLP_MULTIPLE = 128
 # A run takes these sizes from its data where its config has 0.
 SIZES_FROM_DATA = ("vocab_size", "media_pairs", "picture_features", "sound_features")
 Dynamics = Literal["rotary", "static", "overdamped", "critical", "underdamped"]
+MixerName = Annotated[str, str.strip]  # Unlike a list of plain texts, a list of these may be one text.
 # A checkpoint's config.json is read without the config loader, so the types are checked here too.
 _TYPES: dict[Any, tuple[type, ...]] = {
     int: (int,),
@@ -21,6 +23,7 @@ _TYPES: dict[Any, tuple[type, ...]] = {
     float | None: (type(None), int, float),
     bool: (bool,),
     dict[str, Any]: (dict,),
+    tuple[MixerName, ...]: (tuple, list),
 }
 
 
@@ -59,7 +62,7 @@ class ModelConfig:
         "heavy_tail", "The function that makes Mamba-3's decay rate positive. The paper uses heavy_tail."
     )
     decay_floor: float = setting(1e-4, "Smallest decay rate of Mamba-3.", ge=0)
-    conv_width: int = setting(4, "Width of Mamba-2's causal convolution.", ge=1)
+    conv_width: int = setting(4, "Width of the causal convolution of Mamba-2 and Gated DeltaNet.", ge=1)
     tie_embeddings: bool = setting(True, "Share the embedding's weights with the output head.")
     media_pairs: int = setting(
         0, "Non-rotary pairs that carry a media token's position. For training, 0 follows the data.", ge=0
@@ -82,17 +85,42 @@ class ModelConfig:
         10_000.0, "Attention's frequencies fall from 1 radian a token towards 1 / `rope_base`.", ge=1
     )
     mixer_options: dict[str, Any] = setting({}, "Keyword arguments for the constructor of your own mixer.")
+    window: int = setting(512, "Tokens that sliding attention sees, counting the query's own.", ge=2)
+    layer_pattern: tuple[MixerName, ...] = setting(
+        (), "The mixers of the first blocks, repeated over the others, in place of `mixer`."
+    )
 
     # The mixers
 
     @property
     def mixer_spec(self) -> MixerSpec:
-        """What the mixer reads and can do. A hybrid also has attention, which `layer_spec` tells of."""
-        return find_mixer(self.mixer)
+        """What the main mixer reads and can do. A hybrid has others too, which `layer_spec` tells of."""
+        return find_main_mixer(self.layer_pattern) if self.layer_pattern else find_mixer(self.mixer)
+
+    def layer_mixer(self, layer: int) -> str:
+        if self.layer_pattern:
+            return self.layer_pattern[layer % len(self.layer_pattern)]
+        has_attention = self.attention_every and (layer + 1) % self.attention_every == 0
+        return HYBRID_MIXER if has_attention else self.mixer
 
     def layer_spec(self, layer: int) -> MixerSpec:
-        has_attention = self.attention_every and (layer + 1) % self.attention_every == 0
-        return MIXERS[HYBRID_MIXER] if has_attention else self.mixer_spec
+        return find_mixer(self.layer_mixer(layer))
+
+    @property
+    def mixers(self) -> tuple[str, ...]:
+        """The mixers that the layers have, each once."""
+        return tuple(dict.fromkeys(map(self.layer_mixer, range(self.n_layers))))
+
+    @property
+    def scan_mixers(self) -> tuple[str, ...]:
+        return tuple(name for name in self.mixers if find_mixer(name).scans)
+
+    def with_one_mixer(self, name: str) -> "ModelConfig":
+        """Make the config of a model that has this mixer in every layer, at the same sizes."""
+        keys, defaults = find_mixer(name).keys, ModelConfig()
+        refused: Any = {"mixer_options", "dynamics", "mass_scales_step"}.difference(keys)
+        unset = {key: getattr(defaults, key) for key in (*refused, "layer_pattern", "attention_every")}
+        return replace(self, mixer=name, **unset)
 
     @property
     def has_own_mixer(self) -> bool:
@@ -108,8 +136,14 @@ class ModelConfig:
         return tuple(layer for layer in range(self.n_layers) if self.layer_spec(layer).attends)
 
     @property
+    def longest_cache(self) -> float:
+        """The most tokens that any layer's attention sees: 0 without attention, and infinite if all."""
+        keys = (self.layer_spec(layer).keys for layer in self.attention_layers)
+        return max((self.window if "window" in each else math.inf for each in keys), default=0)
+
+    @property
     def is_hybrid(self) -> bool:
-        return bool(self.attention_every) and not self.mixer_spec.attends
+        return len(self.mixers) > 1
 
     # Sizes that follow from the settings
 
@@ -174,11 +208,16 @@ class ModelConfig:
         spec = self.mixer_spec
         if spec.is_own:
             return {}
-        read = {*spec.keys, *(ATTENTION_KEYS if self.attention_layers else ())}
+        read = {key for name in self.mixers for key in find_mixer(name).keys}
         read |= {"dynamics", "mass_scales_step"}  # These are refused where they would have no effect.
-        found = {key: f"the {self.mixer} mixer ignores it" for key in MIXER_KEYS if key not in read}
-        if spec.attends:
-            found["attention_every"] = f"the {self.mixer} mixer ignores it"
+        reason = f"the {self.mixer} mixer ignores it"
+        if self.layer_pattern:
+            reason = "no mixer of model.layer_pattern reads it"
+        found = {key: reason for key in MIXER_KEYS if key not in read}
+        if self.layer_pattern:
+            found["mixer"] = "model.layer_pattern takes its place"
+        elif self.mixer == HYBRID_MIXER:
+            found["attention_every"] = reason
         if self.dynamics != "overdamped":
             found.setdefault("overdamping", "only overdamped dynamics read it")
         if not self.attention_layers:
@@ -204,7 +243,14 @@ class ModelConfig:
         check_bounds(self, "model.")
         if self.mixer.lower() in MIXERS:
             object.__setattr__(self, "mixer", self.mixer.lower())
+        pattern = (name.lower() if name.lower() in MIXERS else name for name in self.layer_pattern)
+        object.__setattr__(self, "layer_pattern", tuple(pattern))
+        if self.layer_pattern:
+            self._check_pattern()
         self._check_mixer()
+        if any("expand" in spec.keys and "head_dim" in spec.keys for spec in map(find_mixer, self.mixers)):
+            fits = self.d_inner % self.head_dim == 0
+            self._require(fits, "head_dim", f"must divide expand × d_model, {self.d_inner}")
         if self.mixer_spec.scans:
             self._check_scan()
         if self.attention_layers:
@@ -217,6 +263,34 @@ class ModelConfig:
             if get_origin(field.type) is Literal:
                 choices = get_args(field.type)
                 self._require(value in choices, field.name, f"must be one of {', '.join(choices)}")
+        are_names = all(isinstance(name, str) for name in self.layer_pattern)
+        self._require(are_names, "layer_pattern", "must list the names of mixers")
+
+    def _check_pattern(self) -> None:
+        pattern, key = self.layer_pattern, "layer_pattern"
+        # Trust and the digests of code go by `mixer`, so a user's class must be named there.
+        own = {name for name in (*pattern, self.mixer) if name not in MIXERS}
+        self._require(
+            own <= {self.mixer},
+            key,
+            f"may name only {', '.join(MIXERS)}, and a mixer of your own that model.mixer names too",
+        )
+        self._require(
+            own <= set(pattern), key, f"leaves out model.mixer, {self.mixer}", "Add it, or unset that."
+        )
+        self._require(
+            self.n_layers % len(pattern) == 0,
+            key,
+            f"its length must divide the {self.n_layers} layers",
+            "For an irregular model, name every layer's mixer.",
+        )
+        self._require(not self.attention_every, key, "model.attention_every is set too", "Keep one.")
+        self._require(
+            not (self.is_damped and len(self.scan_mixers) > 1),
+            key,
+            f"{self.dynamics} dynamics would change the scans of {' and '.join(self.scan_mixers)} alike",
+            "Keep one of those mixers.",
+        )
 
     def _check_mixer(self) -> None:
         keys = self.mixer_spec.keys
@@ -239,7 +313,9 @@ class ModelConfig:
         has_pairs = self.dynamics == "rotary" or self.pairs > 0
         self._require(has_pairs, "dynamics", "needs the mamba3 mixer and a rope_fraction above 0")
         has_step = "mass_scales_step" in keys or not self.mass_scales_step
-        self._require(has_step, "mass_scales_step", f"{self.mixer} has no Δ to scale")
+        self._require(
+            has_step, "mass_scales_step", f"{' or '.join(self.layer_pattern) or self.mixer} has no Δ to scale"
+        )
 
     def _check_scan(self) -> None:
         too_few = "dynamics" in self.mixer_spec.keys and self.rope_fraction > 0 and self.pairs == 0
@@ -247,9 +323,6 @@ class ModelConfig:
             not too_few, "rope_fraction", f"must be 0 or cover a pair of the {self.d_state} coordinates"
         )
         self._require(self.d_state % 2 == 0, "d_state", "must be even")
-        self._require(
-            self.d_inner % self.head_dim == 0, "head_dim", f"must divide expand × d_model, {self.d_inner}"
-        )
         self._require(self.n_heads % self.n_groups == 0, "n_groups", f"must divide the {self.n_heads} heads")
         free = self.d_state // 2 - self.pairs
         self._require(
@@ -278,7 +351,9 @@ class ModelConfig:
 
     def _require(self, holds: bool, name: str, rule: str, hint: str = "") -> None:
         if not holds:
-            raise UserError(f"model.{name} is {getattr(self, name)}, and {rule}.", hint)
+            value = getattr(self, name)
+            shown = list(value) if isinstance(value, tuple) else value
+            raise UserError(f"model.{name} is {shown}, and {rule}.", hint)
 
 
 def check_trusted(config: ModelConfig, source: Path | str, trust_code: bool) -> None:
@@ -308,6 +383,8 @@ def added_defaults() -> dict[str, object]:
         "attention_rope_fraction": None,
         "rope_base": 10_000.0,
         "mixer_options": {},
+        "window": 512,
+        "layer_pattern": (),
     }
 
 

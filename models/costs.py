@@ -1,8 +1,9 @@
-"""The parameters, FLOPs and activation memory of a model. Each mixer states its own share.
+"""The parameters, FLOPs, state and activation memory of a model. Each mixer states its own share.
 
 Importing this module loads no torch, but counting does, because it builds one mixer of each kind.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,13 @@ def training_flops_per_token(config: ModelConfig, context: int = 0, *, recompute
     mixers = sum(_ask_mixer(config, layer, "count_flops", context) for layer in range(config.n_layers))
     blocks = mixers + 2 * config.n_layers * _mlp_weights(config)
     return (3 + recomputed) * blocks + 6 * config.padded_vocab_size * config.d_model
+
+
+def state_size(config: ModelConfig, context: int, layers: Iterable[int] | None = None) -> int | None:
+    """Count the numbers that a row carries after `context` tokens. None if a mixer does not state its own."""
+    layers = range(config.n_layers) if layers is None else layers
+    sizes = [_ask_mixer(config, layer, "count_state", context) for layer in layers]
+    return None if None in sizes else sum(sizes)
 
 
 def block_bytes_per_token(

@@ -250,9 +250,8 @@ class LanguageModel(nn.Module):
             )
         else:
             result = block(*arguments)
-        # Only a hybrid's attention layers may pass an intervention by: it would seem to have no effect.
-        if intervention and not scanned and spec == self.config.mixer_spec:
-            raise UserError(
-                f"The {self.config.mixer} mixer runs no scan, so there is none to change or watch."
-            )
+        # Only a hybrid's other layers may pass an intervention by: it would seem to have no effect.
+        if intervention and not scanned and spec.path == self.config.mixer_spec.path:
+            name = self.config.layer_mixer(site.layer)
+            raise UserError(f"The {name} mixer runs no scan, so there is none to change or watch.")
         return result

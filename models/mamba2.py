@@ -1,7 +1,6 @@
 """The Mamba-2 mixer: the same scan with λ = 1, no bias and no rotation, after a convolution."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -37,7 +36,7 @@ class Mamba2(ScanMixer):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         # A user's subclass has another name, under which the config would have Mamba-3's rank and pairs.
-        self.config = config = replace(config, mixer="mamba2", mixer_options={})
+        self.config = config = config.with_one_mixer("mamba2")
         inner, keys = config.d_inner, config.n_groups * config.d_state
         self.sizes = [inner, inner + 2 * keys, config.n_heads]  # z; x, B and C; Δ
         self.in_proj = Linear(config.d_model, sum(self.sizes))
@@ -100,20 +99,25 @@ class Mamba2(ScanMixer):
         convolved = (FP32_BYTES + width) * self.sizes[1]
         return width * (sum(self.sizes) + inner) + convolved + (setup.norm_bytes + width) * inner
 
+    def count_state(self, context: int) -> int:
+        # With λ = 1 nothing reads the last key and value that the scan returns.
+        return self.config.d_inner * self.config.d_state + (self.config.conv_width - 1) * self.sizes[1]
+
 
 class CausalConvolution(nn.Module):
     """A depthwise causal convolution, with a carried history and document resets."""
 
-    def __init__(self, channels: int, width: int) -> None:
+    def __init__(self, channels: int, width: int, *, bias: bool = True) -> None:
         super().__init__()
         self.width = width
         self.weight = nn.Parameter(torch.empty(channels, 1, width))
-        self.bias = nn.Parameter(torch.empty(channels))
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         for weight in (self.weight, self.bias):
-            nn.init.uniform_(weight, -(self.width**-0.5), self.width**-0.5)
+            if weight is not None:
+                nn.init.uniform_(weight, -(self.width**-0.5), self.width**-0.5)
 
     def forward(self, x: Tensor, history: Tensor | None, resets: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return SiLU of the convolution of (b, l, channels), and the last width − 1 inputs."""
@@ -132,7 +136,7 @@ class CausalConvolution(nn.Module):
             return y.mT, leaving
         if resets is None:
             return silu(conv1d(padded.mT, self.weight, self.bias, groups=channels).mT.contiguous()), leaving
-        y = self.bias
+        y = self.weight.new_zeros(()) if self.bias is None else self.bias
         for tap in range(self.width):
             same_document = document[:, tap : tap + length] == document[:, past:]
             y = y + self.weight[:, 0, tap] * padded[:, tap : tap + length] * same_document

@@ -124,3 +124,8 @@ class Mamba3(ScanMixer):
         if config.out_norm:
             in_fp32 += 6 * config.rank * config.d_inner
         return projected + keys + FP32_BYTES * in_fp32
+
+    def count_state(self, context: int) -> int:
+        config = self.config
+        N, P = config.d_state, config.head_dim
+        return config.n_heads * (N * P + config.rotary_pairs + config.rank * (N + P))

@@ -8,7 +8,7 @@ To add a mixer, write its class in a new file and add a line to `MIXERS`. This m
 that configs can be checked, and `--help` printed, quickly.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class MixerSpec:
     # differ only in a key that no layer reads. With "mixer_options", its constructor is given those.
     keys: tuple[str, ...] = ()
     scans: bool = False  # It calls `scan` once, at the config's shapes, so probes and interventions apply.
-    attends: bool = False  # It has attention's heads, and a cache that grows with the context.
+    attends: bool = False  # It has attention's heads, and a cache of keys and values.
     deterministic: bool = False  # Its forward pass draws no random numbers: it has no dropout.
     meta_init: bool = False  # `reset_parameters` sets every weight. Otherwise its constructor does.
     in_mamba_ssm: bool = False  # The mamba-ssm package has this mixer, so its kernels may run it.
@@ -36,15 +36,24 @@ MAMBA3_KEYS = (
     *("out_norm", "decay_activation", "decay_floor", "media_bias"),
 )
 ATTENTION_KEYS = ("head_dim", "kv_heads", "rope_fraction", "attention_rope_fraction", "rope_base")
-MIXER_KEYS = tuple(dict.fromkeys([*MAMBA3_KEYS, *MAMBA2_KEYS, *ATTENTION_KEYS]))
+SLIDING_KEYS = (*ATTENTION_KEYS, "window")
+DELTANET_KEYS = ("d_state", "head_dim", "expand", "conv_width")
+MIXER_KEYS = tuple(dict.fromkeys([*MAMBA3_KEYS, *MAMBA2_KEYS, *SLIDING_KEYS, *DELTANET_KEYS]))
 
-_MAMBA = {"scans": True, "deterministic": True, "meta_init": True, "in_mamba_ssm": True}
-_ATTENTION = {"attends": True, "deterministic": True, "meta_init": True}
+_BUILT_IN = {"deterministic": True, "meta_init": True}
+_MAMBA = {"scans": True, "in_mamba_ssm": True, **_BUILT_IN}
+_ATTENTION = {"attends": True, **_BUILT_IN}
 
 MIXERS = {
     "mamba3": MixerSpec("trapezia.models.mamba3:Mamba3", "Mamba-3", MAMBA3_KEYS, **_MAMBA),
     "mamba2": MixerSpec("trapezia.models.mamba2:Mamba2", "Mamba-2", MAMBA2_KEYS, **_MAMBA),
     "attention": MixerSpec("trapezia.models.attention:Attention", "attention", ATTENTION_KEYS, **_ATTENTION),
+    "sliding_attention": MixerSpec(
+        "trapezia.models.sliding_attention:SlidingAttention", "sliding attention", SLIDING_KEYS, **_ATTENTION
+    ),
+    "gated_deltanet": MixerSpec(
+        "trapezia.models.gated_deltanet:GatedDeltaNet", "Gated DeltaNet", DELTANET_KEYS, **_BUILT_IN
+    ),
 }
 HYBRID_MIXER = "attention"  # the mixer of the layers that `model.attention_every` picks
 
@@ -57,3 +66,17 @@ def find_mixer(name: str) -> MixerSpec:
     if name in MIXERS:
         return MIXERS[name]
     return MixerSpec(name, name, (*MIXER_KEYS, "mixer_options"), scans=True, is_own=True)
+
+
+def find_main_mixer(names: tuple[str, ...]) -> MixerSpec:
+    """Describe a model with these mixers by the one that decides its scans, or else by the first.
+
+    Of several that scan, that is the one which reads the most keys. It has a guarantee only if all have it.
+    """
+    specs = list(map(find_mixer, names))
+    scanning = [spec for spec in specs if spec.scans]
+    return replace(
+        max(scanning, key=lambda spec: len(spec.keys), default=specs[0]),
+        deterministic=all(spec.deterministic for spec in specs),
+        meta_init=all(spec.meta_init for spec in specs),
+    )

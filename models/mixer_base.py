@@ -84,6 +84,10 @@ class Mixer(nn.Module):
         # Each matrix has an input and an output, and as much again is allowed for what lies between them.
         return 2 * setup.width * sum(sum(weight.shape) for weight in self.parameters() if weight.ndim == 2)
 
+    def count_state(self: nn.Module, context: int) -> int | None:
+        """Count the numbers that a row must carry after `context` tokens. None means unknown."""
+        return None
+
 
 class ScanMixer(Mixer):
     """A mixer that calls the scan once, at the config's shapes, with Δ = softplus(input + `dt_bias`)."""
@@ -94,10 +98,8 @@ class ScanMixer(Mixer):
     def count_flops(self, context: int) -> int:
         return super().count_flops(context) + scan_flops_per_token(self.config)
 
-    @torch.no_grad()
     def reset_dt_bias(self) -> None:
-        """Draw each head's Δ log-uniformly from `INITIAL_STEPS`."""
-        self.dt_bias.uniform_(*map(math.log, INITIAL_STEPS)).exp_().expm1_().log_()
+        draw_dt_bias(self.dt_bias)
 
     def set_decay_rate(self, rate: float, inputs: Tensor) -> None:
         """Make every head decay at about `rate` on these (n, d_model) inputs, for `task.initial_decay`."""
@@ -110,6 +112,12 @@ class ScanMixer(Mixer):
         for weight in self.parameters(recurse=False):
             weight.mul_(1 + torch.randn_like(weight) / 2)
         self.dt_bias.copy_(steps.expm1().log())
+
+
+@torch.no_grad()
+def draw_dt_bias(dt_bias: Tensor) -> None:
+    """Set the bias so that each head's Δ is log-uniform in `INITIAL_STEPS`."""
+    dt_bias.uniform_(*map(math.log, INITIAL_STEPS)).exp_().expm1_().log_()
 
 
 def scan_flops_per_token(config: ModelConfig) -> int:
@@ -128,9 +136,11 @@ def import_mixer(spec: MixerSpec) -> type[nn.Module]:
 
 def build_mixer(config: ModelConfig, layer: int = 0) -> nn.Module:
     """Build a layer's mixer. Unless it has `meta_init`, it gets real tensors even on the meta device."""
-    spec = config.layer_spec(layer)
+    name, spec = config.layer_mixer(layer), config.layer_spec(layer)
+    if config.layer_pattern:  # The sizes that follow from a config are then this mixer's own.
+        config = config.with_one_mixer(name)
     kind, options = import_mixer(spec), config.mixer_options if "mixer_options" in spec.keys else {}
-    _check_signatures(kind, config, options)
+    _check_signatures(kind, config, name, options)
     if spec.meta_init:
         return kind(config, **options)
     with torch.device("cpu"):
@@ -146,15 +156,15 @@ def takes_placement(kind: type[nn.Module]) -> bool:
     return True
 
 
-def _check_signatures(kind: type[nn.Module], config: ModelConfig, options: dict[str, Any]) -> None:
+def _check_signatures(kind: type[nn.Module], config: ModelConfig, name: str, options: dict[str, Any]) -> None:
     try:
         inspect.signature(kind).bind(config, **options)
     except TypeError as error:
         raise UserError(
-            f"{config.mixer} cannot be made from the config and model.mixer_options, {options}: {error}."
+            f"{name} cannot be made from the config and model.mixer_options, {options}: {error}."
         ) from error
     if config.takes_media and config.readout != "index" and not takes_placement(kind):
         raise UserError(
-            f"{config.mixer} would not know where a media token lies. Give its forward a fifth argument, "
+            f"{name} would not know where a media token lies. Give its forward a fifth argument, "
             "placement=None, or set model.readout to index."
         )

@@ -122,6 +122,8 @@ def warn_of_assumed_activation(config: ModelConfig, fields: dict[str, Any], path
 
 
 def _check_expressible(config: ModelConfig) -> ModelConfig:
+    if config.layer_pattern:
+        raise UserError("The official format has no model.layer_pattern. Export with --format transformers.")
     if config.attention_layers or config.mixer not in MIXER_KEYS:
         raise UserError("The official format holds only Mamba layers. Export with --format transformers.")
     if config.takes_media or (config.media_pairs and not config.media_bias):

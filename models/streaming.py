@@ -1,6 +1,6 @@
 """Run sequences of any length a piece at a time, and score chosen positions.
 
-Memory does not grow with the length, apart from attention's keys and values.
+Memory does not grow with the length, apart from full attention's keys and values.
 """
 
 from collections.abc import Iterator

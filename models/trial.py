@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,7 +62,10 @@ def try_scan(scan: Scan, exact: Scan, workload: Workload, *, loss: bool, timed: 
     """Check `scan` against `exact`, and the loss's kernel if asked. A wrong scan is not timed."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
-            errors = scan_errors(scan, exact, workload) if workload.config.mixer_spec.scans else {}
+            errors: dict[str, float] = {}
+            for name in workload.config.scan_mixers:
+                own = replace(workload, config=workload.config.with_one_mixer(name))
+                errors |= {n: max(e, errors.get(n, 0)) for n, e in scan_errors(scan, exact, own).items()}
             if loss and workload.config.vocab_size:
                 errors |= loss_errors(workload.config.padded_vocab_size, workload.dtype, workload.device)
             verdict = judge(errors, workload.dtype)
@@ -153,12 +157,15 @@ def with_few_heads(workload: Workload, heads: int = 4) -> Workload:
     config = workload.config
     if config.mixer_spec.scans:
         width = config.n_groups * min(config.n_heads // config.n_groups, heads) * config.head_dim
-        config = replace(config, d_model=width, expand=1, attention_every=0, n_layers=1, vocab_size=0)
+        pattern = config.scan_mixers if config.layer_pattern else ()
+        layers: Any = {"attention_every": 0, "layer_pattern": pattern, "n_layers": len(config.scan_mixers)}
+        config = replace(config, d_model=width, expand=1, vocab_size=0, **layers)
     return replace(workload, config=config, batch=1)
 
 
 def _build_varied_mixer(config: ModelConfig) -> ScanMixer:
-    mixer = None if config.has_own_mixer else build_mixer(config)
+    main = next((n for n in config.scan_layers if config.layer_spec(n).path == config.mixer_spec.path), 0)
+    mixer = None if config.has_own_mixer else build_mixer(config, main)
     if not isinstance(mixer, ScanMixer):
         mixer = Mamba3(config)
     mixer.vary_heads(torch.linspace(math.log(STEPS[0]), math.log(STEPS[1]), config.n_heads).exp())

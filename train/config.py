@@ -10,6 +10,7 @@ import yaml
 
 from trapezia.config import Presets, build_config, flatten_config, name_file_in_errors, parse_settings
 from trapezia.data.state_tracking import TaskConfig
+from trapezia.data.tasks import open_batches
 from trapezia.errors import UserError
 from trapezia.kernels.backends import BACKENDS
 from trapezia.models.config import ModelConfig, check_trusted
@@ -28,6 +29,10 @@ OMITTED_DEFAULTS: dict[str, Any] = {
     "data.carry_state": False,
     "data.carry_steps": 128,
     "diagnostics.every": 100,
+    "model.window": 512,
+    "model.layer_pattern": (),
+    "task.pairs": 16,
+    "task.vocab_size": 8192,
     "optimizer.name": "adamw",
     "optimizer.options": {},
     "optimizer.schedule": "cosine",
@@ -345,6 +350,8 @@ class TrainConfig:
             )
         if self.data.carry_state:
             self._check_state_can_carry()
+        if self.task.name:
+            open_batches(self.task, self.batch.size, self.seed)  # refuses a shape that has no samples
         if self.tokens is not None:
             if self.task.name:
                 raise UserError(
@@ -358,8 +365,9 @@ class TrainConfig:
     def _check_state_can_carry(self) -> None:
         if self.task.name:
             cause, fix = "a task's samples are complete in themselves", "Leave one of the two out."
-        elif self.model.attention_layers:
-            cause, fix = "attention's cache would grow with every step", "Use a longer data.context instead."
+        elif self.model.longest_cache > self.data.context:
+            cause = "attention's cache would grow with every step"
+            fix = "Use a longer data.context instead, or sliding attention with a window no longer than it."
         elif self.backend != "auto" and BACKENDS[self.backend].package:
             cause, fix = f"the {self.backend} backend takes no state", "Leave backend on auto."
         else:

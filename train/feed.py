@@ -1,12 +1,11 @@
 """What a run trains on. The loop knows its data only as a `Feed`.
 
-`open_data` makes the feed for prepared text and media, or for a state-tracking task. `apply_data_order` then
+`open_data` makes the feed for prepared text and media, or for a synthetic task. `apply_data_order` then
 shifts or reshuffles it, so that a run which starts from another's checkpoint does not replay its batches.
 """
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -21,10 +20,13 @@ from trapezia.data.batch import NO_LOSS, Batch, BatchSource
 from trapezia.data.dataset import Dataset
 from trapezia.data.media.dataset import MediaDataset
 from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.mqar import BLOCK_SAMPLES as MQAR_BLOCK_SAMPLES
+from trapezia.data.mqar import MqarBatches
 from trapezia.data.overlap import ValidationCopies
 from trapezia.data.positions import Position
 from trapezia.data.sampler import Sampler, Stretches, open_set
-from trapezia.data.state_tracking import TASKS, TaskBatches, TaskConfig, draw_held_out
+from trapezia.data.state_tracking import TASKS, TaskConfig, draw_held_out
+from trapezia.data.tasks import open_batches
 from trapezia.data.tokenizer import Tokenizer
 from trapezia.errors import UserError
 from trapezia.eval.tracking import BLOCK_SAMPLES, are_correct
@@ -237,19 +239,23 @@ def _measure_validation_loss(
     return sum(by_rank["loss"]) / sum(by_rank["targets"]) if any(by_rank["targets"]) else None
 
 
-# State-tracking tasks
+# Synthetic tasks
 
 
 def open_task(config: TrainConfig) -> Feed:
-    """Make the feed of the config's state-tracking task, whose samples are drawn as they are needed."""
-    task = TASKS[str(config.task.name)]
-    batches = TaskBatches(config.task, config.batch.size, config.seed)
+    """Make the feed of the config's task, whose samples are drawn as they are needed."""
+    batches = open_batches(config.task, config.batch.size, config.seed)
+    tokenizer = batches.tokenizer()
     return Feed(
         batches=batches,
-        fingerprint=hashlib.sha256(task.name.encode()).hexdigest()[:16],
-        vocab_size=len(task.symbols),
-        tokenizer=task.tokenizer(),
-        validate=partial(_validate_task, config.task),
+        fingerprint=batches.fingerprint,
+        vocab_size=tokenizer.vocab_size,
+        tokenizer=tokenizer,
+        validate=(
+            partial(_validate_mqar, batches, config.task.validation_samples)
+            if isinstance(batches, MqarBatches)
+            else partial(_validate_task, config.task)
+        ),
         reshuffle=lambda order: replace(batches, shuffle=order.shuffle),
     )
 
@@ -264,6 +270,25 @@ def _validate_task(config: TaskConfig, engine: Engine) -> dict[str, float]:
         correct += sum(are_correct(task, engine.logits(inputs)[:, -1], answers)[:wanted])
     accuracy = sum(engine.dist.all_gather_scalars(correct=correct)["correct"]) / config.validation_samples
     return {"validation_scaled_accuracy": task.scaled_accuracy(accuracy)}
+
+
+def _validate_mqar(batches: MqarBatches, samples: int, engine: Engine) -> dict[str, float]:
+    ranks, loss, correct = engine.dist.ranks, 0.0, 0
+    blocks_per_rank = math.ceil(samples / (MQAR_BLOCK_SAMPLES * ranks.world_size))
+    # Every rank scores equally many blocks. Samples past the end do not count.
+    for block in range(ranks.rank, blocks_per_rank * ranks.world_size, ranks.world_size):
+        batch = batches.task.draw_block("validation", block)
+        batch.targets[max(samples - block * MQAR_BLOCK_SAMPLES, 0) :] = NO_LOSS
+        for start in range(0, len(batch), engine.micro):
+            part = batch[start : start + engine.micro]
+            rows, places = (part.targets != NO_LOSS).nonzero()
+            scores = engine.logits(part.inputs)[rows, places].float().log_softmax(-1).cpu().numpy()
+            values = part.targets[rows, places]
+            loss -= float(scores[range(len(values)), values].sum(dtype=float))
+            correct += int((scores.argmax(-1) == values).sum())
+    totals = engine.dist.all_gather_scalars(loss=loss, accuracy=correct)
+    queries = samples * batches.task.pairs
+    return {f"validation_{name}": sum(by_rank) / queries for name, by_rank in totals.items()}
 
 
 # The order of the batches

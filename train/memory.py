@@ -7,7 +7,7 @@ from typing import Literal
 from trapezia.kernels.contract import state_shapes
 from trapezia.kernels.cross_entropy import CHUNK_ROWS
 from trapezia.models.backend import scan_shape, snapshot_bytes
-from trapezia.models.costs import block_bytes_per_token, parameter_count
+from trapezia.models.costs import block_bytes_per_token, parameter_count, state_size
 from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import BUCKET_ELEMENTS, tunes_sharding
 from trapezia.train.optim import find_optimizer
@@ -89,11 +89,13 @@ def estimate_memory(config: TrainConfig, ranks: int, device: str) -> dict[str, i
 
 
 def carried_state_bytes(config: TrainConfig) -> int:
-    """Count the bytes of the scans' states that all ranks together carry from step to step, and save."""
+    """Count the bytes of the states that all ranks together carry from step to step, and save."""
     model = config.model
-    if not (config.data.carry_state and model.mixer_spec.scans):
+    if not config.data.carry_state:
         return 0
-    return FLOAT * model.n_layers * sum(map(math.prod, state_shapes(scan_shape(model, config.batch.size))))
+    scans = len(model.scan_layers) * sum(map(math.prod, state_shapes(scan_shape(model, config.batch.size))))
+    others = state_size(model, config.context, set(range(model.n_layers)).difference(model.scan_layers))
+    return FLOAT * (scans + config.batch.size * (others or 0))
 
 
 def _estimate_activations(config: TrainConfig, micro: int, device: str) -> float:

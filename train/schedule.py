@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from trapezia.data.state_tracking import TaskBatches
+from trapezia.data.tasks import open_batches
 from trapezia.errors import UserError
 from trapezia.train.config import BatchConfig, OptimizerConfig, TrainConfig
 
@@ -44,7 +44,7 @@ def tokens_through(config: TrainConfig, step: int) -> int:
     """Return the number of tokens that a run has read by the end of a step, with a branch's shared past."""
     if config.task.name is None:
         return config.past.tokens + (step - config.past.step) * config.tokens_per_step
-    return TaskBatches(config.task, config.batch.size, config.seed).tokens_through(step)
+    return open_batches(config.task, config.batch.size, config.seed).tokens_through(step)
 
 
 def split_batch(batch: BatchConfig, world_size: int) -> tuple[int, int]:

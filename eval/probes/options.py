@@ -134,6 +134,10 @@ def has_turning_pairs(config: ModelConfig) -> bool:
 def _explain_missing_scans(probe: str, config: ModelConfig) -> str | None:
     if not config.mixer_spec.scans:
         return f"probe {probe} studies the scan, and this model has {config.mixer_spec.title} instead."
+    if len(config.scan_mixers) > 1:
+        return (
+            f"probe {probe} studies one kind of scan, and this model has {' and '.join(config.scan_mixers)}."
+        )
     if probe in NEED_ROTARY_SCANS and len(config.scan_layers) < config.n_layers:
         return (
             f"probe {probe} needs a scan in every layer, and this model is a hybrid. "

@@ -50,6 +50,7 @@ from trapezia.eval.report.sections import (
     state_answer,
 )
 from trapezia.eval.report.seeds import SEEDS_NOTE, forecast_seeds, seeds_table
+from trapezia.eval.report.state_size import find_state_curves, state_blocks, state_table
 from trapezia.eval.report.tuning import selections_to_json, sweep_blocks, sweep_table
 from trapezia.eval.report.verdicts import Benchmark, Comparison, Difference, Row, compare_arms
 from trapezia.eval.results import Evaluation
@@ -122,18 +123,21 @@ def compare_runs(
     for comparison, model in product(comparisons, models):
         beside.append(found := compare_baseline(comparison, model))
         rows += [_difference_to_json(comparison, *row) | {"baseline": model.name} for row in found.rows]
+    states = find_state_curves(comparisons)
     return Report(
         kind="compare",
         findings={
             "groups": list(map(_group_to_json, comparisons, layers)),
             "differences": rows,
             "scaling": [curve_to_json(curve) for ladder in ladders for curve in ladder],
+            "state_size": [each.to_json() for each in states],
         },
         columns=COLUMNS,
         rows=rows,
         screen=[
             *screen,
             *(scaling_table(ladder[0]) for ladder in ladders),
+            *map(state_table, states),
             *(each.tabulate("headline") for each in beside),
         ],
         draw=partial(_draw_page, comparisons, ladders, layers, beside, title),
@@ -206,6 +210,8 @@ def _draw_page(
             sections.append(Section("Runs and settings", [*_settings_blocks(comparison)], group))
     sections.append(Section("Method", METHOD))
     summary = [Section(each.group.name, [*_summary_blocks(each)]) for each in comparisons]
+    if states := find_state_curves(comparisons):
+        summary.insert(0, Section("State size", [block for each in states for block in state_blocks(each)]))
     if ladders:
         summary.append(Section("Scaling", [block for each in ladders for block in scaling_blocks(each)]))
     if beside:

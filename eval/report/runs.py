@@ -44,6 +44,8 @@ IMPLIED_SETTINGS: dict[str, Any] = {
     "optimizer.schedule": "cosine",
     "data.carry_state": False,
     "data.carry_steps": 128,
+    "task.pairs": 16,
+    "task.vocab_size": 8192,
 }
 
 RESOURCES = {"tokens": "tokens", "parameters": "parameters", "flops": "FLOPs"}

@@ -152,9 +152,9 @@ def select_checkpoints(runs: Sequence[RunRecord], *, unfinished: bool = False) -
     """
     sweeps: dict[tuple[str, str], list[RunRecord]] = {}
     for run in runs:
-        if not run.config.get("task.name"):
+        if run.config.get("task.name") not in TASKS:
             problem = f"{run.path} is not a run of a state-tracking task."
-            raise UserError(problem, "For text, use `trapezia compare`.")
+            raise UserError(problem, "For text or MQAR, use `trapezia compare`.")
         if not (run.finished or run.divergence or unfinished):
             problem = f"{run.path} is not finished, and testing now would look at the test set twice."
             raise UserError(problem, "Finish it, or pass --unfinished.")
@@ -226,7 +226,7 @@ def _test_chosen(sweep: Sweep, samples: int, options: SubjectOptions, stop: Stop
 
 def _published_row(config: Mapping[str, Any]) -> str:
     """Name the row of the published table that a config belongs to."""
-    if config.get("model.attention_every"):
+    if config.get("model.attention_every") or config.get("model.layer_pattern"):
         return "hybrid"
     if config["model.mixer"] != read_published("tracking")["variants_of"]:
         return config["model.mixer"]

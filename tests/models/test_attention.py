@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from support.tiny_models import random_tokens, tiny_config, tiny_model
 from trapezia.errors import UserError
 from trapezia.kernels.conformance import relative_error
+from trapezia.kernels.packed import document_bounds
 from trapezia.models import attention
 from trapezia.models.costs import parameter_count, training_flops_per_token
 from trapezia.models.generation import generate
@@ -27,7 +29,7 @@ def mixer_and_input(length=20, **settings):
     return mixer, torch.randn(2, length, 32, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
-def plain_loop(mixer, hidden, resets, pairs):
+def plain_loop(mixer, hidden, resets, pairs, window=math.inf):
     """Four heads of eight channels, on two of keys and values. Pairs are complex numbers."""
     q, k, v = (part.unflatten(-1, (-1, 8)) for part in mixer.in_proj(hidden).split([32, 16, 16], -1))
     q, k = (torch.complex(part[..., :4], part[..., 4:]) for part in (q, k))
@@ -36,7 +38,7 @@ def plain_loop(mixer, hidden, resets, pairs):
     for row in range(len(hidden)):
         first = 0
         for t in range(hidden.shape[1]):
-            first = t if resets[row, t] else first
+            first = t if resets[row, t] else max(first, t + 1 - window)
             turns = torch.exp(1j * (t - torch.arange(first, t + 1))[:, None].double() * speeds)
             for head in range(4):
                 logits = (q[row, t, head] * turns * k[row, first : t + 1, head // 2].conj()).real.sum(-1)
@@ -47,15 +49,17 @@ def plain_loop(mixer, hidden, resets, pairs):
 @pytest.mark.parametrize("pairs", [0, 2])
 @pytest.mark.parametrize("with_resets", [False, True])
 @pytest.mark.parametrize("pieces", [[20], [3, 1, 15, 1]], ids=["whole", "pieces"])
-def test_output_and_gradients_are_those_of_a_plain_loop(pairs, with_resets, pieces):
-    mixer, hidden = mixer_and_input(rope_fraction=pairs / 4)
+@pytest.mark.parametrize("window", [math.inf, 2, 4, 19])
+def test_output_and_gradients_are_those_of_a_plain_loop(pairs, with_resets, pieces, window):
+    sliding = {} if window == math.inf else {"mixer": "sliding_attention", "window": window}
+    mixer, hidden = mixer_and_input(rope_fraction=pairs / 4, **sliding)
     resets = torch.zeros(2, 20, dtype=torch.bool)
     resets[0, [3, 9, 10]] = resets[1, 2] = with_resets
     state, parts = None, []
     for piece, cleared in zip(hidden.split(pieces, 1), resets.split(pieces, 1), strict=True):
         part, state = mixer(piece, state, cleared if cleared.any() else None, None)
         parts.append(part)
-    found, expected = torch.cat(parts, 1), plain_loop(mixer, hidden, resets, pairs)
+    found, expected = torch.cat(parts, 1), plain_loop(mixer, hidden, resets, pairs, window)
     assert relative_error(found, expected) < 1e-12
     gradients = (torch.autograd.grad(y.square().sum(), [*mixer.parameters()]) for y in (found, expected))
     torch.testing.assert_close(*gradients, rtol=1e-10, atol=1e-10)
@@ -158,3 +162,37 @@ def test_flops_are_torchs_count_with_half_of_the_logits():
 def test_impossible_settings_are_named(settings, message):
     with pytest.raises(UserError, match=message):
         tiny_config(**settings)
+
+
+@torch.no_grad()
+def test_a_window_decodes_in_flat_memory():
+    mixer, hidden = mixer_and_input(200, mixer="sliding_attention", window=8)
+    _, state = mixer(hidden[:, :50], None, None, None)
+    sizes = {sum(part.untyped_storage().nbytes() for part in state[:2])}
+    for token in hidden[:, 50:].split(1, 1):
+        last, state = mixer(token, state, None, None)
+        sizes.add(sum(part.untyped_storage().nbytes() for part in state[:2]))
+    assert sizes == {2 * 2 * 7 * 16 * 8}  # keys and values, rows, tokens, channels, bytes
+    assert relative_error(last, mixer(hidden[:, -8:], None, None, None)[0][:, -1:]) < 1e-12
+
+
+def test_documents_laid_end_to_end_give_what_the_masks_do():
+    for q, k, v, reach, window in attention.draw_trial_cases(4, 2, 8, torch.float64, torch.device("cpu")):
+        joined, parts = [each.flatten(0, 1).transpose(0, 1) for each in (q, k, v)], []
+        for start, end in pairwise(document_bounds(reach == 0).tolist()):
+            mask = torch.ones(end - start, end - start, dtype=torch.bool).tril().triu(1 - (window or end))
+            own = (each[:, start:end] for each in joined)
+            parts.append(torch.nn.functional.scaled_dot_product_attention(*own, mask, enable_gqa=True))
+        expected = torch.cat(parts, 1).transpose(0, 1).reshape(q.shape)
+        assert relative_error(attention.attend(q, k, v, reach, window), expected) < 1e-12
+
+
+def test_torch_accepts_the_variable_length_call():
+    q, k = (torch.empty(2, 20, heads, 8, dtype=torch.bfloat16, device="meta") for heads in (4, 2))
+    y = attention.attend_documents(q, k, k, torch.empty(4, dtype=torch.long, device="meta"), 5)
+    assert y.shape == q.shape
+
+
+@pytest.mark.gpu
+def test_the_variable_length_kernel_passes_its_trial():
+    assert attention.trusts_packed(12, 4, 64, torch.bfloat16, torch.device("cuda"))

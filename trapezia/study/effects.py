@@ -8,6 +8,7 @@ from typing import Any
 
 from trapezia.config import flatten_config
 from trapezia.data.manifest import is_media_dataset, is_prepared
+from trapezia.data.tasks import TASK_KINDS
 from trapezia.errors import UserError
 from trapezia.study.config import AXES, COMMAND_LINE, OWNED_BY_STUDY, Location, Overrides, Study
 from trapezia.study.runs import Run, list_layers, list_trunks
@@ -99,6 +100,7 @@ def find_ignored_keys(config: TrainConfig, *, media: bool) -> dict[str, str]:
         ignore(["task.initial_"], "only a new Mamba starts from it")
     if task.name:
         ignore(["data.context", "data.reset_documents", "validation.tokens"], "a task makes its own samples")
+        found |= {f"task.{key}": f"{task.name} ignores it" for key in TASK_KINDS[task.name].unread_keys}
     else:
         ignore(["task."], "task.name is not set")
         del found["task.name"]

@@ -14,6 +14,7 @@ from typing import Any
 from trapezia.config import parse_value
 from trapezia.data.manifest import MANIFEST
 from trapezia.data.media.stream_tasks import StreamFolder
+from trapezia.data.tasks import is_tested_by_report
 from trapezia.errors import UserError
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.registry import find_evaluator
@@ -284,7 +285,7 @@ def _plan_results(
                     else filter(None, steps)
                 )
     words += [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
-    if all(run.config.task.name for run in runs):
+    if all(is_tested_by_report(run.config.task.name) for run in runs):
         command = ["tracking", *words]
         if any(map(_runs_own_code, runs)):  # Unlike the other reports, this one loads models.
             allows_edits = any(run.config.allow_edited_mixer for run in runs)
