@@ -13,6 +13,7 @@ class TaskKind:
 
     open_batches: Callable[[TaskConfig, int, int], TaskBatches | MqarBatches]  # given a batch size and a seed
     unread_keys: tuple[str, ...]  # of `TaskConfig`
+    validation_keys: tuple[str, ...]  # of `TaskConfig`: those that decide its validation samples
     tested_by_report: bool  # `trapezia tracking` tests its runs. Otherwise a study's evaluations do.
 
 
@@ -24,8 +25,12 @@ def _open_mqar(config: TaskConfig, batch_size: int, seed: int) -> MqarBatches:
 
 _CURRICULUM_KEYS = ("first_length", "ramp_steps", "ramp", "lengths", "supervision", "test_length")
 TASK_KINDS = {
-    **dict.fromkeys(TASKS, TaskKind(TaskBatches, ("pairs", "vocab_size"), tested_by_report=True)),
-    "mqar": TaskKind(_open_mqar, _CURRICULUM_KEYS, tested_by_report=False),
+    **dict.fromkeys(
+        TASKS, TaskKind(TaskBatches, ("pairs", "vocab_size"), ("test_length",), tested_by_report=True)
+    ),
+    "mqar": TaskKind(
+        _open_mqar, _CURRICULUM_KEYS, ("pairs", "vocab_size", "last_length"), tested_by_report=False
+    ),
 }
 
 

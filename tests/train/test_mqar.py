@@ -109,3 +109,8 @@ def test_it_trains_resumes_is_scored_and_is_reported_against_state_size(cli, tmp
     assert cli(*train_words(again, {"model.mixer": "gated_deltanet", "stop_at": 3})).status == 75
     assert cli("train", "--run_dir", again).status == 0
     assert final_weights(again) == final_weights(runs["gated_deltanet"])
+
+
+def test_tuning_cannot_choose_an_easier_task(cli, tmp_path):
+    words = "study", "--config=mqar", "--out", tmp_path / "study", "--dry_run"
+    assert "differ in task.last_length" in cli(*words, "--set", "tune={task.last_length: [64, 128]}").err

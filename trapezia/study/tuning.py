@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from trapezia.config import check_known, flatten_config, list_settings
+from trapezia.data.tasks import TASK_KINDS
 from trapezia.errors import UserError
 from trapezia.eval.report.tracking import METRIC
 from trapezia.runs import RunFolder
@@ -18,7 +19,7 @@ from trapezia.train.config import TrainConfig, load_config
 # Candidates that differ in these would be validated on different things.
 VALIDATION_KEYS = (
     *("data.context", "data.reset_documents", "validation.tokens", "seed"),
-    *("task.name", "task.test_length", "task.validation_samples"),
+    *("task.name", "task.validation_samples"),
 )
 
 
@@ -129,13 +130,14 @@ def _check_comparable(configs: Mapping[str, TrainConfig], validated: Mapping[str
     """
 
     def describe(name: str) -> dict[str, Any]:
-        values = flatten_config(configs[name])
-        return {key: values[key] for key in VALIDATION_KEYS} | {"their validation set": validated[name]}
+        values, kind = flatten_config(configs[name]), TASK_KINDS.get(str(configs[name].task.name))
+        keys = [*VALIDATION_KEYS, *(f"task.{key}" for key in (kind.validation_keys if kind else ()))]
+        return {key: values[key] for key in keys} | {"their validation set": validated[name]}
 
     first, *others = configs
     for name in others:
         ours, theirs = describe(first), describe(name)
-        if differing := [key for key in ours if ours[key] != theirs[key]]:
+        if differing := [key for key in ours if ours[key] != theirs.get(key)]:
             raise UserError(
                 f"The candidates {first} and {name} differ in {differing[0]}, so they cannot be ranked.",
                 "Vary that in the grid or the arms.",
