@@ -42,7 +42,8 @@ def test_every_preset_gives_valid_commands_in_a_possible_order(preset):
     clips = {"data.clips": "a.mp4", "data.held_out_clips": "b.mp4"} if preset == "aperture-onset" else {}
     steps = plan_steps(load_study(preset, clips | ({"seeds": [1]} if "aperture" in preset else {})), OUT)
     for position, step in enumerate(steps):
-        assert_words_say_what_the_action_does(step)
+        for each in step.candidates.values() or [step]:
+            assert_words_say_what_the_action_does(each)
         assert set(step.needs) <= {earlier.name for earlier in steps[:position]}
     for array in {step.array for step in steps} - {None}:
         assert len({step.ranks for step in steps if step.array == array}) == 1

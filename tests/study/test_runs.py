@@ -100,14 +100,15 @@ OTHER_VALUES = {
     **{"mimo_rank": 1, "rope_fraction": 1.0, "overdamping": 0.1, "out_norm": True, "conv_width": 2},
     **{"decay_activation": "softplus", "decay_floor": 5.0, "tie_embeddings": False, "readout": "rms"},
     **{"media_bias": False, "mass_scales_step": True, "kv_heads": 1, "attention_rope_fraction": 0.0},
-    **{"rope_base": 2.0, "attention_every": 3},
+    **{"rope_base": 2.0, "attention_every": 3, "window": 2},
 }
 
 
 @pytest.mark.parametrize(
     "kind",
     [
-        *({"mixer": mixer} for mixer in ("mamba3", "mamba2", "attention")),
+        *({"mixer": mixer} for mixer in ("mamba3", "mamba2", "attention", "gated_deltanet")),
+        {"mixer": "sliding_attention", "window": 3},
         {"dynamics": "overdamped"},
         {"mixer": "mamba2", "attention_every": 2},
         {"mixer": "attention", "attention_rope_fraction": 1.0},
@@ -125,7 +126,7 @@ def test_a_model_ignores_exactly_the_settings_that_leave_its_logits_alone(kind):
         return model(torch.arange(6)[None])[0]
 
     changes = OTHER_VALUES.copy()
-    if config.mixer == "attention":
+    if not config.mixer_spec.scans:
         del changes["mass_scales_step"]  # which it refuses
     plain = logits(config)
     idle = {

@@ -69,13 +69,8 @@ def test_another_model_is_not_scored(cli, tmp_path):
     assert "was not trained on MQAR" in cli("eval", "mqar", tiny_checkpoint(tmp_path / "text").folder).err
 
 
-@pytest.mark.parametrize("preset", ["mqar", "mqar-quick", "rivals", "rivals-quick"])
-def test_the_presets_plan(cli, tmp_path, preset):
-    assert cli("study", "--config", preset, "--out", tmp_path / "study", "--dry_run").status == 0
-
-
 def test_a_study_refuses_a_key_that_mqar_ignores(cli, tmp_path):
-    words = "study", "--config=mqar", "--out", tmp_path / "study", "--dry_run"
+    words = "study", "--config=mqar-quick", "--out", tmp_path / "study", "--dry_run"
     assert "mqar ignores it" in cli(*words, "--set", "train.task.supervision=every").err
 
 
@@ -112,5 +107,5 @@ def test_it_trains_resumes_is_scored_and_is_reported_against_state_size(cli, tmp
 
 
 def test_tuning_cannot_choose_an_easier_task(cli, tmp_path):
-    words = "study", "--config=mqar", "--out", tmp_path / "study", "--dry_run"
+    words = "study", "--config=mqar-quick", "--out", tmp_path / "study", "--dry_run"
     assert "differ in task.last_length" in cli(*words, "--set", "tune={task.last_length: [64, 128]}").err
