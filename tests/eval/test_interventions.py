@@ -285,5 +285,5 @@ def test_an_intervention_acts_on_a_hybrids_mamba_layers(tmp_path):
     )
     assert everywhere.equal(first)
     assert (everywhere - hybrid.nll(tokens)).abs().max() > 1e-2
-    with pytest.raises(UserError, match="these layers have attention"):
+    with pytest.raises(UserError, match="these layers have another mixer"):
         parse_intervention("removal,layers=1", tiny_config(**HYBRID))

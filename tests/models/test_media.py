@@ -95,7 +95,7 @@ def interaction(config, inputs):
 def queries_and_keys(monkeypatch):
     def of(mixer, hidden, placed):
         seen = []
-        monkeypatch.setattr(attention, "attend", lambda q, k, _v, _reach: seen.append((q, k)) or q)
+        monkeypatch.setattr(attention, "attend", lambda q, k, *_: seen.append((q, k)) or q)
         mixer(hidden, None, None, None, placed)
         return seen[0]
 
