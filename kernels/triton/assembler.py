@@ -1,7 +1,7 @@
 """Which ptxas turns Triton's kernels into machine code, and whether it can be trusted on a GPU.
 
 Before 13.3, ptxas can overwrite a register that one of Hopper's asynchronous products is still reading
-(Triton issue 9433 and PR 11781), and the scan's products take operands from registers.
+(triton-lang/triton#9433 and #11781), and the scan's products take operands from registers.
 """
 
 import ctypes
