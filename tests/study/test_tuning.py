@@ -244,3 +244,14 @@ def test_tuning_that_would_mislead_is_refused(words, message):
 
 def test_a_batch_size_can_be_tuned_at_a_length_in_tokens():
     assert planned("tune.batch.size=[8,16] train.tokens=10000")
+
+
+@pytest.mark.slow
+def test_the_smoke_test_ranks_candidates_of_different_batches(cli, tmp_path, monkeypatch):
+    run_steps_in_process(monkeypatch)
+    train = {"batch": {"micro": 2}, "validation.tokens": 4096}
+    tune = {"batch.size": [2, 4]}
+    config = write_study(tmp_path, train=train, arms={"a": {}}, tune=tune, evaluations={})
+    result = cli("study", "--config", config, "--out", tmp_path / "out", "--smoke", "--set=train.tokens=512")
+    assert result.status == 0, result.err
+    assert len(read_selection(tmp_path / "out/smoke/runs/a/selection.json").candidates) == 2

@@ -11,6 +11,7 @@ from trapezia.train.schedule import saves_at, validates_at
 
 SMOKE_STEPS = 50
 SMOKE_ITEMS = 2
+SMOKE_VALIDATION_ROWS = 64  # where the batch is tuned
 
 
 def choose_smoke_runs(runs: Sequence[Run], seeds: Sequence[int]) -> list[tuple[Run, float]]:
@@ -38,12 +39,14 @@ def shorten(run: Run) -> Run:
     steps = min(SMOKE_STEPS, config.steps - run.branch_at)
     cooldown = min(config.optimizer.cooldown_steps, max(1, steps // 2))
     warmup = min(config.warmup_steps, steps - (cooldown if config.optimizer.schedule == "wsd" else 0))
+    # Candidates are ranked only if they are validated on the same tokens.
+    rows = SMOKE_VALIDATION_ROWS if "batch.size" in run.tuned_keys else config.batch.size
     short = run.with_settings(
         {
             "steps": steps,
             # The same fraction of so few steps would start at the peak rate.
             "optimizer.warmup_fraction": warmup / steps,
-            "validation.tokens": min(config.validation.tokens, config.tokens_per_step),
+            "validation.tokens": min(config.validation.tokens, rows * config.data.context),
             "optimizer.cooldown_steps": cooldown,
             "probe.books": SMOKE_ITEMS,
             **{key: None for key in OVERRULED_BY.values() if key in run.settings},
