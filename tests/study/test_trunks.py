@@ -47,6 +47,7 @@ def test_branches_end_as_runs_from_scratch_do_and_the_trunk_trains_once(cli, tmp
     assert cli(*words, *added).json["ran"] == ["train-floor-seed-1", "train-floor-seed-2", "report"]
     late = "--set", "trunk.checkpoint.milestone_every=1", "arms.early={branch_at: 2}"
     assert "has no checkpoint of step 2" in cli(*words, *late).error
+    assert "and those of its branches" in cli(*words, "--set", "trunk.optimizer.lr=0.02").error
 
 
 @pytest.mark.slow

@@ -141,7 +141,9 @@ def _check_training(training: Train, study: Study, folder: StudyFolder) -> Train
     try:
         return check_run(training.config, data_ready=not is_study_data or is_prepared(str(path)))
     except RunMismatch as error:  # Its own hint is for a single run.
-        hint = "Undo the change, delete that folder, or choose another --out."
+        # Finished branches would be kept, and reported as those of the new trunk.
+        branches = "" if training.config.arm in study.arms else " and those of its branches"
+        hint = f"Undo the change, delete that folder{branches}, or choose another --out."
         if assignments := _list_earlier_settings(training, study, folder):
             hint += f" To go on with the settings that it was begun with, add --set {shlex.join(assignments)}"
         raise UserError(error.problem, hint) from error
