@@ -13,8 +13,8 @@ from trapezia.tables import Table
 
 SEEDS_NOTE = (
     f"Could resolve: the true difference that this many seeds find {POWER:.0%} of the time. The counts are "
-    "of seeds in all, for a verdict in the direction seen. They are rough, and no count helps if the arms do "
-    "not differ."
+    "of seeds in all, for that chance of a verdict in the direction seen. They hold on average: a small "
+    "difference that looked large needs more, and no count helps if the arms do not differ."
 )
 
 
@@ -51,7 +51,7 @@ def seeds_table(labels: Sequence[str], rows: Sequence[Difference]) -> Table | No
             counts = forecast.seeds_for_even_chance, forecast.seeds_needed
             cells = [_format_seeds(count) if row.verdict == "unclear" else "enough" for count in counts]
             body.append([label, format_size(row.measure, forecast.resolvable), *cells])
-    columns = "Measure", "Could resolve", "Seeds for a 50% chance", f"For {POWER:.0%}"
+    columns = "Measure", "Could resolve", "Seeds for at least 50%", f"For {POWER:.0%}"
     return Table(f"How many seeds {rows[0].arm} needs", columns, body) if body else None
 
 

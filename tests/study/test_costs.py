@@ -64,3 +64,12 @@ def test_one_run_is_told_that_it_needs_little_of_its_data(cli, tmp_path):
 def test_the_flags_of_one_run_and_of_a_study_do_not_mix(cli):
     assert "--steps is for one run" in cli("plan", "--study", "tiny", "--steps", 5).error
     assert "Name it with --study" in cli("plan", "--config", "tiny", "--set", "train.steps=5").error
+
+
+def test_a_count_of_tokens_without_a_tokenizer_is_called_an_estimate(cli, tmp_path):
+    text = write_jsonl(tmp_path / "text.jsonl", tiny_documents(40))
+    words = "plan", "--study", "tiny", "--json", "--set", f"data.sources=[{text}]", "data.hold_out=0"
+    (guessed,) = cli(*words, "train.tokens=10000000").json["warnings"]
+    assert "repeated" in guessed and "an estimate, at 4 bytes a token" in guessed
+    (limited,) = cli(*words, "train.tokens=10000000", "data.max_tokens=1000").json["warnings"]
+    assert "repeated" in limited and "estimate" not in limited

@@ -164,9 +164,10 @@ def check_data_size(study: Study, folder: StudyFolder) -> list[str]:
                     f"{what} all of data.sources, and no run reads more than {needed:,} tokens.{fix}"
                 )
         elif available < needed:
+            basis = "" if prepared else _explain_estimate(study.data, available)
             warnings.append(
                 f"{what} about {available:,} training tokens, and {reader} reads {needed:,}, so data will be "
-                f"repeated ({needed / max(available, 1):.2f} epochs)."
+                f"repeated ({needed / max(available, 1):.2f} epochs).{basis}"
             )
         elif available > FAR_MORE * needed:
             warnings.append(
@@ -174,6 +175,15 @@ def check_data_size(study: Study, folder: StudyFolder) -> list[str]:
                 f"longest run reads.{fix}"
             )
     return warnings
+
+
+def _explain_estimate(data: StudyData, tokens: int) -> str:
+    """Say what a count of tokens that are not yet prepared rests on, unless it is the study's own limit."""
+    if tokens == data.max_tokens:
+        return ""
+    if data.is_sampled or not _load_tokenizer_at_hand(data):
+        return f" This is an estimate, at {BYTES_PER_TOKEN} bytes a token."
+    return " This is an estimate, from a sample of the text."
 
 
 def _round_up(tokens: int) -> int:

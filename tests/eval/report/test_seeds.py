@@ -110,6 +110,7 @@ def test_every_format_gives_the_same_counts(cli, tmp_path, monkeypatch):
     for text in (report["summary"], out["html"].read_text(), out["md"].read_text()):
         for phrase in (f"about {near['seeds_needed']}", f"±{near['resolvable']:.2f}%", "enough", "over 100"):
             assert phrase in text
+        assert "Seeds for at least 50%" in text
     with out["csv"].open() as file:
         counts = [row["seeds_needed"] for row in csv.DictReader(file)]
     assert counts == [str(row["seeds_needed"] or "") for row in report["differences"]]
