@@ -369,7 +369,7 @@ class TrainConfig:
             cause = "attention's cache would grow with every step"
             fix = "Use a longer data.context instead, or sliding attention with a window no longer than it."
         elif self.backend != "auto" and BACKENDS[self.backend].package:
-            cause, fix = f"the {self.backend} backend takes no state", "Leave backend on auto."
+            cause, fix = f"the {self.backend} backend takes no state", "Pass --backend auto."
         else:
             return
         raise UserError(f"data.carry_state is true, and {cause}.", fix)

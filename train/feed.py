@@ -174,7 +174,7 @@ def _reshuffle_corpus(config: TrainConfig, plain: Sampler, order: DataOrder) -> 
     weights, samples = list(config.data.weights.values()), config.steps * config.batch.size
     sampler = _make_sampler(config, plain.datasets, weights, order.seed_offset, order.sets)
     if config.branch_from:
-        for message in (*sampler.skip_warnings(), *sampler.repeat_warnings(order.start + samples)):
+        for message in sampler.skip_warnings():
             warn(message)
     elif plain.epochs(samples) <= 1 < (epochs := sampler.epochs(order.start + samples)):
         warn(f"The run will repeat data: with that of {config.init_from}, it makes {epochs:.2f} epochs.")
@@ -303,5 +303,9 @@ def apply_data_order(
         batches = feed.reshuffle(order)
     elif config.branch_from and order.start < 0:
         raise UserError("This feed has no `reshuffle`, so a branch cannot change its data or its batches.")
+    if config.branch_from and isinstance(batches, _OffsetSampler):
+        # The feed was opened before the shared past was known, on which a length in tokens depends.
+        for message in batches.sampler.repeat_warnings(order.start + config.steps * config.batch.size):
+            warn(message)
     order = replace(order, sets=getattr(batches, "positions", ()))
     return replace(feed, batches=batches, order=asdict(order))

@@ -174,12 +174,14 @@ def _inherit_from_previous(config: TrainConfig, before: TrainConfig) -> TrainCon
     deepspeed, stage = config.deepspeed, before.deepspeed.zero_stage
     if deepspeed.zero_stage == "auto" and (stage or not tunes_sharding(deepspeed.settings)):
         deepspeed = replace(deepspeed, zero_stage=stage)
+    # A branch may begin to carry a state, which its source's backend need not take.
+    begins_to_carry = config.data.carry_state and not before.data.carry_state
     return replace(
         config,
         deepspeed=deepspeed,
         compile=before.compile if config.compile == "auto" else config.compile,
         precision=before.precision if config.precision == "auto" else config.precision,
-        backend=before.backend if config.backend == "auto" else config.backend,
+        backend=before.backend if config.backend == "auto" and not begins_to_carry else config.backend,
     )
 
 

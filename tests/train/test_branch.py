@@ -1,6 +1,7 @@
 """A branch continues another run's checkpoint, and is then an ordinary run."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import patch
@@ -226,3 +227,22 @@ def test_a_source_is_checked_and_left_alone(branch, trunk):
 def test_a_plan_counts_only_the_new_steps(cli, trunk):
     whole, rest = (cli("plan", f"--{flag}={trunk}", "--json").json for flag in ("run_dir", "branch_from"))
     assert (rest["tokens"], rest["flops"]) == (whole["tokens"], whole["flops"] * 16 / 20)
+
+
+@pytest.mark.parametrize(("before", "after", "epochs"), [(32, 2, 0.99), (2, 32, 1.01)])
+def test_repeats_are_counted_for_a_length_in_tokens_and_another_batch(cli, tmp_path, before, after, epochs):
+    data, source = tiny_dataset(tmp_path / "data", 12, validation_tokens=0), tmp_path / "source"
+    settings = QUICK | {"steps": 1, "batch.size": before, "optimizer.schedule": "constant"}
+    assert cli(*train_words(data, source, settings)).status == 0
+    tokens = round(epochs * open_dataset(data).tokens("train"))
+    flags = f"--tokens={tokens}", f"--batch.size={after}", "--stop_at=2"
+    outcome = cli("train", f"--branch_from={source}", f"--run_dir={tmp_path / 'new'}", *flags)
+    assert outcome.status == 75 and ("will repeat data" in outcome.err) == (epochs > 1), outcome.err
+
+
+def test_a_branch_that_begins_to_carry_its_state_drops_a_backend_that_takes_none(branch, trunk):
+    config = RunFolder(shutil.copytree(trunk, Path("source"))).config
+    config.write_text(re.sub(r"(?m)^backend: .*", "backend: mamba_ssm", config.read_text()))
+    settings = {"data.carry_state": True, "stop_at": 5}
+    assert "--backend auto" in branch("source", "new", settings).error
+    assert branch("source", "new", settings | {"backend": "auto"}).status == 75
