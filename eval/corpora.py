@@ -88,7 +88,7 @@ def select_corpus(name: str | None, options: SourceOptions) -> Corpus:
 
 
 def check_leading_held_out(corpus: Corpus, checkpoint: Path) -> None:
-    """Refuse to score the training corpus's first documents if the run trained on them, in a local copy."""
+    """Refuse to score the training corpus's first documents if the run trained on any of them."""
     run = find_run(checkpoint)
     data = read_yaml(run.config, typed=True).get("data", {}) if run else {}
     scored = describe_source(corpus.source)["locations"]
@@ -100,7 +100,8 @@ def check_leading_held_out(corpus: Corpus, checkpoint: Path) -> None:
         is_spread = (
             manifest.validation_duplicates is not None and PRESETS[VALIDATION_CORPUS].repository not in places
         )
-        if is_copy and is_spread:
+        # A set that `max_tokens` cut short holds out fewer of them than are scored.
+        if is_copy and (is_spread or manifest.validation_tokens < VALIDATION_TOKENS):
             raise UserError(
                 f"The first documents of {corpus.place} are training text in {path}. To score what that "
                 f"set holds out, give only --data {path}."

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from trapezia.eval.subject import Subject
 
 PASSAGE_BYTES = 2_048
-# Of the training corpus, which has no end. It is well within the 10M tokens that `prepare` holds out.
-LEADING_BYTES = 20_000_000
+# Of the training corpus, which has no end. Under any tokenizer they lie within the 10M held-out tokens.
+LEADING_BYTES = 10_000_000
 
 Item = tuple[int, int, Passage]  # the document's number, the offset in it, and the text
 

@@ -178,6 +178,12 @@ def test_a_run_on_a_copy_of_the_corpus_is_not_scored_on_its_first_documents(cli,
         "are training text" in cli("eval", "corpus", run.path, "--corpus=fineweb-edu", "--data", text).error
     )
     assert cli("eval", "corpus", run.path, "--data", tmp_path / "set").status == 0
+    # A set that holds out its first documents, but too few of them.
+    manifest = json.loads((tmp_path / "set/manifest.json").read_text())
+    del manifest["validation_duplicates"]
+    (tmp_path / "set/manifest.json").write_text(json.dumps(manifest))
+    refusal = cli("eval", "corpus", run.path, "--corpus=fineweb-edu", "--data", text).error
+    assert "are training text" in refusal
 
 
 # Bits per byte count the text's own bytes, whatever the tokenizer keeps of them.
