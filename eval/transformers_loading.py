@@ -54,6 +54,8 @@ def open_transformers_subject(folder: Path, options: SubjectOptions, source: str
     if missing := [path.name for path in weights if not path.is_file()] if weights else WEIGHT_FILES:
         raise UserError(f"{source} has no {missing[0]}.", "Copy or download the whole model again.")
     device, precision = prepare_device(options)
+    if options.precision == "auto" and not _is_stored_in_bf16(read_json(folder / CONFIG)):
+        precision = "fp32"  # GPT-2's logits lie near -100, which bf16 would round to steps of 0.5.
     with _loading(transformers, source):
         tokenizer, prefix = _load_tokenizer(
             transformers, options.tokenizer or str(folder), options.trust_code
@@ -89,6 +91,10 @@ def open_transformers_subject(folder: Path, options: SubjectOptions, source: str
         if not subject.is_causal():
             raise UserError(f"{source} is not a causal language model: it sees the tokens that it predicts.")
     return subject
+
+
+def _is_stored_in_bf16(fields: dict[str, Any]) -> bool:
+    return "bfloat16" in (fields.get("dtype"), fields.get("torch_dtype"))
 
 
 def _check_options(folder: Path, options: SubjectOptions, source: str) -> None:

@@ -56,6 +56,14 @@ def edit_config(folder, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
+@pytest.mark.parametrize(("stored", "precision"), [("float32", "fp32"), ("bfloat16", "bf16")])
+def test_where_bf16_is_the_default_a_model_keeps_its_stored_precision(tiny, monkeypatch, stored, precision):
+    on_a_gpu = torch.device("cpu"), "bf16"
+    monkeypatch.setattr("trapezia.eval.transformers_loading.prepare_device", lambda _: on_a_gpu)
+    edit_config(folder := shutil.copytree(tiny, Path("model")), dtype=stored)
+    assert open_any_subject(folder, SubjectOptions()).precision == precision
+
+
 def check_pg19(model, direct, text, **flags):
     write_rows(Path("book.jsonl"), [{"text": text}])
     result, ids = evaluate("pg19", model, data="book.jsonl", **flags), direct.encode(text)
