@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trapezia.errors import UserError
-from trapezia.files import Format, glob_paths
+from trapezia.files import Format, glob_paths, read_json
 
 DIVERGED = Format("trapezia.diverged", 1)
 # A run blew up if its loss ends this many nats above its first, or above the lowest that it held.
@@ -125,7 +125,14 @@ class RunFolder:
         """Say why the run counts as diverged, if it does. A run that is still under way may yet recover."""
         if self.diverged.is_file():
             return DIVERGED.read(self.diverged)["reason"]
-        return _explain_blow_up(self.read_metrics()) if self.finished.is_file() else None
+        if not self.finished.is_file():
+            return None
+        records = self.read_metrics()
+        parent = read_json(self.provenance).get("parent") if self.provenance.is_file() else None
+        while parent and not any(key.partition(".")[0] == "data" for key in parent["changes"]):
+            parent = parent["parent"]
+        # Losses from before a branch changed the data are no measure for those after it.
+        return _explain_blow_up(records[parent["step"] :] if parent else records)
 
 
 def find_spikes(records: list[dict[str, Any]]) -> list[Spike]:

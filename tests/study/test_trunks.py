@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,8 @@ def test_branches_end_as_runs_from_scratch_do_and_the_trunk_trains_once(cli, tmp
     late = "--set", "trunk.checkpoint.milestone_every=1", "arms.early={branch_at: 2}"
     assert "has no checkpoint of step 2" in cli(*words, *late).error
     assert "and those of its branches" in cli(*words, "--set", "trunk.optimizer.lr=0.02").error
+    shutil.rmtree(out / "runs/trunk")
+    assert "a trunk with other settings" in cli(*words, "--set", "trunk.optimizer.lr=0.02").error
 
 
 @pytest.mark.slow

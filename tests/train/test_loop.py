@@ -252,6 +252,15 @@ def test_divergence_is_judged_by_where_the_loss_ends(tmp_path, losses, diverged)
     assert (run.divergence() is not None) == diverged
 
 
+@pytest.mark.parametrize(("changed", "diverged"), [("data", False), ("optimizer.lr", True)])
+def test_a_branch_onto_harder_data_has_not_diverged(tmp_path, changed, diverged):
+    run, parent = RunFolder(tmp_path), {"step": 60, "changes": {changed: [1, 2]}, "parent": None}
+    run.metrics.write_text("".join(json.dumps({"loss": loss}) + "\n" for loss in [3] * 60 + [7] * 40))
+    run.provenance.write_text(json.dumps({"parent": parent}))
+    run.finished.touch()
+    assert (run.divergence() is not None) == diverged
+
+
 def test_weights_that_overflow_are_not_saved(cli, data, tmp_path):
     settings = {"optimizer.lr": 1e39, "checkpoint.every": 1}
     assert "weights of step 1 are not finite" in cli(*train_words(data, tmp_path, settings)).error

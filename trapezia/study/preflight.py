@@ -5,7 +5,7 @@ A mistake should show in seconds, and not after a day in the queue or at the end
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -23,6 +23,7 @@ from trapezia.eval.user_code import code_file
 from trapezia.files import write_text
 from trapezia.lock import lock_folder
 from trapezia.models.backend import CANDIDATES
+from trapezia.runs import RunFolder
 from trapezia.study import held_out
 from trapezia.study.config import Study, StudyData
 from trapezia.study.fetch import require_staged
@@ -43,7 +44,7 @@ from trapezia.study.steps import (
     read_steps,
     resolve_step,
 )
-from trapezia.study.trunks import require_branch_point
+from trapezia.study.trunks import find_trunk, require_branch_point
 from trapezia.train.backend import list_workloads, store_choice
 from trapezia.train.config import TrainConfig
 from trapezia.train.feed import open_sampler
@@ -72,6 +73,7 @@ def open_study(
         step.action.run: step.action for step in expand_steps(steps) if isinstance(step.action, Train)
     }
     configs = [_check_training(training, study, folder) for training in trainings.values()]
+    _check_deleted_trunks(trainings, study, folder)
     _require_validation(steps)
     with lock_folder(folder.path):
         _store_study(study, steps, folder)
@@ -147,6 +149,19 @@ def _check_training(training: Train, study: Study, folder: StudyFolder) -> Train
         if assignments := _list_earlier_settings(training, study, folder):
             hint += f" To go on with the settings that it was begun with, add --set {shlex.join(assignments)}"
         raise UserError(error.problem, hint) from error
+
+
+def _check_deleted_trunks(trainings: Mapping[RunFolder, Train], study: Study, folder: StudyFolder) -> None:
+    """Refuse new settings for a trunk that is gone while branches of its old settings remain."""
+    for run, training in trainings.items():
+        source = find_trunk(training)
+        if source is None or source[0] not in trainings or source[0].exists() or not run.checkpoint_steps():
+            continue
+        if assignments := _list_earlier_settings(trainings[source[0]], study, folder):
+            raise UserError(
+                f"{run.path} branched from a trunk with other settings: {shlex.join(assignments)}.",
+                "Undo the change, delete that trunk's branches, or choose another --out.",
+            )
 
 
 def _list_earlier_settings(training: Train, study: Study, folder: StudyFolder) -> list[str]:

@@ -26,7 +26,7 @@ def check_branch_step(trunk: TrainConfig, step: int) -> None:
 
 def require_branch_point(branch: Train) -> None:
     """Refuse a new branch from a step that its trunk has passed without keeping it."""
-    if not (found := _find_source(branch)) or branch.run.exists():
+    if not (found := find_trunk(branch)) or branch.run.exists():
         return
     trunk, step = found
     kept = trunk.checkpoint_steps()
@@ -39,7 +39,7 @@ def require_branch_point(branch: Train) -> None:
 
 def inherit_divergence(action: Action | None) -> None:
     """Record a new branch of a diverged trunk as diverged, so that selections and reports count it."""
-    if not isinstance(action, Train) or not (found := _find_source(action)):
+    if not isinstance(action, Train) or not (found := find_trunk(action)):
         return
     (trunk, _), run = found, action.run
     if run.checkpoint_steps() or run.diverged.is_file() or not (reason := trunk.divergence()):
@@ -56,7 +56,7 @@ def inherit_divergence(action: Action | None) -> None:
     DIVERGED.write(run.diverged, {"step": 0, "reason": f"Its trunk has diverged. {reason}"})
 
 
-def _find_source(training: Train) -> tuple[RunFolder, int] | None:
+def find_trunk(training: Train) -> tuple[RunFolder, int] | None:
     """Give the run and the step of the checkpoint that a training branches from."""
     checkpoint = Path(training.settings.get("branch_from") or "")
     step = parse_step(checkpoint)
