@@ -127,7 +127,7 @@ def test_every_package_that_the_code_imports_is_declared(wheel):
     extras = [texts for extra, texts in PROJECT["optional-dependencies"].items() if extra != "dev"]
     texts = [text for group in (PROJECT["dependencies"], *extras) for text in group]
     declared = {canonicalize_name(Requirement(text).name) for text in texts} | WITH_TORCH
-    owners = metadata.packages_distributions()
+    owners = {"fla": ["flash-linear-attention"], **metadata.packages_distributions()}  # not installed here
     undeclared = {
         module
         for module in imported - sys.stdlib_module_names - {"trapezia", "compression"}  # in Python from 3.14
