@@ -130,7 +130,7 @@ class RunFolder:
         records = self.read_metrics()
         parent = read_json(self.provenance).get("parent") if self.provenance.is_file() else None
         while parent and not any(key.partition(".")[0] == "data" for key in parent["changes"]):
-            parent = parent["parent"]
+            parent = parent.get("parent")
         # Losses from before a branch changed the data are no measure for those after it.
         return _explain_blow_up(records[parent["step"] :] if parent else records)
 
