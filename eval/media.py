@@ -55,7 +55,7 @@ LazyDocument = Sequence[np.ndarray | LazyClip]
 def defer_clip(part: MediaPart, where: str) -> LazyClip:
     """Check a file now, and read it later. `where` is the place that names it, for messages."""
     try:
-        origin = _fingerprint_file(part)
+        origin = fingerprint_media(part)
     except UserError as error:
         raise type(error)(f"{where}: {error}") from error
     return LazyClip(part.type, origin, part.span, read=partial(_read_file, part, origin, where))
@@ -145,14 +145,18 @@ def _make_encoder(recipe: MediaRecipe) -> "Encoder":
     return Encoder(recipe)
 
 
-def _fingerprint_file(part: MediaPart) -> str:
-    """Derive the `fingerprint` of a file from its cached digest, since a benchmark is many gigabytes."""
-    part.check_file()
+def fingerprint_media(part: MediaPart) -> str:
+    """Check and fingerprint a file or a folder of frames, by cached digests: a benchmark is many GB."""
+    files = part.list_files()
+    for file in files:
+        file.check_file()
     try:
-        [digest] = compute_digests([part.path]).values()
+        digests = list(compute_digests(file.path for file in files).values())
     except OSError as error:
         raise explain_read_error(part.path, error) from error
-    return hashlib.sha256(bytes.fromhex(digest)).hexdigest()[:16]
+    if part.fps is not None:
+        return fingerprint([f"{part.fps:g}", *digests])
+    return hashlib.sha256(bytes.fromhex(digests[0])).hexdigest()[:16]
 
 
 # Reading documents

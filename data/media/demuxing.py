@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -191,8 +191,33 @@ class Recording:
                 )
 
 
+class FrameFolder:
+    """A folder of images as a video without audio. The first is shown from 0 s, and each for 1/fps."""
+
+    def __init__(self, part: MediaPart, fps: float) -> None:
+        self._span, self._fps, self._images = part.span, fps, part.list_files()
+        self.duration = len(self._images) / fps
+
+    def frames(self) -> Iterator[RawFrame]:
+        """Yield the frames that are shown within the part's span. No other is opened."""
+        start, end = self._span
+        for number in range(math.floor(start * self._fps), len(self._images)):
+            if number / self._fps >= end:
+                return
+            with _open_file(self._images[number], with_audio=False) as image:
+                frame = next(image.frames()).frame
+            yield RawFrame(frame, number / self._fps - start, (number + 1) / self._fps - start, False)
+
+
+def open_recording(
+    part: MediaPart, with_audio: bool = True
+) -> AbstractContextManager[Recording | FrameFolder]:
+    """Open a part's file, or its folder of frames."""
+    return _open_file(part, with_audio) if part.fps is None else nullcontext(FrameFolder(part, part.fps))
+
+
 @contextmanager
-def open_recording(part: MediaPart, with_audio: bool = True) -> Iterator[Recording]:
+def _open_file(part: MediaPart, with_audio: bool) -> Iterator[Recording]:
     """Open a part's file. FFmpeg gets it with no name and may use no protocol, so it reaches nothing else."""
     av = require("av", "media")
     part.check_file()

@@ -16,6 +16,7 @@ MEDIA_TYPES: tuple[MediaType, ...] = get_args(MediaType)
 MAX_BYTES = 64 << 30
 MAX_PIXELS = 1 << 27
 MAX_SECONDS = 12 * 3600
+MAX_FPS = 1000
 
 IMAGE_SUFFIXES = ".avif .bmp .heic .jfif .jp2 .jpeg .jpg .pbm .pgm .png .ppm .tif .tiff .webp"
 AUDIO_SUFFIXES = ".aac .ac3 .aif .aiff .amr .au .flac .m4a .m4b .mka .mp3 .oga .ogg .opus .sph .wav .wma"
@@ -30,12 +31,14 @@ class MediaPart:
     """A local media file, or a span of one.
 
     `start` and `end` are seconds on the file's clock. The times of the part's tokens count from `start`.
+    With `fps`, the path is a folder of images, which are a video's frames at that rate.
     """
 
     type: MediaType
     path: Path
     start: float | None = None
     end: float | None = None
+    fps: float | None = None
 
     def __post_init__(self) -> None:
         if self.type not in MEDIA_TYPES:
@@ -50,11 +53,26 @@ class MediaPart:
         start, end = self.span
         if end <= start:
             raise UserError(f"The end of {self.path} is {end:g} s, and must be after its start, {start:g} s.")
+        if (fps := self.fps) is not None and (type(fps) not in (int, float) or not 0 < fps <= MAX_FPS):
+            raise UserError(f"The fps of {self.path} is {fps!r}, and must be a number from 0 to {MAX_FPS:,}.")
 
     @property
     def span(self) -> tuple[float, float]:
         """The start and the end in seconds, which are 0 and infinity if they were not given."""
         return self.start or 0.0, math.inf if self.end is None else self.end
+
+    def list_files(self) -> list["MediaPart"]:
+        """Return the part itself, or a folder's frames in the order of the numbers in their names."""
+        if self.fps is None:
+            return [self]
+        try:
+            paths = [path for path in self.path.iterdir() if not path.name.startswith(".")]
+        except OSError as error:
+            raise explain_read_error(self.path, error) from error
+        frames = sorted((path for path in paths if guess_media_type(path) == "image"), key=_split_numbers)
+        if not frames:
+            raise UserError(f"{self.path} is a folder with no images. Name a video, or a folder of frames.")
+        return [MediaPart("image", path) for path in frames]
 
     def check_file(self) -> os.stat_result:
         """Refuse a file that is missing, empty, too large or not a regular one, and return its status."""
@@ -73,6 +91,11 @@ class MediaPart:
         if status.st_size > MAX_BYTES:
             raise UserError(f"{self.path} is larger than the limit of {MAX_BYTES >> 30} GiB. Split it.")
         return status
+
+
+def _split_numbers(path: Path) -> list[str | int]:
+    """Give the key by which 2.jpg comes before 10.jpg."""
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split("([0-9]+)", path.name))]
 
 
 def resolve_media_path(text: str, folder: Path = Path()) -> Path:
