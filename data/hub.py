@@ -283,14 +283,7 @@ def _download_files(sizes: Mapping[str, int], check: Callable[[], None]) -> None
         return
     if is_offline():
         raise UserError(f"{missing[0]} cannot be staged while HF_HUB_OFFLINE is set.", "Unset it.")
-    cache = Path(constants.HF_HUB_CACHE)
-    cache.mkdir(parents=True, exist_ok=True)
-    needed, free = sum(sizes[url] for url in missing), shutil.disk_usage(cache).free
-    if needed > free:
-        raise UserError(
-            f"Staging needs {needed / 1e9:,.1f} GB in {cache}, which has {free / 1e9:,.1f} GB free.",
-            "Set HF_HOME to a larger disk that the compute nodes see.",
-        )
+    require_room(Path(constants.HF_HUB_CACHE), sum(sizes[url] for url in missing))
     with console.progress("staging files", len(sizes), len(sizes) - len(missing)) as progress:
         for url in missing:
             repository, commit, path = split_dataset_url(url)
@@ -301,6 +294,16 @@ def _download_files(sizes: Mapping[str, int], check: Callable[[], None]) -> None
                 raise explain_error(error, url, f"datasets/{repository}") from error
             progress.advance()
             check()
+
+
+def require_room(cache: Path, needed: int) -> None:
+    """Make a folder under HF_HOME, and refuse it if its disk lacks room for `needed` bytes."""
+    cache.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(cache).free):
+        raise UserError(
+            f"Staging needs {needed / 1e9:,.1f} GB in {cache}, which has {free / 1e9:,.1f} GB free.",
+            "Set HF_HOME to a larger disk that the compute nodes see.",
+        )
 
 
 def _write_listing(split: HubSplit, listing: Listing) -> None:

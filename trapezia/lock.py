@@ -16,7 +16,7 @@ import shutil
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -63,11 +63,16 @@ class Lock:
 
 
 @contextmanager
-def lock_folder(folder: Path, silence_seconds: float = SILENCE_SECONDS) -> Iterator[Lock]:
-    """Hold `folder`, which is made if missing, or raise a UserError that names its live owner."""
+def lock_folder(
+    folder: Path, silence_seconds: float = SILENCE_SECONDS, *, wait: Callable[[], None] | None = None
+) -> Iterator[Lock]:
+    """Hold `folder`, which is made if missing, or raise a UserError that names its live owner.
+
+    Given `wait`, a live owner is no error: `wait` is called, and then the lock is tried again.
+    """
     me = _this_process()
     file = folder / LOCK_NAME / me.file_name
-    while not (_create(file) or _take_over(file, me, silence_seconds)):
+    while not (_create(file) or _take_over(file, me, silence_seconds, wait)):
         time.sleep(0.05)
     released = threading.Event()
     heart = threading.Thread(target=_beat, args=(file, released), daemon=True)
@@ -99,13 +104,16 @@ def _create(file: Path) -> bool:
     return True
 
 
-def _take_over(file: Path, me: Owner, silence_seconds: float) -> bool:
+def _take_over(file: Path, me: Owner, silence_seconds: float, wait: Callable[[], None] | None) -> bool:
     """Take the lock of a dead owner. Return False if it has changed hands meanwhile."""
     try:
         # The owner's file comes before any that a file manager or NFS has left beside it.
         for held in sorted(file.parent.iterdir(), key=lambda path: path.name.startswith(".")):
             owner = Owner(*map(unquote, held.name.split("+")[: len(fields(Owner))]))
             if _is_alive(owner, me, held, silence_seconds):
+                if wait:
+                    wait()
+                    return False
                 raise UserError(
                     f"{file.parent.parent} is in use by {owner}. Stop that, or use another folder."
                 )

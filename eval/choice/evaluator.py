@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trapezia.data.media.parts import MediaPart
 from trapezia.data.sources import Source, make_absolute
 from trapezia.errors import UserError
 from trapezia.eval.choice.questions import CHOICE_TEMPLATE, Question, read_questions
+from trapezia.eval.choice.staging import benchmark_downloads, find_on_hub
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Job
 from trapezia.eval.measures import Measure, Measured, Role, Sample, column, group_records, hash_items
@@ -26,9 +26,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ChoiceOptions:
-    data: tuple[str, ...] = setting(..., "Files, folders or globs of questions, in JSON or JSONL.")
+    data: tuple[str, ...] = setting(
+        ...,
+        "Files, folders or globs of questions, a benchmark's folder, or its hub id: "
+        "OpenGVLab/MVBench or lmms-lab/Video-MME.",
+    )
     clips: tuple[str, ...] = setting(
-        (), "Folders that hold the clips. By default, that of each file of questions."
+        (), "Folders that hold the clips. By default, that of each file of questions, or its benchmark's."
     )
     template: str = setting(
         CHOICE_TEMPLATE.replace("\n", r"\n"), r"The text between the clip and a candidate. \n is a new line."
@@ -57,7 +61,7 @@ def _make_job(options: ChoiceOptions, subject: Subject) -> Job[Any]:
     return choice_job(
         _read_questions(options, options.limit),
         subject.tokenizer,
-        [str(make_absolute(location)) for location in options.data],
+        [location if find_on_hub(location) else str(make_absolute(location)) for location in options.data],
         template=options.template_text,
         shuffle_media=options.shuffle_media,
         batch_size=options.batch_size,
@@ -79,8 +83,10 @@ def _measures(evaluation: Evaluation) -> Measured:
 
 
 def _list_clips(options: ChoiceOptions) -> list[Path]:
-    parts = (part for question in _read_questions(options, None) for part in question.opening)
-    return [part.path for part in parts if isinstance(part, MediaPart)]
+    """Those of a benchmark from the hub are left out. It stays at its commit, and may not be staged yet."""
+    local = tuple(location for location in options.data if not find_on_hub(location))
+    questions = _read_questions(replace(options, data=local), None) if local else []
+    return [part.path for question in questions for part in question.clips]
 
 
 CHOICE = Evaluator(
@@ -97,5 +103,6 @@ Example:
     intervention=INTERVENTION_HELP,
     title="Multiple choice",
     measures=_measures,
+    downloads=lambda options: [each for place in options.data for each in benchmark_downloads(place)],
     linked_files=_list_clips,
 )

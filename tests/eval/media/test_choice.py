@@ -170,7 +170,7 @@ def test_a_text_model_answers_questions_without_media_only(cli, clips, tmp_path)
     [
         ({"video": "9.mkv"}, "9.mkv is not in"),
         ({"video": "https://example.org/0.mkv"}, "is a URL"),
-        ({"video": "frames"}, "Join its frames into a video"),
+        ({"video": "frames"}, "give their rate as `fps`"),
         ({"video": "cut.mkv"}, "cut.mkv"),
         ({"video": None}, "no video, image, audio or content"),
         ({"question": " "}, "it has no question"),
