@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support.tiny_models import tiny_config
 from trapezia.models import backend as selection
 from trapezia.models.config import ModelConfig
+from trapezia.peak_memory import peak_bytes
 from trapezia.train.bench import measure, scan, suite
-from trapezia.train.bench.measure import peak_bytes, saved_bytes
+from trapezia.train.bench.measure import saved_bytes
 from trapezia.train.bench.options import Options
 from trapezia.train.bench.trials import FORMAT, Case, Measurement, Report, Trial, relative_times, run_trials
 

@@ -18,7 +18,8 @@ from trapezia.models.initialise import build_model
 from trapezia.models.language_model import LanguageModel
 from trapezia.models.state import ModelState
 from trapezia.models.streaming import PIECE_TOKENS, prefill
-from trapezia.train.bench.measure import Machine, Work, measure_machine, peak_bytes
+from trapezia.peak_memory import peak_bytes
+from trapezia.train.bench.measure import Machine, Work, measure_machine
 from trapezia.train.bench.options import PARTS, Options
 from trapezia.train.bench.scan import measure_scan
 from trapezia.train.bench.trials import (

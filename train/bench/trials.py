@@ -12,8 +12,9 @@ from trapezia.files import Format
 from trapezia.kernels.backends import FUSED, check_name
 from trapezia.models.backend import choose_backend
 from trapezia.models.config import ModelConfig
+from trapezia.peak_memory import peak_bytes
 from trapezia.tables import Table
-from trapezia.train.bench.measure import Machine, Work, peak_bytes, saved_bytes, time_in_turn
+from trapezia.train.bench.measure import Machine, Work, saved_bytes, time_in_turn
 from trapezia.train.bench.options import Options
 
 FORMAT = Format("trapezia.bench", 1)
