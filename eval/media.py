@@ -3,7 +3,6 @@
 Their text is tokenised at once. Their clips are large, so each is read only when its turn comes.
 """
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -15,13 +14,13 @@ import torch
 
 from trapezia import console
 from trapezia.data.batch import Batch
-from trapezia.data.digests import compute_digests
 from trapezia.data.formats import BadRecord
 from trapezia.data.media.clips import Clip, lay_out
 from trapezia.data.media.dataset import MediaDataset, open_media_dataset
 from trapezia.data.media.documents import read_media_documents
-from trapezia.data.media.parts import MediaPart, explain_read_error
+from trapezia.data.media.parts import MediaPart
 from trapezia.data.media.recipe import MediaRecipe
+from trapezia.data.media.sampling import fingerprint_media
 from trapezia.data.readers import Reader
 from trapezia.data.sources import Source, list_quietly
 from trapezia.data.tokenizer import Tokenizer
@@ -143,20 +142,6 @@ def _make_encoder(recipe: MediaRecipe) -> "Encoder":
     from trapezia.data.media.encoding import Encoder
 
     return Encoder(recipe)
-
-
-def fingerprint_media(part: MediaPart) -> str:
-    """Check and fingerprint a file or a folder of frames, by cached digests: a benchmark is many GB."""
-    files = part.list_files()
-    for file in files:
-        file.check_file()
-    try:
-        digests = list(compute_digests(file.path for file in files).values())
-    except OSError as error:
-        raise explain_read_error(part.path, error) from error
-    if part.fps is not None:
-        return fingerprint([f"{part.fps:g}", *digests])
-    return hashlib.sha256(bytes.fromhex(digests[0])).hexdigest()[:16]
 
 
 # Reading documents

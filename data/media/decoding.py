@@ -66,6 +66,19 @@ def decode_part(
         yield from audio.finish()
 
 
+def read_pixels(frame: Any) -> np.ndarray:
+    """Return a PyAV frame upright and at its own size, as (height, width, 3) uint8 RGB.
+
+    Colours are converted with FFmpeg's defaults, as by the decoders that pretrained models were trained with.
+    """
+    matrix = _read_display_matrix(frame)
+    if _has_alpha(frame):
+        pixels = _flatten_alpha(frame.to_ndarray(format="rgba"))
+    else:
+        pixels = frame.to_ndarray(format="rgb24")
+    return np.ascontiguousarray(pixels if matrix is None else _turn_upright(pixels, matrix))
+
+
 class _Scaler:
     """Stretches a whole PyAV frame to an upright square, whatever the shape of the frame or of its pixels."""
 
@@ -76,7 +89,7 @@ class _Scaler:
     def __call__(self, frame: Any) -> np.ndarray:
         """Return (size, size, 3) uint8 RGB."""
         matrix = _read_display_matrix(frame)
-        if frame.format.has_palette or any(part.is_alpha for part in frame.format.components):
+        if _has_alpha(frame):
             # This comes before scaling, which would mix in the colours that the alpha hides.
             frame = self._av.VideoFrame.from_ndarray(_flatten_alpha(self._convert(frame, "rgba")), "rgb24")
         pixels = self._convert(frame, "rgb24", self._size)
@@ -87,6 +100,10 @@ class _Scaler:
         exact = how.AREA | how.FULL_CHR_H_INT | how.ACCURATE_RND | how.BITEXACT  # the same on every CPU
         frame = self._reformatter.reformat(frame, size, size, layout, interpolation=exact, threads=1)
         return frame.to_ndarray()
+
+
+def _has_alpha(frame: Any) -> bool:
+    return frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
 
 
 def _flatten_alpha(rgba: np.ndarray) -> np.ndarray:

@@ -82,6 +82,7 @@ class Recording:
     def __init__(self, part: MediaPart, container: Any, with_audio: bool) -> None:
         self._part, self._container = part, container
         self.demuxer = container.format.name.split(",")[0]
+        self.can_seek = self.demuxer in INDEXED
         video, audio = _choose_stream(container.streams.video), _choose_stream(container.streams.audio)
         # Both count, whichever is used, so that a time means the same in an audio and a video part.
         starts = [float(s.start_time * s.time_base) for s in (video, audio) if s and s.start_time is not None]
@@ -102,10 +103,8 @@ class Recording:
         """Yield the frames, in time order within each stream. Some may lie just outside the part's span."""
         start, end = self._part.span
         self._check_length(min(end, (self._container.duration or 0) / 1e6) - start)
-        for stream in self._container.streams:
-            if stream.index not in self._tracks:
-                stream.discard = type(stream.discard).all
-        if start > RUN_UP_SECONDS and self.demuxer in INDEXED:
+        self._discard_other_streams()
+        if start > RUN_UP_SECONDS and self.can_seek:
             self._seek(start - RUN_UP_SECONDS)
         unfinished = dict(self._tracks)
         for packet in self._container.demux([track.stream for track in self._tracks.values()]):
@@ -120,6 +119,36 @@ class Recording:
             if not unfinished:
                 return
         self._check_ending()
+
+    def list_frame_times(self) -> tuple[list[float], float]:
+        """List when each frame of the only stream starts, and last when the final one ends.
+
+        The times are on the file's clock, whatever the part's start. The second result is the frame rate that
+        the file states, or 0. An indexed file is read without being decoded.
+        """
+        [stream] = (track.stream for track in self._tracks.values())
+        rate = float(stream.average_rate or stream.guessed_rate or 0)
+        if self.can_seek:
+            self._discard_other_streams()
+            spans = [
+                (
+                    float(each.pts * stream.time_base) - self._origin,
+                    float((each.duration or 0) * stream.time_base),
+                )
+                for each in self._container.demux(stream)
+                if each.size and each.pts is not None and not each.is_discard
+            ]
+        else:
+            spans = [(raw.start + self._part.span[0], raw.end - raw.start) for raw in self.frames()]
+        if not spans:
+            raise UserError(f"{self._part.path} has no frame that can be decoded. Re-encode it.")
+        last, shown_for = max(spans)
+        return [*sorted(start for start, _ in spans), last + (shown_for or 1 / (rate or 25))], rate
+
+    def _discard_other_streams(self) -> None:
+        for stream in self._container.streams:
+            if stream.index not in self._tracks:
+                stream.discard = type(stream.discard).all
 
     def _seek(self, seconds: float) -> None:
         """Go to the last key frame that is shown at or before a time."""
@@ -194,6 +223,8 @@ class Recording:
 class FrameFolder:
     """A folder of images as a video without audio. The first is shown from 0 s, and each for 1/fps."""
 
+    can_seek = True
+
     def __init__(self, part: MediaPart, fps: float) -> None:
         self._span, self._fps, self._images = part.span, fps, part.list_files()
         self.duration = len(self._images) / fps
@@ -207,6 +238,10 @@ class FrameFolder:
             with _open_file(self._images[number], with_audio=False) as image:
                 frame = next(image.frames()).frame
             yield RawFrame(frame, number / self._fps - start, (number + 1) / self._fps - start, False)
+
+    def list_frame_times(self) -> tuple[list[float], float]:
+        """As that of `Recording`."""
+        return [number / self._fps for number in range(len(self._images) + 1)], self._fps
 
 
 def open_recording(
