@@ -65,14 +65,20 @@ def evaluate(
         _share_node()
         folder, is_local = locate_checkpoint(checkpoint), Path(checkpoint).expanduser().exists()
         source = str(folder.resolve() if is_local else checkpoint)
-        if not request.evaluator.takes_transformers and is_transformers_model(folder):
+        subject: Subject
+        if request.evaluator.takes_video and is_transformers_model(folder):
+            from trapezia.eval.video.subject import open_video_subject
+
+            subject = open_video_subject(folder, request.subject_options, source)
+        elif not request.evaluator.takes_transformers and is_transformers_model(folder):
             raise UserError(
                 f"{request.evaluator.name} does not run on a transformers model such as {source}.",
                 "Choose another evaluator, such as `eval pg19`."
                 if request.is_builtin
                 else "If it uses only the methods of its subject, give it takes_transformers=True.",
             )
-        subject = open_any_subject(folder, request.subject_options, source)
+        else:
+            subject = open_any_subject(folder, request.subject_options, source)
         model_name = folder.resolve().name if is_local else source
         return request.run(subject, _results_folder(folder, model_name), request.out, stop)
 

@@ -55,6 +55,8 @@ class Evaluator(Generic[Options]):
         precision: The default of `--precision`.
         takes_transformers: Whether it also runs on a transformers model, and so on a study's baselines. Its
             job must then use only the subject's tokenizer and methods, and not its `model`.
+        takes_video: Whether a transformers model is opened as a `VideoSubject`, which answers prompts about
+            clips. One of a family that is not a video model's is then refused.
 
     For the report:
         title: The heading of its section, or a function that gives it for a result. By default the name.
@@ -83,6 +85,7 @@ class Evaluator(Generic[Options]):
     intervention: str | None = None
     precision: Precision = "auto"
     takes_transformers: bool = False
+    takes_video: bool = False
 
     title: str | Callable[[Evaluation], str] | None = None
     measures: Callable[[Evaluation], Iterable[tuple[Measure, Sample]]] = lambda _evaluation: ()

@@ -17,7 +17,7 @@ from trapezia.models.weights import PICKLED, SAFETENSORS
 STAGED = Format("trapezia.staged-model", 1)
 # In order of preference. A repository often has both, and copies for other frameworks.
 WEIGHT_FILES = (SAFETENSORS, PICKLED)
-SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.py")
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 
 
 def is_transformers_model(folder: Path) -> bool:
@@ -32,17 +32,25 @@ def locate_checkpoint(source: str | Path) -> Path:
         return locate(source)
     if folder := _find_staged(name):
         return folder
+    config = download_config(name)
+    with hub.explain_errors(f"The model {name}", name):
+        if not is_transformers_model(config.parent):
+            return locate(name)
+        return config.parent if hub.is_offline() else _download(name, commit=config.parent.name)
+
+
+def download_config(name: str) -> Path:
+    """Download only the config.json of a model on the hub."""
     from huggingface_hub import hf_hub_download
 
+    if folder := _find_staged(name):
+        return folder / CONFIG
     if hub.is_offline() and not hub.find_cached_model(name, [CONFIG]):
         raise UserError(
             f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set.", hub.FETCH_FIRST
         )
     with hub.explain_errors(f"The model {name}", name):
-        config = Path(hub.with_retries(partial(hf_hub_download, name, CONFIG), name, first_contact=True))
-        if not is_transformers_model(config.parent):
-            return locate(name)
-        return config.parent if hub.is_offline() else _download(name, commit=config.parent.name)
+        return Path(hub.with_retries(partial(hf_hub_download, name, CONFIG), name, first_contact=True))
 
 
 def list_weight_files(folder: Path) -> list[Path]:

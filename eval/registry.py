@@ -25,6 +25,7 @@ EVALUATORS = {
     "eval tasks": ("trapezia.eval.harness.evaluator:LM_EVAL", "lm-eval tasks"),
     "eval recall": ("trapezia.eval.recall.evaluator:RECALL", "Retrieval of needles by length and depth"),
     "eval choice": ("trapezia.eval.choice.evaluator:CHOICE", "Multiple-choice questions about clips"),
+    "eval fidelity": ("trapezia.eval.video.fidelity:FIDELITY", "How far compression moves a video model"),
     "eval tracking": ("trapezia.eval.tracking:TRACKING", "State-tracking accuracy by length"),
     "eval mqar": ("trapezia.eval.mqar:MQAR", "Accuracy of multi-query associative recall"),
     "eval aperture": ("trapezia.eval.aperture.accuracy:APERTURE", "Accuracy on onset or rate streams"),

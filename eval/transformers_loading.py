@@ -47,6 +47,15 @@ def open_any_subject(folder: Path, options: SubjectOptions, source: str | None =
 
 def open_transformers_subject(folder: Path, options: SubjectOptions, source: str) -> TransformersSubject:
     """Load the model in a folder onto this rank's device. `source` is what the user calls it."""
+    subject = load_pretrained(folder, options, source, "AutoModelForCausalLM")
+    with subject.computing():
+        if not subject.is_causal():
+            raise UserError(f"{source} is not a causal language model: it sees the tokens that it predicts.")
+    return subject
+
+
+def load_pretrained(folder: Path, options: SubjectOptions, source: str, loader: str) -> TransformersSubject:
+    """Check, identify and load a model. `loader` names the class of transformers that reads it."""
     _check_options(folder, options, source)
     transformers, weights = require("transformers", "hf"), list_weight_files(folder)
     if not options.trust_code:
@@ -56,11 +65,13 @@ def open_transformers_subject(folder: Path, options: SubjectOptions, source: str
     device, precision = prepare_device(options)
     if options.precision == "auto" and not _is_stored_in_bf16(read_json(folder / CONFIG)):
         precision = "fp32"  # GPT-2's logits lie near -100, which bf16 would round to steps of 0.5.
-    with _loading(transformers, source):
+    with explain_loading(transformers, source):
         tokenizer, prefix = _load_tokenizer(
             transformers, options.tokenizer or str(folder), options.trust_code
         )
-        model = _load_model(transformers, folder, DTYPES[precision], options.trust_code, source)
+        model = _load_model(
+            getattr(transformers, loader), folder, DTYPES[precision], options.trust_code, source
+        )
     model.generation_config = transformers.GenerationConfig(
         pad_token_id=tokenizer.eos_id or 0
     )  # no penalties
@@ -79,7 +90,7 @@ def open_transformers_subject(folder: Path, options: SubjectOptions, source: str
         "commit": folder.name if folder.parent.name == "snapshots" else None,
         "transformers": transformers.__version__,
     }
-    subject = TransformersSubject(
+    return TransformersSubject(
         model=model.to(device).eval(),
         tokenizer=tokenizer,
         precision=precision,
@@ -87,10 +98,6 @@ def open_transformers_subject(folder: Path, options: SubjectOptions, source: str
         max_length=positions and positions - len(prefix),
         prefix=prefix,
     )
-    with subject.computing():
-        if not subject.is_causal():
-            raise UserError(f"{source} is not a causal language model: it sees the tokens that it predicts.")
-    return subject
 
 
 def _is_stored_in_bf16(fields: dict[str, Any]) -> bool:
@@ -121,7 +128,7 @@ def _refuse_own_code(transformers: Any, fields: dict[str, Any], source: str) -> 
 
 
 @contextmanager
-def _loading(transformers: Any, source: str) -> Iterator[None]:
+def explain_loading(transformers: Any, source: str) -> Iterator[None]:
     """Keep transformers quiet, and report its errors, which have no common class, as the user's."""
     logging = transformers.utils.logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -145,8 +152,8 @@ def _loading(transformers: Any, source: str) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _load_model(transformers: Any, folder: Path, dtype: torch.dtype, trust_code: bool, source: str) -> Any:
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+def _load_model(loader: Any, folder: Path, dtype: torch.dtype, trust_code: bool, source: str) -> Any:
+    model, report = loader.from_pretrained(
         folder, dtype=dtype, trust_remote_code=trust_code, weights_only=True, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):  # transformers would leave them random

@@ -131,6 +131,27 @@ def aperture_audit(args: Namespace) -> Result:
     return Result(data, [audit_table(checks)], status=0 if holds else 1)
 
 
+def add_nyquist_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help="A video model's folder, hub id or config.json. No weights are read.")
+    parser.add_argument(
+        "--fps", type=float, nargs="+", default=[2.0, 1.0], help="The rates of sampled frames."
+    )
+
+
+@command(add_nyquist_flags)
+def aperture_nyquist(args: Namespace) -> Result:
+    """Count the temporal rotary pairs of a video model that turn too fast for each frame rate.
+
+    Example:
+      trapezia aperture nyquist Qwen/Qwen2.5-Omni-7B --fps 2 1
+    """
+    from trapezia.eval.video.nyquist import aliasing_table, count_aliased_pairs, read_config
+
+    config = read_config(args.model)
+    counts = [count_aliased_pairs(config, fps) for fps in args.fps]
+    return Result({"rates": [vars(each) for each in counts]}, [aliasing_table(counts)])
+
+
 def add_show_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("clip", help="A local video, audio or image file.")
