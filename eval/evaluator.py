@@ -62,6 +62,8 @@ class Evaluator(Generic[Options]):
         title: The heading of its section, or a function that gives it for a result. By default the name.
         measures: Yields the figures of a result on which two models are paired. Without any, the report
             shows the tables of each result.
+        measure_keys: Lists the keys that those measures may have, so that a study can refuse a misspelt
+            primary measure before it trains. None means that only a result can tell.
         report: The command that writes the report of a study with this evaluator.
         pairs_across_tokenizers: Whether a result's items are the same text under any tokenizer, and its
             measures are not per token. Other results are paired only under one tokenizer.
@@ -89,6 +91,7 @@ class Evaluator(Generic[Options]):
 
     title: str | Callable[[Evaluation], str] | None = None
     measures: Callable[[Evaluation], Iterable[tuple[Measure, Sample]]] = lambda _evaluation: ()
+    measure_keys: Callable[[Options], Sequence[str] | None] = lambda _options: None
     report: tuple[str, ...] = ("compare",)
     pairs_across_tokenizers: Callable[[Evaluation], bool] = lambda _evaluation: False
 

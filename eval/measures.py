@@ -18,6 +18,7 @@ import numpy as np
 
 from trapezia.eval.results import Record, fingerprint
 from trapezia.eval.statistics import Interval, Vector, ratio_interval, task_mean_interval
+from trapezia.settings import setting
 
 # In nats a token. Guessing among a million ids costs 14, and a model that fails on long inputs about as much.
 ABSURD_LOSS = 30.0
@@ -82,6 +83,20 @@ class Measure:
         if self.scale == "perplexity":
             return interval.exp().scaled(100, -100)
         return interval.scaled(100) if self.scale == "score" else interval
+
+
+@dataclass(frozen=True)
+class Primary:
+    """The measure that decides a comparison, named beforehand as in the columns of a report's CSV."""
+
+    evaluation: str = setting("", "The name of an evaluation, or metrics/validation_loss or metrics/loss.")
+    measure: str = setting("", "The key of one of its measures, such as perplexity/2000.")
+    arm: str | None = setting(None, "The arm to set against the baseline. By default, every other arm.")
+
+    @property
+    def words(self) -> list[str]:
+        """What `compare --primary` takes."""
+        return [self.evaluation, self.measure, *filter(None, [self.arm])]
 
 
 @dataclass(frozen=True)

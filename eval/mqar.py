@@ -117,4 +117,5 @@ Example:
     intervention=INTERVENTION_HELP,
     title="MQAR",
     measures=_list_measures,
+    measure_keys=lambda _options: ["accuracy"],
 )

@@ -241,6 +241,11 @@ def _measures(evaluation: Evaluation) -> Measured:
         yield measure, Sample(items, [column(windows, "nll")], column(windows, "tokens"), books, size)
 
 
+def _list_measure_keys(options: PG19Options) -> list[str]:
+    kind = "bits_per_byte" if options.unit == "bytes" else "perplexity"
+    return [f"{kind}/{length}" for length in options.lengths]
+
+
 PG19 = Evaluator(
     name="pg19",
     description="""Perplexity of long books by context length, streamed through the recurrent state.
@@ -255,6 +260,7 @@ Example:
     takes_transformers=True,
     title=_title,
     measures=_measures,
+    measure_keys=_list_measure_keys,
     pairs_across_tokenizers=is_cut_in_bytes,
     downloads=PG19Options.list_downloads,
     documents=PG19Options.get_corpus,

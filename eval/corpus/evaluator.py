@@ -250,6 +250,14 @@ def _measures(evaluation: Evaluation) -> Measured:
         yield measure, Sample(items, [nll[:, index]], tokens[:, index], blocks, size[:, index].sum())
 
 
+def _list_measure_keys(options: CorpusOptions) -> list[str]:
+    if options.unit == "bytes":
+        return ["bits_per_byte"]
+    lengths = [options.length] if options.length else [VALIDATION_CONTEXT, STREAM_TOKENS]  # by the data
+    bins = ((at, min(at + options.bin, length)) for length in lengths for at in range(0, length, options.bin))
+    return ["perplexity", *(f"perplexity/{start}-{stop}" for start, stop in dict.fromkeys(bins))]
+
+
 def _list_downloads(options: CorpusOptions) -> list[Download]:
     corpus = options.get_corpus()
     return source_downloads(corpus.source, VALIDATION_TOKENS if corpus.name == VALIDATION_CORPUS else None)
@@ -277,6 +285,7 @@ Examples:
     takes_transformers=True,
     title=_title,
     measures=_measures,
+    measure_keys=_list_measure_keys,
     pairs_across_tokenizers=is_cut_in_bytes,
     downloads=_list_downloads,
     linked_files=_list_linked_files,

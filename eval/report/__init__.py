@@ -6,7 +6,7 @@ verdicts.py   pairs each arm with the baseline, and gives the verdicts
 render.py     defines `Report`, and writes it as HTML, Markdown, CSV or JSON
 sections.py   turns differences into tables, sentences and caveats
 figures.py    draws them
-tuning.py, seeds.py, scaling.py and diagnostics.py
+primary.py, tuning.py, seeds.py, scaling.py and diagnostics.py
               each add one topic: its tables, figures and JSON
 compare.py    assembles the report of `trapezia compare`
 

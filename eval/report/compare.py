@@ -11,6 +11,7 @@ from typing import Any
 
 from trapezia import console
 from trapezia.errors import UserError
+from trapezia.eval.measures import Primary
 from trapezia.eval.published import read_published
 from trapezia.eval.registry import read_title
 from trapezia.eval.report.arms import ABSENT, Arm, format_compact
@@ -22,6 +23,13 @@ from trapezia.eval.report.diagnostics import (
     read_layer_histories,
 )
 from trapezia.eval.report.lengths import draw_heat_maps, effective_length_table, effective_lengths_to_json
+from trapezia.eval.report.primary import (
+    PRIMARY_METHOD,
+    check_primary,
+    explain_primary,
+    list_answers,
+    state_absence,
+)
 from trapezia.eval.report.render import (
     IMAGE_TYPES,
     Answer,
@@ -47,12 +55,11 @@ from trapezia.eval.report.sections import (
     full_label,
     label_row,
     list_caveats,
-    state_answer,
 )
 from trapezia.eval.report.seeds import SEEDS_NOTE, forecast_seeds, seeds_table
 from trapezia.eval.report.state_size import find_state_curves, state_blocks, state_table
 from trapezia.eval.report.tuning import selections_to_json, sweep_blocks, sweep_table
-from trapezia.eval.report.verdicts import Benchmark, Comparison, Difference, Row, compare_arms
+from trapezia.eval.report.verdicts import Benchmark, Comparison, Difference, Row, compare_arms, split_by_arm
 from trapezia.eval.results import Evaluation
 from trapezia.eval.statistics import VERDICT_LEVEL
 from trapezia.tables import Table
@@ -100,6 +107,9 @@ def compare_runs(
     evaluations: Collection[str] | None = None,
     title: str | None = None,
     baselines: Sequence[str | Path] = (),
+    primary: Primary | None = None,
+    *,
+    is_under_way: bool = False,
 ) -> Report:
     """Report the differences between runs, with paired intervals. Only stored results are read.
 
@@ -109,10 +119,14 @@ def compare_runs(
         evaluations: The names of the only results to read. By default all are read.
         title: The title of the page. By default it names the arms.
         baselines: Folders of the results of pretrained models, beside which every arm is set.
+        primary: The measure that was named beforehand. The report leads with it.
+        is_under_way: More results are to come, so it is no mistake if `primary` has none.
     """
-    comparisons = compare_arms(read_runs(runs, evaluations))
+    comparisons = compare_arms(read_runs(runs, evaluations), primary)
     if not any(comparison.benchmarks for comparison in comparisons):
         raise UserError(f"{runs[0]} has no metrics or results yet, nor has any other run.", "Train first.")
+    if primary and not is_under_way:
+        check_primary(primary, comparisons)
     rows = [_difference_to_json(each, *row) for each in comparisons for row in each.rows]
     ladders, layers = find_ladders(comparisons), [read_layer_histories(each.group) for each in comparisons]
     screen = [
@@ -144,17 +158,17 @@ def compare_runs(
     )
 
 
-def _split_by_arm(rows: Sequence[Row]) -> dict[str | None, list[Row]]:
-    """Gather the rows of each arm that is set against the baseline."""
-    found: dict[str | None, list[Row]] = {}
-    for benchmark, row in rows:
-        found.setdefault(row.arm, []).append((benchmark, row))
-    return found
+def _mark_primary(label: str, row: Difference) -> str:
+    return f"{label} (primary)" if row.is_primary else label
 
 
 def _seeds_tables(comparison: Comparison) -> list[Table]:
-    by_arm = _split_by_arm(comparison.headline).values()
-    found = (seeds_table([full_label(*each) for each in rows], [row for _, row in rows]) for rows in by_arm)
+    found = (
+        seeds_table(
+            [_mark_primary(full_label(each, row), row) for each, row in rows], [row for _, row in rows]
+        )
+        for rows in split_by_arm(comparison.headline).values()
+    )
     tables = list(filter(None, found))
     return [*tables[:-1], *(replace(last, note=SEEDS_NOTE) for last in tables[-1:])]
 
@@ -166,14 +180,16 @@ def _screen_blocks(comparison: Comparison, layers: Sequence[LayerHistory]) -> It
     group = comparison.group
     prefix, baseline = f"{group.name}: " if group.name else "", group.baseline.name
     wrap = partial(textwrap.fill, width=SCREEN_WIDTH, break_on_hyphens=False)
-    for arm, rows in _split_by_arm(comparison.headline).items():
-        title, columns = baseline, {"baseline": baseline}
-        if arm is not None:
-            title = state_answer(arm, baseline, [row for _, row in rows])
+    if absence := state_absence(comparison):
+        yield wrap(prefix + absence)
+    for answer, rows in list_answers(comparison):
+        columns, first = {"baseline": baseline}, rows[0][1]
+        if (arm := first.arm) is not None:
             columns |= {"arm": arm, "change": "change", "interval": "95% interval"}
             columns |= {"over": "over", "verdict": "verdict"}
         body = [[full_label(each, row), *map(format_cells(row).__getitem__, columns)] for each, row in rows]
-        yield Table(wrap(prefix + title), ["", *columns.values()], body)
+        note = wrap(explain_primary(first)) if first.is_primary else ""
+        yield Table(wrap(prefix + (answer or baseline)), ["", *columns.values()], body, note)
     yield from filter(None, [effective_length_table(comparison)])
     yield from filter(None, (budget_table(group.budgets), divergence_table(group.runs)))
     for table in (*_seeds_tables(comparison), sweep_table(group.runs_by_arm), _published_table(comparison)):
@@ -208,7 +224,7 @@ def _draw_page(
             if histories:
                 sections.append(Section(DIAGNOSTICS_TITLE, [*diagnostics_blocks(histories)], group))
             sections.append(Section("Runs and settings", [*_settings_blocks(comparison)], group))
-    sections.append(Section("Method", METHOD))
+    sections.append(Section("Method", [*METHOD, *([PRIMARY_METHOD] if comparisons[0].primary else [])]))
     summary = [Section(each.group.name, [*_summary_blocks(each)]) for each in comparisons]
     if states := find_state_curves(comparisons):
         summary.insert(0, Section("State size", [block for each in states for block in state_blocks(each)]))
@@ -242,10 +258,13 @@ def _subtitle(comparisons: Sequence[Comparison]) -> str:
 
 def _summary_blocks(comparison: Comparison) -> Iterator[Block]:
     group = comparison.group
-    for arm, rows in _split_by_arm(comparison.headline).items():
-        if arm is not None:
-            yield Answer(state_answer(arm, group.baseline.name, [row for _, row in rows]))
-        yield _arm_table(comparison, rows, [full_label(*row) for row in rows], PAGE_KEY)
+    if absence := state_absence(comparison):
+        yield Answer(absence)
+    for answer, rows in list_answers(comparison):
+        if answer:
+            yield Answer(answer)
+        note = explain_primary(first) if (first := rows[0][1]).is_primary else PAGE_KEY
+        yield _arm_table(comparison, rows, [full_label(*row) for row in rows], note)
     yield from filter(None, [effective_length_table(comparison)])
     yield from filter(None, (budget_table(group.budgets), divergence_table(group.runs)))
     if len(group.arms) > 1:
@@ -263,8 +282,8 @@ def _benchmark_blocks(comparison: Comparison, benchmark: Benchmark) -> Iterator[
 
     def tables(*roles: str) -> Iterator[Block]:
         rows = [(benchmark, row) for row in benchmark.differences if row.measure.role in roles]
-        for own in _split_by_arm(rows).values():
-            yield _arm_table(comparison, own, [label_row(row) for _, row in own])
+        for own in split_by_arm(rows).values():
+            yield _arm_table(comparison, own, [_mark_primary(label_row(row), row) for _, row in own])
 
     yield from draw_benchmark(comparison.group, benchmark)
     yield from draw_heat_maps(comparison.group.baseline.name, benchmark)

@@ -37,12 +37,14 @@ from trapezia.eval.report.verdicts import (
     Comparison,
     Difference,
     is_close_call,
+    list_tuning_seeds,
 )
 from trapezia.tables import Table
 
 BEYOND_CONTEXT = "†"
 BYTES_ADVICE = "windows of tokens hold other bytes under each tokenizer; `--unit bytes` pairs them"
 CHANGE_SUFFIXES = {"perplexity": "%", "bits": " bits", "score": " pt"}
+RELATIONS = {"better": "is better than", "worse": "is worse than", "unclear": "does not differ clearly from"}
 
 # The fields of run.json and of result.json that count as settings.
 RUN_FIELDS = ("data_fingerprint", "mixer_code", "backend", "versions", "commit", "ranks", "device")
@@ -139,6 +141,8 @@ def divergence_table(runs: Sequence[RunRecord]) -> Table | None:
 def state_answer(arm: str, baseline: str, rows: Sequence[Difference]) -> str:
     """Say what an arm's headline rows add up to, and whether its budget differed from the baseline's."""
     sentence = _tally_verdicts(arm, baseline, Counter(row.verdict for row in rows))
+    if rows[0].is_primary and (relation := RELATIONS.get(rows[0].verdict)):
+        sentence = f"{arm} {relation} {baseline}."
     unequal = max((row.unequal for row in rows), key=len)
     return f"{sentence} {arm} had {join_with_and(unequal)}." if unequal else sentence
 
@@ -239,6 +243,10 @@ def _seed_caveats(comparison: Comparison) -> Iterator[str]:
 def _tuning_caveats(comparison: Comparison) -> Iterator[str]:
     group = comparison.group
     yield from list_edge_caveats(group.runs_by_arm)
+    primary = [result.run for _, row in comparison.primary_rows for result in row.results]
+    left_out = [seed for seed in list_tuning_seeds(primary) if all(run.seed != seed for run in primary)]
+    if seeds := _list_names(f"seed {seed}" for seed in left_out):
+        yield f"The primary measure leaves out {seeds}, with which the tuned cells were chosen."
     if any(row.tuning_variance for _, row in comparison.rows):
         names = _list_names(arm.name for arm in group.arms if is_close_call(arm.runs)) or "an arm"
         yield (
@@ -328,9 +336,9 @@ def _benchmark_remarks(benchmark: Benchmark) -> Iterator[str]:
             continue
         elif row.interval:
             used = [each.run for each in row.results]
-            if names := _list_names(
-                run.name for run in (*baseline.runs, *arms[row.arm].runs) if run not in used
-            ):
+            runs = *baseline.runs, *arms[row.arm].runs
+            tuned = list_tuning_seeds(runs) if row.is_primary else []
+            if names := _list_names(run.name for run in runs if run not in used and run.seed not in tuned):
                 yield f"{names} left out, for want of a matching result in both arms"
         else:
             lacking = baseline.name if row.baseline_mean is None else row.arm

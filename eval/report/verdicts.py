@@ -7,18 +7,19 @@ These are the rules of evidence:
 - An arm with a diverged run gets no verdict, and neither do arms whose settings had no effect.
 - Where tuning may have chosen the wrong cell, the interval covers that too (`is_close_call`).
 - A verdict rests on a p-value that is corrected for all the tests of its family (`apply_holm`).
+- A primary measure is a family of its own, and is judged on seeds that took no part in tuning.
 """
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from trapezia.eval.measures import Measure
+from trapezia.eval.measures import Measure, Primary
 from trapezia.eval.registry import EVALUATORS, read_title
 from trapezia.eval.report.arms import (
     Arm,
@@ -42,11 +43,12 @@ from trapezia.eval.report.runs import (
     validation_result,
 )
 from trapezia.eval.results import OUT_OF_RANGE, Evaluation
-from trapezia.eval.statistics import VERDICT_LEVEL, Interval, holm, mean_interval, task_mean_interval
+from trapezia.eval.statistics import ALPHA, VERDICT_LEVEL, Interval, holm, mean_interval, task_mean_interval
 
 SEEDS, UNPAIRED_SEEDS = "seeds", "unpaired seeds"
 # Verdicts that say why the evidence cannot rank two arms.
 ONE_SEED, DIVERGED, IDENTICAL = "one seed", "diverged", "identical runs"
+PRIMARY = "primary"  # the family of the measure that was named beforehand
 
 # The benchmarks of logged losses. No evaluation can have these names, since its name is a folder's.
 TRAINING_LOG, VALIDATION_LOG = "metrics/loss", "metrics/validation_loss"
@@ -60,6 +62,7 @@ MIN_SPAN_STEPS = 8  # fewer batches give a band too ragged to read
 # close adds this share of the variance between paired runs, which more seeds do not shrink. The share is
 # set by simulation, to keep false verdicts under 5% where a wrong choice costs most.
 CLOSE_CALL_VARIANCE = 1 / 3
+PRIMARY_CLOSE_CALL_VARIANCE = 1 / 2  # A test at the full 5% has no room to spare.
 
 
 # One measure of one arm
@@ -90,6 +93,15 @@ class Difference:
     is_out_of_range: bool = False  # A model on one side lacks the positions for this length.
 
     @property
+    def is_primary(self) -> bool:
+        return self.family == PRIMARY
+
+    @property
+    def family_level(self) -> float:
+        """The corrected p below which there is a verdict. A primary one agrees with its 95% interval."""
+        return ALPHA if self.is_primary else VERDICT_LEVEL
+
+    @property
     def verdict(self) -> str:
         if self.arm is None:
             return ""
@@ -103,7 +115,7 @@ class Difference:
             return "no interval"
         if self.interval.low == self.interval.high == 0:
             return "equal"
-        if self.adjusted_p >= VERDICT_LEVEL:
+        if self.adjusted_p >= self.family_level:
             return "unclear"
         return "better" if (self.interval.estimate > 0) == (self.measure.scale == "score") else "worse"
 
@@ -163,11 +175,20 @@ class Difference:
 
 
 def measure_difference(
-    measure: Measure, name: str | None, baseline: Sequence[RunResult], arm: Sequence[RunResult]
+    measure: Measure,
+    name: str | None,
+    baseline: Sequence[RunResult],
+    arm: Sequence[RunResult],
+    is_primary: bool = False,
 ) -> Difference:
     """Pair the results of the arm called `name` with the baseline's, and withhold a verdict if need be."""
-    sides = ([each for each in side if measure in each.samples] for side in (baseline, arm))
-    row = _pair_matching(measure, name, *sides)
+    sides = [[each for each in side if measure in each.samples] for side in (baseline, arm)]
+    if is_primary:
+        # The run that won a sweep is lucky. A lone run stays, to give a figure, and ranks nothing anyway.
+        tuned = list_tuning_seeds(each.run for each in (*baseline, *arm))
+        sides = [[each for each in side if each.run.seed not in tuned or len(side) == 1] for side in sides]
+    close_call = PRIMARY_CLOSE_CALL_VARIANCE if is_primary else CLOSE_CALL_VARIANCE
+    row = replace(_pair_matching(measure, name, sides[0], sides[1], close_call), family=PRIMARY * is_primary)
     if any(each.diverged_on(measure) for each in (*baseline, *arm)):
         return replace(row, withheld=DIVERGED)  # The seeds that are left are the lucky ones.
     if row.interval is None:
@@ -207,16 +228,22 @@ def apply_holm(rows: Sequence[Difference]) -> list[Difference]:
     rows = [replace(row, adjusted_p=next(adjusted[row.family])) for row in rows]
 
     def is_open(row: Difference) -> bool:
-        return row.adjusted_p is not None and row.adjusted_p >= VERDICT_LEVEL
+        return row.adjusted_p is not None and row.adjusted_p >= row.family_level
 
     # Holm's method shares the level among this test and the others that are still open.
     still_open = Counter(row.family for row in rows if is_open(row))
     return [
         row
         if row.adjusted_p is None
-        else replace(row, level=VERDICT_LEVEL / (still_open[row.family] + (not is_open(row))))
+        else replace(row, level=row.family_level / (still_open[row.family] + (not is_open(row))))
         for row in rows
     ]
+
+
+def list_tuning_seeds(runs: Iterable[RunRecord]) -> list[int]:
+    """List the seeds with which the cells of these runs were chosen from among several."""
+    selections = (run.selection for run in runs if run.selection)
+    return sorted({selection.seed for selection in selections if len(selection.candidates) > 1})
 
 
 def is_close_call(runs: Sequence[RunRecord]) -> bool:
@@ -237,7 +264,11 @@ def is_close_call(runs: Sequence[RunRecord]) -> bool:
 
 
 def _pair_matching(
-    measure: Measure, name: str | None, baseline: Sequence[RunResult], arm: Sequence[RunResult]
+    measure: Measure,
+    name: str | None,
+    baseline: Sequence[RunResult],
+    arm: Sequence[RunResult],
+    close_call: float,
 ) -> Difference:
     """Pair the largest sets of results that match. If none do, give each side's mean and the reason."""
 
@@ -245,10 +276,12 @@ def _pair_matching(
         return [result for result in results if not mismatch_reason(example, result, measure)]
 
     if baseline and arm and len(matching(baseline[0], [*baseline, *arm])) == len(baseline) + len(arm):
-        return _pair(measure, name, baseline, arm)  # as is usual, and the search below is quadratic
+        return _pair(
+            measure, name, baseline, arm, close_call
+        )  # as is usual, and the search below is quadratic
     candidates = [(matching(each, baseline), matching(each, arm)) for each in baseline]
     if candidates := [sides for sides in candidates if sides[1]]:
-        return _pair(measure, name, *max(candidates, key=lambda sides: min(map(len, sides))))
+        return _pair(measure, name, *max(candidates, key=lambda sides: min(map(len, sides))), close_call)
     baseline, arm = (
         max((matching(each, side) for each in side), key=len, default=[]) for side in (baseline, arm)
     )
@@ -261,14 +294,21 @@ def _pair_matching(
 
 
 def _pair(
-    measure: Measure, name: str | None, baseline: Sequence[RunResult], arm: Sequence[RunResult]
+    measure: Measure,
+    name: str | None,
+    baseline: Sequence[RunResult],
+    arm: Sequence[RunResult],
+    close_call: float,
 ) -> Difference:
-    """Take the interval over shared seeds, or else over unpaired seeds, or else over the items."""
+    """Take the interval over shared seeds, or else over unpaired seeds, or else over the items.
+
+    `close_call` is the share of the variance that a side adds if its tuning was a close call.
+    """
     by_seed = {result.run.seed: result for result in arm}
     pairs = [(each, by_seed[each.run.seed]) for each in baseline if each.run.seed in by_seed]
     runs = [[each.run for each in side] for side in (arm, baseline)]
     # An arm that is set against itself has the same cell on both sides.
-    tuning = [CLOSE_CALL_VARIANCE * (runs[0] != runs[1] and is_close_call(own)) for own in runs]
+    tuning = [close_call * (runs[0] != runs[1] and is_close_call(own)) for own in runs]
     if len(pairs) >= 2:
         baseline, arm = zip(*pairs, strict=True)
         differences = _run_means(arm, measure) - _run_means(baseline, measure)
@@ -376,6 +416,7 @@ class Comparison:
 
     group: Group
     benchmarks: Sequence[Benchmark]
+    primary: Primary | None = None  # as it was named, whether or not it has a result yet
 
     @property
     def rows(self) -> list[Row]:
@@ -383,17 +424,36 @@ class Comparison:
 
     @property
     def headline(self) -> list[Row]:
-        """The rows of the headline measures, or every row if there are none."""
-        return [(each, row) for each, row in self.rows if row.measure.role == "headline"] or self.rows
+        """The rows of the primary and the headline measures, or every row if there are none."""
+        rows = self.rows
+        return [(each, row) for each, row in rows if row.is_primary or row.measure.role == "headline"] or rows
+
+    @property
+    def primary_rows(self) -> list[Row]:
+        return [(benchmark, row) for benchmark, row in self.rows if row.is_primary]
 
 
-def compare_arms(runs: Sequence[RunRecord]) -> list[Comparison]:
+def split_by_arm(rows: Sequence[Row]) -> dict[str | None, list[Row]]:
+    """Gather the rows of each arm that is set against the baseline."""
+    found: dict[str | None, list[Row]] = {}
+    for benchmark, row in rows:
+        found.setdefault(row.arm, []).append((benchmark, row))
+    return found
+
+
+def compare_arms(runs: Sequence[RunRecord], primary: Primary | None = None) -> list[Comparison]:
     """Sort the runs into groups, and set every arm against its baseline on everything that was measured."""
-    comparisons = [Comparison(group, _collect_benchmarks(group)) for group in group_runs(runs)]
-    # Whatever the summary shows, in any group, is one family of tests.
+    comparisons = [
+        Comparison(group, _collect_benchmarks(group, primary), primary) for group in group_runs(runs)
+    ]
+    # Whatever else the summary shows, in any group, is one family of tests.
     headline = {id(row) for comparison in comparisons for _, row in comparison.headline}
     rows = [
-        replace(row, family="headline" if id(row) in headline else f"{benchmark.name} {row.measure.role}")
+        row
+        if row.is_primary
+        else replace(
+            row, family="headline" if id(row) in headline else f"{benchmark.name} {row.measure.role}"
+        )
         for comparison in comparisons
         for benchmark, row in comparison.rows
     ]
@@ -405,7 +465,7 @@ def compare_arms(runs: Sequence[RunRecord]) -> list[Comparison]:
     return [replace(each, benchmarks=list(map(correct, each.benchmarks))) for each in comparisons]
 
 
-def _collect_benchmarks(group: Group) -> list[Benchmark]:
+def _collect_benchmarks(group: Group, primary: Primary | None) -> list[Benchmark]:
     runs = [run for run in group.runs if not run.divergence]
     trained = group.choose_steps({run: range(1, run.history.step + 1) for run in runs})
     validated = group.choose_steps({run: run.history.validation for run in runs})
@@ -422,7 +482,7 @@ def _collect_benchmarks(group: Group) -> list[Benchmark]:
 
     any_diverged = len(runs) < len(group.runs)
     benchmarks = [
-        _make_benchmark(name, group, found)
+        _make_benchmark(name, group, found, primary)
         for name, found in results.items()
         if found or (name == TRAINING_LOG and any_diverged)
     ]
@@ -448,7 +508,9 @@ def _section_order(benchmark: Benchmark) -> int:
     )
 
 
-def _make_benchmark(name: str, group: Group, results: Sequence[RunResult]) -> Benchmark:
+def _make_benchmark(
+    name: str, group: Group, results: Sequence[RunResult], primary: Primary | None
+) -> Benchmark:
     has_bytes = all(sample.bytes for result in results for sample in result.samples.values())
     if has_bytes and tokenizers_differ(results):
         results = [result.in_bits_per_byte() for result in results]
@@ -462,8 +524,12 @@ def _make_benchmark(name: str, group: Group, results: Sequence[RunResult]) -> Be
         key=lambda each: (each.role != "headline", each.position or 0, not each.key.startswith("mean")),
     )
     others: list[tuple[str | None, list[RunResult]]] = [(arm.name, by_arm[arm]) for arm in group.arms[1:]]
+
+    def is_primary(measure: Measure, arm: str | None) -> bool:
+        return arm is not None and primary in (Primary(name, measure.key), Primary(name, measure.key, arm))
+
     rows = [
-        measure_difference(measure, arm, by_arm[group.baseline], own)
+        measure_difference(measure, arm, by_arm[group.baseline], own, is_primary(measure, arm))
         for measure in measures
         for arm, own in others or [(None, [])]
     ]

@@ -7,6 +7,8 @@ from jsonargparse import ArgumentParser, Namespace
 from trapezia.cli.command import Result, command
 from trapezia.cli.data import add_recipe_flags, parse_recipe
 from trapezia.cli.flags import add_compute_flags, add_trust_flags, read_flags
+from trapezia.errors import UserError
+from trapezia.eval.measures import Primary
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.report.render import Report, check_destination
 from trapezia.eval.tracking import TEST_SAMPLES, TRACKING
@@ -45,6 +47,12 @@ def add_compare_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--baselines", nargs="+", help="Folders of pretrained models' results, to set every arm beside."
     )
+    parser.add_argument(
+        "--primary",
+        nargs="+",
+        help="The measure that you named beforehand, as EVALUATION MEASURE [ARM], such as pg19 "
+        "perplexity/2000 rotary. The report leads with it, and judges it by its own 95% interval.",
+    )
 
 
 @command(add_compare_flags)
@@ -59,12 +67,24 @@ def compare(args: Namespace) -> Result:
       trapezia compare runs/non-rotary runs/rotary --out report.html
     """
     from trapezia.eval.report.compare import compare_runs
-    from trapezia.study.folder import expand_studies, list_study_baselines
+    from trapezia.study.folder import StudyFolder, expand_studies, list_study_baselines, read_study_primary
 
     baselines = args.baselines or list_study_baselines(args.runs)
-    return write_report(
-        args, lambda: compare_runs(*expand_studies(args.runs, args.evaluations), args.title, baselines)
-    )
+    studies = [path for path in args.runs if StudyFolder.at(path).description.is_file()]
+    if args.primary and studies:
+        problem = f"{studies[0]} is a study, and only its own file can name its primary measure."
+        raise UserError(problem, "Leave out --primary.")
+    if args.primary and len(args.primary) not in (2, 3):
+        raise UserError("--primary takes EVALUATION MEASURE [ARM], such as pg19 perplexity/2000 rotary.")
+    # With further runs beside it, a study is no longer the comparison that it planned.
+    words = read_study_primary(studies[0]) if args.runs == studies[:1] else args.primary
+    primary = Primary(*words) if words else None
+
+    def make_report() -> Report:
+        runs, evaluations = expand_studies(args.runs, args.evaluations)
+        return compare_runs(runs, evaluations, args.title, baselines, primary, is_under_way=bool(studies))
+
+    return write_report(args, make_report)
 
 
 def add_tracking_flags(parser: ArgumentParser) -> None:

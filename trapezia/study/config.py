@@ -22,6 +22,7 @@ from trapezia.config import (
 from trapezia.data.media.stream_tasks import TASKS, TEST_STREAMS, TRAIN_STREAMS, StreamRequest
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
+from trapezia.eval.measures import Primary
 from trapezia.eval.results import slug
 from trapezia.settings import setting
 from trapezia.train import config as training
@@ -34,7 +35,7 @@ OWNED_BY_STUDY = ("run_dir", "seed", "arm", "group", "stop_at", "branch_from")
 TRUNK = "trunk"  # the arm that a trunk's runs are labelled with
 SOURCE_KEYS = ("text_field", "subset", "split", "revision", "encoding")
 STREAM_KEYS = ("clips", "held_out_clips", "train_streams", "test_streams")
-SECTIONS = ("data", "train", "arms", "grid", "tune", "trunk", "evaluations", "baselines")
+SECTIONS = ("data", "train", "arms", "grid", "tune", "trunk", "evaluations", "baselines", "primary")
 AXES = ("grid", "tune")  # The name of an axis may itself be a dotted key.
 PLACING_KEYS = ("extends", "ranks", "branch_at")  # They stand among training keys, and are the study's own.
 OWN_AXIS = "tune."  # begins the name of an arm's own axis, until `load_study` takes it out of the arm
@@ -129,6 +130,10 @@ class Study:
         {},
         "Named pretrained models: a hub id or folder each, or its `model`, `evaluations` and `trust_code`.",
     )
+    primary: Primary | None = setting(
+        None,
+        "The `evaluation` and the `measure` that decide the study, and perhaps the one `arm` in question.",
+    )
     smoke: bool = setting(False, "Begin with the smoke test.")
     parallel: int = setting(1, "The number of steps that run side by side on this machine.", ge=1)
     # By arm, the axes that replace or add to those of `tune`. One with no cells is not tuned in that arm.
@@ -161,6 +166,7 @@ def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -
         origins |= dict.fromkeys(_list_locations(key, value), COMMAND_LINE)
     values["own_axes"] = {arm: _pop_own_axes(settings) for arm, settings in values["arms"].items()}
     values["baselines"] = {name: build_config(Baseline, each) for name, each in values["baselines"].items()}
+    values["primary"] = build_config(Primary, values["primary"]) if values["primary"] else None
     study = Study(data=build_config(StudyData, values.pop("data")), origins=origins, **values)
     _check_study(study)
     return study
@@ -203,6 +209,8 @@ def _apply(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
         entries |= parse_settings(StudyData, tree, "data.")
     elif section == "train":
         entries |= _parse_overrides(section, tree, folder)
+    elif section == "primary":
+        values[section] = (entries if rest else {}) | parse_settings(Primary, tree, "primary.")
     elif section == "trunk":
         is_removed = value is None and not rest
         values[section] = None if is_removed else (entries or {}) | _parse_overrides(section, tree, folder)

@@ -153,6 +153,11 @@ def list_study_baselines(paths: Sequence[str | Path]) -> list[Path]:
     return [each for each in found if any(each.glob(f"*/{RESULT_FILE}"))]
 
 
+def read_study_primary(path: str | Path) -> list[str]:
+    """Read what a study's own report takes as --primary. The list is empty if it names no primary measure."""
+    return _get_values(_get_report_command(DESCRIPTION.read(StudyFolder.at(path).description)), "--primary")
+
+
 def _get_report_command(description: Mapping[str, Any]) -> list[str]:
     return [word for step in description["steps"] if step["name"] == "report" for word in step["command"]]
 

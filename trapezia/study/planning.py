@@ -34,6 +34,7 @@ from trapezia.study.config import (
 from trapezia.study.effects import check_effects
 from trapezia.study.folder import StudyFolder
 from trapezia.study.inputs import InputReader, stamp_mixer
+from trapezia.study.primary import check_primary
 from trapezia.study.runs import Run, list_runs, list_trunks, name_arm_in_errors, split_by_arm
 from trapezia.study.smoke import (
     SMOKE_ITEMS,
@@ -295,6 +296,9 @@ def _plan_results(
         report = next((each for each in reports if each != Evaluator.report), Evaluator.report)
         # What was evaluated by hand in the runs' folders is not the study's.
         command = [*report, *words, "--evaluations", *study.evaluations, PROBE_NAME]
+    if study.primary:
+        check_primary(study.primary, study, command[0], evaluations)
+        command += ["--primary", *study.primary.words]
     needs = [*trained, *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
 

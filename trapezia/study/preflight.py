@@ -29,6 +29,7 @@ from trapezia.study.config import Study, StudyData
 from trapezia.study.fetch import require_staged
 from trapezia.study.folder import DESCRIPTION, StudyFolder
 from trapezia.study.inputs import check_fixed_inputs, mark_edited_evaluations
+from trapezia.study.primary import record_primary
 from trapezia.study.sample import sample_text
 from trapezia.study.steps import (
     SECRET_KEY,
@@ -223,6 +224,7 @@ def _store_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> No
     stored, earlier = (DESCRIPTION.read(folder.description), read_steps(folder)) if is_begun else ({}, [])
     if not is_begun:
         _check_unused(folder)
+    primary = record_primary(study, stored.get("primary"), folder)
     mark_edited_evaluations(steps, earlier, folder)
     due = find_due_steps(steps, folder)
     sample = _take_sample(study.data, folder, is_needed=bool(due)) if study.data.is_sampled else ()
@@ -244,6 +246,7 @@ def _store_study(study: Study, steps: Sequence[Step], folder: StudyFolder) -> No
         "folder": str(folder.path),
         "data": data,
         "inputs": inputs,
+        "primary": primary,
         "steps": describe_steps(listed),
     }
     DESCRIPTION.write(folder.description, description)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.stats import ttest_rel
+from scipy.stats import binomtest, ttest_rel
 
 from support.simulated_runs import IS_THOROUGH, TRIALS, row_of, run_in_memory, simulated_run
+from trapezia.eval.measures import Primary
 from trapezia.eval.report import figures, verdicts
 from trapezia.eval.report.verdicts import VALIDATION_LOG, compare_arms
 from trapezia.selection import Candidate, Selection, write_selection
@@ -84,6 +85,25 @@ def test_a_close_call_widens_the_interval_and_is_named(cli, tmp_path):
     assert "close call for a:" in caveats and "not tuned equally. Cells tried: a 3, b 1" in caveats
 
 
+@pytest.mark.parametrize(("gains", "added"), [((0, 0.2, 0.1), 0), ((0, 0.2, 0.2001), 1 / 2)])
+def test_a_primary_measure_leaves_out_the_seed_that_tuned(cli, tmp_path, gains, added):
+    seeds = 1, 2, 3, 4
+    first, a = tuned_arm(tmp_path, "a", gains, seeds)
+    b = [simulated_run(tmp_path / f"b{seed}", 0.3, seed, arm="b", optimizer={}) for seed in seeds]
+    words = "compare", first, *b, "--json", "--primary", VALIDATION_LOG, "perplexity"
+    report = cli(*words).json
+    row, plain = row_of(report, VALIDATION_LOG), ttest_rel(*([*map(final_loss, arm[1:])] for arm in (b, a)))
+    bounds = np.log1p([row["low"] / 100, row["high"] / 100])
+    assert bounds.mean() == pytest.approx(np.mean(plain.confidence_interval()))
+    assert np.diff(bounds) / np.diff(plain.confidence_interval()) == pytest.approx(math.sqrt(1 + 3 * added))
+    assert (row["units"], row_of(report, verdicts.TRAINING_LOG)["units"]) == (3, 4)
+    caveats = " ".join(report["groups"][0]["caveats"])
+    assert "primary measure leaves out seed 1" in caveats and "for want of" not in caveats
+
+    b[0].blow_up()  # That seed still counts against an arm.
+    assert row_of(cli(*words).json, VALIDATION_LOG)["verdict"] == "diverged"
+
+
 def test_a_sweep_of_text_values_stays_text_and_one_that_all_diverged_is_reported(cli, tmp_path):
     values = ("<script>$x^$", "*plain*", "https://me:FAKE@example.org")
     first, _ = tuned_arm(tmp_path, "a", (0.2, 0.1, 0), values=values, key="name")
@@ -121,12 +141,14 @@ def tune_in_memory(random, arm, losses, seeds):
     return [run_in_memory(arm, seed, *each, selection) for seed, each in enumerate(results)]
 
 
-def share_with_a_verdict(sweeps, seeds, trials):
+def share_with_a_verdict(sweeps, seeds, trials, primary=None):
     random, found = np.random.default_rng(seeds), 0
     for _ in range(trials):
         arms = zip("ab", sweeps, strict=True)
-        (comparison,) = compare_arms([run for each in arms for run in tune_in_memory(random, *each, seeds)])
-        found += any(row.verdict in ("better", "worse") for _, row in comparison.headline)
+        runs = [run for each in arms for run in tune_in_memory(random, *each, seeds)]
+        (comparison,) = compare_arms(runs, primary)
+        rows = comparison.primary_rows if primary else comparison.headline
+        found += any(row.verdict in ("better", "worse") for _, row in rows)
     print(f"{seeds} seeds: {found / trials:.1%} of {trials} reports hold a verdict")
     return found / trials
 
@@ -135,6 +157,15 @@ def share_with_a_verdict(sweeps, seeds, trials):
 @pytest.mark.parametrize(("sweep", "seeds"), CASES)
 def test_at_most_one_report_in_twenty_ranks_arms_that_are_equal_at_their_best(sweep, seeds):
     assert share_with_a_verdict(SWEEPS[sweep], seeds, 2 * TRIALS) <= 0.05
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seeds", [3, 5, 10, 20] if IS_THOROUGH else [5])
+@pytest.mark.parametrize("steepness", [2, 20])
+def test_a_primary_measure_ranks_them_about_one_time_in_twenty_at_most(steepness, seeds):
+    trials, primary = 2 * TRIALS, Primary(VALIDATION_LOG, "perplexity")
+    share = share_with_a_verdict((2 * BOWL, steepness * BOWL), seeds, trials, primary)
+    assert binomtest(round(share * trials), trials, 0.05, "greater").pvalue > 0.01
 
 
 @pytest.mark.parametrize("seeds", [5, 10] if IS_THOROUGH else [5])
