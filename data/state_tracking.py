@@ -8,7 +8,7 @@ arithmetic rounds an even length down.
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Literal
 
@@ -57,24 +57,31 @@ def find_task(tokenizer: Tokenizer, source: str) -> Task:
     raise UserError(f"{source} was not trained on a state-tracking task ({', '.join(TASKS)}).")
 
 
-def draw_samples(task: Task, sizes: np.ndarray, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def draw_samples(
+    task: Task, sizes: np.ndarray, random: np.random.Generator, *, every_prefix: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
     """Draw one row of input symbols for each of the (rows,) sizes.
 
     Returns the inputs and the answer to every prefix, both (rows, largest size). The answer is NO_LOSS in the
-    padding on the right, and where a prefix has none.
+    padding on the right, where a prefix has none, and without `every_prefix` everywhere but at a row's end.
     """
-    shape = len(sizes), int(sizes.max())
+    shape, rows, last = (len(sizes), int(sizes.max())), np.arange(len(sizes)), sizes - 1
     if task.name == "arithmetic":
         inputs = random.integers(task.modulus, size=shape)
         inputs[:, 1::2] = random.integers(PLUS, TIMES + 1, size=inputs[:, 1::2].shape)
         answers = _evaluate_prefixes(inputs, task.modulus)
-        rows, last = np.arange(len(sizes)), sizes - 1
         inputs[rows, last], answers[rows, last] = EQUALS, answers[rows, last - 1]
     else:
         inputs = random.integers(2, size=shape)
-        answers = inputs.cumsum(1) % task.modulus
-    answers[np.arange(shape[1]) >= sizes[:, None]] = NO_LOSS
-    return inputs, answers
+        if every_prefix:
+            answers = inputs.cumsum(1) % task.modulus
+        else:  # Counting every prefix would take a stack longer than drawing the bits does.
+            ones = inputs.sum(1, keepdims=True, where=np.arange(shape[1]) < sizes[:, None])
+            answers = np.broadcast_to(ones % task.modulus, shape)
+    scored = np.arange(shape[1]) < sizes[:, None] if every_prefix else (rows, last)
+    targets = np.full(shape, NO_LOSS)
+    targets[scored] = answers[scored]
+    return inputs, targets
 
 
 def draw_held_out(
@@ -85,7 +92,7 @@ def draw_held_out(
     Returns (count, size) inputs and their (count,) answers.
     """
     sizes = task.input_sizes(np.full(count, length))
-    inputs, answers = draw_samples(task, sizes, make_generator(split, length, block))
+    inputs, answers = draw_samples(task, sizes, make_generator(split, length, block), every_prefix=False)
     return inputs, answers[:, -1]
 
 
@@ -179,7 +186,7 @@ class TaskBatches:
 
     def batch(self, indices: Sequence[int]) -> Batch:
         parts = [
-            self._draw_step(step)[[index % self.batch_size for index in own]]
+            self.draw_step(step)[[index % self.batch_size for index in own]]
             for step, own in groupby(indices, lambda index: index // self.batch_size)
         ]
         return Batch(
@@ -200,17 +207,19 @@ class TaskBatches:
             totals.append(totals[-1] + int(self._draw_sizes(len(totals) - 1).sum()))
         return totals[step]
 
+    @lru_cache(maxsize=64)  # noqa: B019 (for its batch, and again for its count of tokens)
     def _draw_sizes(self, step: int) -> np.ndarray:
         longest = self.config.longest(step)
         shortest = SHORTEST if self.config.lengths == "uniform" else longest
         random = make_generator("train", self.seed, step, 0)
         return self.task.input_sizes(random.integers(shortest, longest + 1, self.batch_size))
 
-    def _draw_step(self, step: int) -> Batch:
+    def draw_step(self, step: int) -> Batch:
+        """Draw the whole batch of a step, counting steps from 0."""
         sizes, random = self._draw_sizes(step), make_generator("train", self.seed, step, 1 + self.shuffle)
-        inputs, targets = draw_samples(self.task, sizes, random)
-        if self.config.supervision == "last":
-            targets[np.arange(targets.shape[1]) < sizes[:, None] - 1] = NO_LOSS
+        inputs, targets = draw_samples(
+            self.task, sizes, random, every_prefix=self.config.supervision == "every"
+        )
         return Batch(inputs, targets, sizes=sizes)
 
 

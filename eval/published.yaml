@@ -130,6 +130,7 @@ tracking:
     optimizer.warmup_fraction: 0.05
     optimizer.cosine_steps: 16000
     optimizer.cooldown_steps: 1000
+    optimizer.cooldown_holds: true
     optimizer.betas: [0.9, 0.999]
     optimizer.weight_decay: 0.1
     optimizer.clip: 10.0
@@ -149,6 +150,7 @@ tracking:
       optimizer.warmup_fraction: 0.1
       optimizer.cosine_steps: null
       optimizer.cooldown_steps: 0
+      optimizer.cooldown_holds: false
       task.ramp_steps: 10000
 
 # For `aperture report` and `aperture audit`. The figures are text, with the paper's own digits.

@@ -22,6 +22,24 @@ def heavy_tail(x: Tensor) -> Tensor:
     return torch.where(x >= 0, 1 + x, 1 / (1 - x.clamp(max=0)))
 
 
+def compute_decay_rate(config: ModelConfig, decay: Tensor) -> Tensor:
+    """Compute each head's decay per unit of Δ from its projection."""
+    activation = heavy_tail if config.decay_activation == "heavy_tail" else softplus
+    return activation(decay).clamp(min=config.decay_floor)
+
+
+def compute_frequency(config: ModelConfig, angle: Tensor, dt: Tensor) -> Tensor | None:
+    """Compute the radians that each pair turns per unit of Δ: (b, l, 1 or H, pairs), or None."""
+    pairs = config.pairs
+    if config.angles:
+        return math.pi * angle.tanh().unsqueeze(2)
+    if config.dynamics == "static":
+        # The scan multiplies by Δ, and a static pair turns alike at every token.
+        steps = STATIC_BASE ** -(torch.arange(pairs, dtype=dt.dtype, device=dt.device) / pairs)
+        return steps / dt.clamp(min=1e-12).unsqueeze(-1)
+    return dt.new_zeros(*dt.shape[:2], 1, pairs) if pairs else None
+
+
 def projection_sizes(config: ModelConfig) -> list[int]:
     """List the rows of `in_proj` that make z, x, B, C, Δ, the decay rate, λ and the angles."""
     inner, heads, keys = config.d_inner, config.n_heads, config.rank * config.n_groups * config.d_state
@@ -76,15 +94,14 @@ class Mamba3(ScanMixer):
         heads, keys = (config.n_heads, config.head_dim), (config.rank, config.n_groups, config.d_state)
         z = z.unflatten(-1, heads)
         dt = softplus(upcast(dt) + self.dt_bias)
-        activation = heavy_tail if config.decay_activation == "heavy_tail" else softplus
         inputs = ScanInputs(
             x=x.unflatten(-1, heads),
             B=self.B_norm(B.unflatten(-1, keys)),
             C=self.C_norm(C.unflatten(-1, keys)),
             dt=dt,
-            log_decay=-activation(upcast(decay)).clamp(min=config.decay_floor) * dt,
+            log_decay=-compute_decay_rate(config, upcast(decay)) * dt,
             trapezoid=upcast(trapezoid).sigmoid(),
-            frequency=self._frequency(upcast(angle), dt),
+            frequency=compute_frequency(config, upcast(angle), dt),
             B_bias=self.B_bias,
             C_bias=self.C_bias,
             D=self.D,
@@ -98,17 +115,6 @@ class Mamba3(ScanMixer):
             y, state = scan(inputs, state)
             y = gate(self.norm(y.flatten(-2)).unflatten(-1, heads), z, self.mimo_z, self.mimo_o).to(y.dtype)
         return self.out_proj(y.flatten(-2)), state
-
-    def _frequency(self, angle: Tensor, dt: Tensor) -> Tensor | None:
-        """Compute the radians that each pair turns per unit of Δ: (b, l, 1 or H, pairs), or None."""
-        pairs = self.config.pairs
-        if self.config.angles:
-            return math.pi * angle.tanh().unsqueeze(2)
-        if self.config.dynamics == "static":
-            # The scan multiplies by Δ, and a static pair turns alike at every token.
-            steps = STATIC_BASE ** -(torch.arange(pairs, dtype=dt.dtype, device=dt.device) / pairs)
-            return steps / dt.clamp(min=1e-12).unsqueeze(-1)
-        return dt.new_zeros(*dt.shape[:2], 1, pairs) if pairs else None
 
     def set_decay_rate(self, rate: float, inputs: Tensor) -> None:
         # The rate has no bias, so its rows are solved for. That is exact for up to d_model inputs.

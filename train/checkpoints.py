@@ -7,6 +7,7 @@ appears whole or not at all, and it is checked against the checksums before a ru
 
 from __future__ import annotations
 
+import math
 import secrets
 import shutil
 import time
@@ -15,7 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from trapezia.console import warn
 from trapezia.errors import UserError
@@ -27,14 +28,28 @@ from trapezia.runs import DIVERGED, RunFolder
 from trapezia.train.config import PROBE_NAME, TrainConfig
 from trapezia.train.deepspeed_settings import STATE_FOLDER, find_sub_group_size
 from trapezia.train.distributed import DistContext
+from trapezia.train.loggers import MetricsLog, Record, read_intact_records
 from trapezia.train.schedule import is_due, tokens_through, validates_at
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from trapezia.data.media.recipe import MediaRecipe
     from trapezia.data.tokenizer import Tokenizer
-    from trapezia.train.engine import Engine
-    from trapezia.train.engine_state import Snapshot
-    from trapezia.train.loggers import MetricsLog
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A copy in the host's memory of what one rank has to save."""
+
+    weights: dict[str, Tensor]  # on rank 0 only
+    files: dict[Path, Any]  # what DeepSpeed would write to each path
+
+
+class Trainer(Protocol):
+    """What holds a run's state: the engine, or a run of a stack."""
+
+    def snapshot(self, checkpoint: Path) -> Snapshot: ...
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,7 @@ class Checkpoints:
     _should_prune: bool = True
     _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
     _pending: _PendingSave | None = None
+    _best_scores: dict[int, float] = field(default_factory=dict)  # by step, of each validation that improved
 
     @property
     def folder(self) -> Path:
@@ -73,16 +89,24 @@ class Checkpoints:
         """Whether the last save is older than checkpoint.every_minutes."""
         return 0 < self.config.checkpoint.every_minutes * 60 <= time.monotonic() - self.saved_at
 
+    def mark_best(self, record: Record) -> bool:
+        """Under checkpoint.keep_best, mark a record whose validation is the best yet, and say so."""
+        score = _read_score(record) if self.config.checkpoint.keep_best else None
+        if score is None or score <= max(self._best_scores.values(), default=-math.inf):
+            return False
+        self._best_scores[record["step"]], record["best"] = score, True
+        return True
+
     def is_writing(self) -> bool:
         return self._pending is not None and not self._pending.written.done()
 
-    def begin_save(self, engine: Engine, metrics: MetricsLog, step: int) -> None:
+    def begin_save(self, trainer: Trainer, metrics: MetricsLog, step: int) -> None:
         """Copy the state to the host's memory, and leave a thread to write it. One save runs at a time."""
         assert self._pending is None
         # The name is new, so a surviving rank of an earlier job cannot write into it.
         draft = self.dist.on_rank0(self._new_scratch_path)
         with self._explain_failure(step, draft):
-            snapshot = engine.snapshot(draft)
+            snapshot = trainer.snapshot(draft)
         self._pending = _PendingSave(
             step, draft, self._writer.submit(self._write, snapshot, metrics, draft, step)
         )
@@ -118,15 +142,17 @@ class Checkpoints:
         ]
 
     def prune(self, *, force: bool = False) -> None:
-        """Delete all but the latest checkpoints, the milestones, and those that the probe still needs.
+        """Delete all but the latest checkpoints, the milestones, the best, and those that the probe needs.
 
         Call it once the newest checkpoint's weights have given a finite step. Unless forced, it looks at the
         disk only once after each save.
         """
         if (force or self._should_prune) and self.lock is not None:
-            policy, unprobed = self.config.checkpoint, self.unprobed_steps()
-            for step in self.run.checkpoint_steps()[: -policy.keep]:
-                if not is_due(step, policy.milestone_every) and step not in unprobed:
+            policy, steps = self.config.checkpoint, self.run.checkpoint_steps()
+            # An earlier best stays until the new one is on disk.
+            needed = [*self.unprobed_steps(), max(self._best_scores.keys() & steps, default=None)]
+            for step in steps[: -policy.keep]:
+                if not is_due(step, policy.milestone_every) and step not in needed:
                     # It is renamed first, so that a kill leaves nothing that looks like a checkpoint.
                     self._writer.submit(
                         self._discard, self.run.checkpoint(step).rename(self._new_scratch_path())
@@ -143,6 +169,8 @@ class Checkpoints:
                 damaged.append(self.run.checkpoint(step))
             else:
                 self.dist.on_rank0(lambda: _set_aside(damaged))
+                if self.config.checkpoint.keep_best:
+                    self._best_scores = self.dist.on_rank0(self._read_best_scores)
                 return step
         if damaged:
             raise UserError(
@@ -188,6 +216,14 @@ class Checkpoints:
             f"{reason} The run has diverged. {self._describe_latest()}",
             "Start a new run with a lower optimizer.lr, if you like from a checkpoint with --init_from.",
         )
+
+    def _read_best_scores(self) -> dict[int, float]:
+        """Find the best of the validated checkpoints that an earlier start has left."""
+        kept, scores = set(self.run.checkpoint_steps()), {}
+        for record in read_intact_records(self.run.metrics):
+            if record["step"] in kept and (score := _read_score(record)) is not None:
+                scores[record["step"]] = score
+        return {step: scores[step] for step in sorted(scores, key=lambda step: -scores[step])[:1]}
 
     def _describe_latest(self) -> str:
         """Say what a run that fails now leaves behind."""
@@ -278,6 +314,12 @@ class Checkpoints:
     def _clear_scratch(self) -> None:
         for path in self.folder.glob(".*.tmp"):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _read_score(record: Record) -> float | None:
+    """Give a record's validation figure, if it has one, with higher as better."""
+    loss = record.get("validation_loss")
+    return record.get("validation_scaled_accuracy") if loss is None else -loss
 
 
 def _set_aside(checkpoints: list[Path]) -> None:

@@ -31,12 +31,14 @@ OMITTED_DEFAULTS: dict[str, Any] = {
     "diagnostics.every": 100,
     "model.window": 512,
     "model.layer_pattern": (),
+    "checkpoint.keep_best": False,
     "task.pairs": 16,
     "task.vocab_size": 8192,
     "optimizer.name": "adamw",
     "optimizer.options": {},
     "optimizer.schedule": "cosine",
     "optimizer.warmup_steps": None,
+    "optimizer.cooldown_holds": False,
 }
 # Each of these keys is overruled by another. A file or flag that sets it unsets what it inherits of that one.
 OVERRULED_BY = {"steps": "tokens", "optimizer.warmup_fraction": "optimizer.warmup_steps"}
@@ -114,6 +116,9 @@ class OptimizerConfig:
         "cosine under cosine.",
         ge=0,
     )
+    cooldown_holds: bool = setting(
+        False, "Under cosine, hold the first cosine where the cool-down begins. Otherwise both fall together."
+    )
     betas: tuple[float, float] = setting((0.9, 0.95), "The decay rates of Adam's two moments.", ge=0, lt=1)
     eps: float = setting(1e-8, "The constant that is added to Adam's denominator.", gt=0)
     weight_decay: float = setting(0.1, "The strength of the decoupled weight decay.", ge=0)
@@ -162,6 +167,9 @@ class CheckpointConfig:
     keep: int = setting(3, "How many of the latest checkpoints to keep.", gt=0)
     milestone_every: int = setting(
         19080, "Save after every so many steps, and never delete those checkpoints. 0 turns this off.", ge=0
+    )
+    keep_best: bool = setting(
+        False, "Also save whenever validation improves, and keep the best. Of equals, that is the earliest."
     )
 
     def __post_init__(self) -> None:

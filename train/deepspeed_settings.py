@@ -8,6 +8,8 @@ from trapezia.errors import UserError
 
 BUCKET_ELEMENTS = 25_000_000
 STATE_FOLDER = "deepspeed"  # the folder of DeepSpeed's files inside a checkpoint
+MODEL_FILE = "mp_rank_00_model_states.pt"  # in that folder
+NAMES = "optimizer_names"  # our entry in MODEL_FILE: the weight that each of the optimiser's indices means
 SECRET = re.compile(r"key$|token$|secret|password|credential", re.IGNORECASE)
 
 # These change speed, memory or logging only. DeepSpeed ignores a key that it does not know.

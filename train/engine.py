@@ -21,6 +21,7 @@ from trapezia.models.media import Media
 from trapezia.models.state import ModelState
 from trapezia.train import engine_state
 from trapezia.train.carry import CarriedState
+from trapezia.train.checkpoints import Snapshot
 from trapezia.train.config import TrainConfig
 from trapezia.train.deepspeed_settings import build_deepspeed_config
 from trapezia.train.diagnostics import WATCHED_TOKENS, StepDiagnostics
@@ -170,7 +171,7 @@ class Engine:
         with self._eval_mode():
             return self.inner(self._to_device(inputs)).logits
 
-    def snapshot(self, checkpoint: Path) -> engine_state.Snapshot:
+    def snapshot(self, checkpoint: Path) -> Snapshot:
         """Copy all that belongs in a checkpoint, so that training can go on while it is written."""
         snapshot = engine_state.take_snapshot(self.inner, checkpoint, self.dist)
         if self.carried is not None:

@@ -20,24 +20,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from trapezia.errors import UserError
-from trapezia.train.deepspeed_settings import STATE_FOLDER
+from trapezia.train.checkpoints import Snapshot
+from trapezia.train.deepspeed_settings import MODEL_FILE, NAMES, STATE_FOLDER
 from trapezia.train.distributed import DistContext
 
-MODEL_FILE = "mp_rank_00_model_states.pt"
 SHARD_FILE = re.compile(r"zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
-NAMES = "optimizer_names"  # our entry in MODEL_FILE: the weight that each of the optimiser's indices means
 # These entries of a parameter group describe the process that saved it, and are not restored.
 LOCAL_GROUP_KEYS = ("params", "fused", "foreach", "capturable")
 # Nor are these, which the config decides, and which a branch may change.
 CONFIGURED_GROUP_KEYS = ("weight_decay", "betas", "eps")
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A copy in the host's memory of what one rank has to save."""
-
-    weights: dict[str, Tensor]  # on rank 0 only
-    files: dict[Path, Any]  # what DeepSpeed would write to each path
 
 
 def take_snapshot(engine: deepspeed.DeepSpeedEngine, checkpoint: Path, dist: DistContext) -> Snapshot:

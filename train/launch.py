@@ -65,7 +65,7 @@ def train(
     split_batch(config.batch, current_ranks().world_size)  # refuses a batch that the ranks cannot share
     device = hardware.choose_device(config.device)
     with ExitStack() as stack:
-        stack.enter_context(_explain_shortages(config))
+        stack.enter_context(explain_shortages(config))
         stack.enter_context(stop_with_launcher(stop))
         stack.enter_context(set_environment(local_caches()))
         watchdog = stack.enter_context(Watchdog(config.deepspeed))
@@ -284,7 +284,7 @@ def _describe_start(config: TrainConfig, dist: DistContext, start: int) -> str:
 
 
 @contextmanager
-def _explain_shortages(config: TrainConfig) -> Iterator[None]:
+def explain_shortages(config: TrainConfig) -> Iterator[None]:
     """Turn a full device or a full disk into a message that says what to do."""
     try:
         yield

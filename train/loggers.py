@@ -196,7 +196,8 @@ class MetricsLog:
     def append(self, record: Record) -> None:
         """Write one step's record, and plot its figures."""
         self._write(self._run.metrics, record)
-        self.plot(record["step"], metrics_curves(record))
+        if self._loggers:
+            self.plot(record["step"], metrics_curves(record))
 
     def append_diagnostics(self, record: Record) -> None:
         self._write(self._run.diagnostics, record)
@@ -266,17 +267,19 @@ def truncate_metrics(run: RunFolder, step: int) -> int:
 
 
 def _truncate(path: Path, step: int) -> list[Record]:
-    lines, records = [], []
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        # A node that lost power may have left anything after the lines to keep.
-        with suppress(ValueError, KeyError, TypeError):
-            record = json.loads(line)
-            if record["step"] <= step:
-                lines.append(line.decode() + "\n")
-                records.append(record)
+    records = [record for record in read_intact_records(path) if record["step"] <= step]
     # This makes a new file, so a job that lost the lock while it was frozen appends to one that is gone.
-    write_text(path, "".join(lines))
+    write_text(path, "".join(json.dumps(record) + "\n" for record in records))
     return records
+
+
+def read_intact_records(path: Path) -> Iterator[Record]:
+    """Read a log that is about to be resumed. A node that lost power may have left anything at its end."""
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        with suppress(ValueError):
+            record = json.loads(line)
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record
 
 
 def finite_or_none(value: float) -> float | None:

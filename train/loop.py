@@ -38,7 +38,7 @@ class Flags(NamedTuple):
     """Conditions that are true for all ranks if they hold on any one."""
 
     stop: bool  # A signal has arrived, or the time limit is near.
-    save: bool  # The last checkpoint is too old, or the metrics could not be written.
+    save: bool  # The last checkpoint is too old, this step is the best, or the metrics could not be written.
     busy: bool  # A background thread is still writing a checkpoint, or reading one for the probe.
 
 
@@ -87,6 +87,7 @@ class Loop:
                 self.watchdog.expect(f"validating and saving step {step:,}", slow=True)
                 if validates_at(config, step):
                     record |= self.validate(step)
+                    flags = flags._replace(save=self.checkpoints.mark_best(record) or flags.save)
                 self.metrics.append(record)
                 bar.advance(note=_format_progress(record))
                 self.save_or_stop(step, flags, skipped)

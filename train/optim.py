@@ -83,14 +83,12 @@ def find_optimizer(config: OptimizerConfig) -> OptimizerSpec:
 
 def build_optimizer(model: LanguageModel, config: OptimizerConfig) -> torch.optim.Optimizer:
     """Build the configured optimiser over the weights that decay, the rest, and perhaps the matrices."""
-    spec, projection_names = find_optimizer(config), list_decayed_weights(model)
+    spec = find_optimizer(config)
     matrices = {} if spec.matrix_state_size is None else list_block_matrices(model)
-    decayed: list[Tensor] = []
-    others: list[Tensor] = []
-    for name, weight in model.named_parameters():
-        decays = name in projection_names if config.decayed == "projections" else weight.ndim >= 2
-        if weight not in matrices:
-            (decayed if decays else others).append(weight)
+    decayed, others = (
+        [weight for weight in group.values() if weight not in matrices]
+        for group in split_by_decay(model, config)
+    )
     groups = [
         {"params": decayed, "weight_decay": config.weight_decay},
         {"params": others, "weight_decay": 0.0},
@@ -98,6 +96,19 @@ def build_optimizer(model: LanguageModel, config: OptimizerConfig) -> torch.opti
     if spec.matrix_state_size is not None:
         groups.append({**groups[0], "params": list(matrices), "rows": list(matrices.values())})
     return spec.build(groups, config, **config.options)
+
+
+def split_by_decay(
+    model: LanguageModel, config: OptimizerConfig
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Give the weights that decay and those that do not, each by name."""
+    projection_names = list_decayed_weights(model)
+    decayed: dict[str, Tensor] = {}
+    others: dict[str, Tensor] = {}
+    for name, weight in model.named_parameters():
+        decays = name in projection_names if config.decayed == "projections" else weight.ndim >= 2
+        (decayed if decays else others)[name] = weight
+    return decayed, others
 
 
 def list_block_matrices(model: LanguageModel) -> dict[Tensor, list[int]]:

@@ -21,8 +21,10 @@ def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:
 
 
 def _decay_by_cosine(optimizer: OptimizerConfig, step: int, warmup: int, steps: int) -> float:
-    remaining = _cosine((step - warmup) / ((optimizer.cosine_steps or steps) - warmup))
-    if step > steps - optimizer.cooldown_steps:
+    cooldown_start = steps - optimizer.cooldown_steps
+    reached = min(step, max(cooldown_start, warmup)) if optimizer.cooldown_holds else step
+    remaining = _cosine((reached - warmup) / ((optimizer.cosine_steps or steps) - warmup))
+    if step > cooldown_start:
         remaining *= _cosine(1 - (steps - step) / optimizer.cooldown_steps)
     return remaining
 

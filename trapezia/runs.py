@@ -110,16 +110,20 @@ class RunFolder:
         return find_spikes(self.read_metrics())
 
     def find_best_checkpoint(self, metric: str) -> tuple[float, int]:
-        """Give the highest `metric` among the kept checkpoints, and its step. A tie goes to the later."""
+        """Give the highest `metric` among the kept checkpoints, and its step.
+
+        A tie goes to the one that checkpoint.keep_best marked, which is the earliest, or else to the latest.
+        """
         kept = set(self.checkpoint_steps())
         scored = [
-            (record[metric], record["step"])
+            (record[metric], record.get("best", False), record["step"])
             for record in self.read_metrics()
             if record["step"] in kept and record.get(metric) is not None
         ]
         if not scored:
             raise UserError(f"{self.path} has no validated checkpoint yet.", "Train it further.")
-        return max(scored)
+        score, _, step = max(scored)
+        return score, step
 
     def divergence(self) -> str | None:
         """Say why the run counts as diverged, if it does. A run that is still under way may yet recover."""

@@ -42,6 +42,7 @@ VALIDATION = Measure("perplexity", "Perplexity", "perplexity", "headline", "runs
 IMPLIED_SETTINGS: dict[str, Any] = {
     "optimizer.name": "adamw",
     "optimizer.schedule": "cosine",
+    "optimizer.cooldown_holds": False,
     "data.carry_state": False,
     "data.carry_steps": 128,
     "task.pairs": 16,

@@ -39,7 +39,10 @@ INSTRUCTION_SETS = {
 }
 ADVICE = "install GCC 9 or later, or Clang, or name one in CXX"
 _STRIDES = 4
-_FUNCTIONS = ("scan_forward", "scan_backward", "scan_step", "pairs_forward", "pairs_backward", "product")
+_FUNCTIONS = (
+    *("scan_forward", "scan_backward", "scan_step", "pairs_forward", "pairs_backward", "product"),
+    *("queries_forward", "queries_backward", "decays_forward", "decays_backward"),
+)
 
 
 class BuildError(RuntimeError):

@@ -60,12 +60,7 @@ def _transition(inputs: ScanInputs, regime: str, overdamping: float) -> Tensor:
     assert inputs.frequency is not None
     dt = inputs.dt.clamp(min=1e-12).unsqueeze(-1)
     decay = -inputs.log_decay.unsqueeze(-1) / dt
-    if regime == "underdamped":
-        transition = underdamped(decay, dt, inputs.frequency)
-    elif regime == "overdamped":
-        transition = overdamped(decay, dt, overdamping * decay * inputs.frequency.tanh())
-    else:
-        transition = critical(decay, dt).expand(*[-1] * 5, inputs.frequency.shape[-1])
+    transition = compute_transitions(decay, dt, inputs.frequency, regime, overdamping)
     return transition if inputs.resets is None else transition * ~inputs.resets[..., None, None, None, None]
 
 
@@ -120,6 +115,18 @@ def _state_part(state: ScanState, count: int, paired: bool) -> ScanState:
 
 
 # The transitions F. Each regime takes tensors that broadcast to (..., M), and gives (..., 2, 2, M).
+
+
+def compute_transitions(
+    decay: Tensor, dt: Tensor, frequency: Tensor, regime: str, overdamping: float
+) -> Tensor:
+    """Compute F in the named regime, as `scan` does."""
+    if regime == "underdamped":
+        return underdamped(decay, dt, frequency)
+    if regime == "overdamped":
+        return overdamped(decay, dt, overdamping * decay * frequency.tanh())
+    transition = critical(decay, dt)
+    return transition.expand(*transition.shape[:-1], frequency.shape[-1])
 
 
 def underdamped(decay: Tensor, dt: Tensor, frequency: Tensor) -> Tensor:

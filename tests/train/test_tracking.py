@@ -211,7 +211,7 @@ def test_the_papers_schedule():
     def main_cosine(step):
         return 7.2e-4 * math.cos(math.pi / 2 * (step - 500) / 15_500) ** 2
 
-    expected = [3.6e-4, 7.2e-4, 3.6e-4, main_cosine(9000), main_cosine(9500) / 2, 1e-6]
+    expected = [3.6e-4, 7.2e-4, 3.6e-4, main_cosine(9000), main_cosine(9000) / 2, 1e-6]
     assert list(rates.values()) == pytest.approx(expected, abs=1e-6)
     assert rates[10_000] == pytest.approx(1e-6)
 

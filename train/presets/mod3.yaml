@@ -3,8 +3,9 @@ steps: 10000
 precision: fp32
 task:
   name: mod3
+  validation_samples: 2048
 model:
-  vocab_multiple: 1
+  vocab_multiple: 4 # adds the authors' padding id, which is in the softmax and is never a target
   d_model: 64
   n_layers: 1
   d_mlp: 0
@@ -21,13 +22,15 @@ optimizer:
   warmup_fraction: 0.05
   cosine_steps: 16000
   cooldown_steps: 1000
+  cooldown_holds: true
   betas: [0.9, 0.999]
   decayed: matrices
   clip: 10.0
   max_skipped: 10000 # a rate that diverges is a result of the sweep, and must not hold up its report
-# Validation chooses among these checkpoints.
 checkpoint:
-  every: 500
-  milestone_every: 500
+  every: 1000
+  keep: 1
+  milestone_every: 0
+  keep_best: true
 validation:
-  every: 500
+  every: 250

@@ -5,6 +5,7 @@
 #include "pairs.h"
 #include "product.h"
 #include "step.h"
+#include "words.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -34,3 +35,19 @@ EXPORT bool pairs_backward(const PairBackwardCall* call) {
 }
 
 EXPORT bool product(const ProductCall* call) { return run_tasks<Product>(*call, 1, Blocks(*call).count); }
+
+EXPORT bool queries_forward(const WordCall* call) {
+    return run_tasks<CarryQueries<false>>(*call, 1, call->runs * call->heads);
+}
+
+EXPORT bool queries_backward(const WordCall* call) {
+    return run_tasks<CarryQueries<true>>(*call, 1, call->runs * call->heads);
+}
+
+EXPORT bool decays_forward(const WordCall* call) {
+    return run_tasks<SumDecays<false>>(*call, 1, call->runs * call->heads);
+}
+
+EXPORT bool decays_backward(const WordCall* call) {
+    return run_tasks<SumDecays<true>>(*call, 1, call->runs * call->heads);
+}

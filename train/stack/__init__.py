@@ -1,0 +1,1 @@
+"""Training many one-layer state-tracking runs at once, by an exact shortcut."""
