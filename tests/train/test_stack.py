@@ -47,6 +47,7 @@ SHORT = {
         "validation_samples": 40,
     },
     "validation.every": 1,
+    "checkpoint.keep": 1,
     "model.dynamics": "underdamped",
     "peak_tflops": 1,
     "device": "cpu",

@@ -29,7 +29,6 @@ optimizer:
   max_skipped: 10000 # a rate that diverges is a result of the sweep, and must not hold up its report
 checkpoint:
   every: 1000
-  keep: 1
   milestone_every: 0
   keep_best: true
 validation:
