@@ -101,7 +101,8 @@ def load_pretrained(folder: Path, options: SubjectOptions, source: str, loader: 
 
 
 def _is_stored_in_bf16(fields: dict[str, Any]) -> bool:
-    return "bfloat16" in (fields.get("dtype"), fields.get("torch_dtype"))
+    configs = fields, fields.get("thinker_config") or {}  # Of Qwen2.5-Omni, only the thinker is loaded.
+    return "bfloat16" in (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
 
 
 def _check_options(folder: Path, options: SubjectOptions, source: str) -> None:

@@ -8,7 +8,7 @@ import json
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class EncodedClip:
 
     features: Tensor  # (tokens, the decoder's width), on the CPU
     layout: Layout
+    groups: dict[tuple[str, int], Tensor] = field(default_factory=dict)  # by policy and budget; not stored
 
 
 def read_features(key: str) -> EncodedClip | None:

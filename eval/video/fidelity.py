@@ -125,24 +125,17 @@ def _measure_clips(options: FidelityOptions, subject: Any, videos: list[Video]) 
 
 
 def _measure_clip(options: FidelityOptions, subject: VideoSubject, video: Video) -> Record:
-    from trapezia.peak_memory import peak_bytes
-
     prompt = subject.make_prompt(video, options.prompt, options)
     caption = subject.generate_tokens(prompt, None, options.caption_tokens)
 
-    def measure_memory(compression: Compression | None) -> int:
-        """On a CPU this slows a pass, so it has one of its own, which also warms the timed ones up."""
-        with subject.compressing(compression):
-            return peak_bytes(partial(subject.predict_tokens, prompt, caption), subject.model.device)
-
-    peak = measure_memory(None)
-    reference, costs = _time_pass(subject, prompt, caption, None)
+    peak = measure_memory(subject, prompt, None)
+    reference, costs = time_pass(subject, prompt, caption, None)
     peaks: dict[str, int] = {}
     passes: dict[str, dict[str, Record]] = {}
     for (readout, keep), compression in options.compressions.items():
         if keep not in peaks:
-            peaks[keep] = measure_memory(compression)
-        found, own_costs = _time_pass(subject, prompt, caption, compression)
+            peaks[keep] = measure_memory(subject, prompt, compression)
+        found, own_costs = time_pass(subject, prompt, caption, compression)
         passes.setdefault(readout, {})[keep] = {
             "kl": max((reference.exp() * (reference - found)).sum(1).mean().item(), 0.0),
             "agreement": (reference.argmax(1) == found.argmax(1)).double().mean().item(),
@@ -158,7 +151,17 @@ def _measure_clip(options: FidelityOptions, subject: VideoSubject, video: Video)
     }
 
 
-def _time_pass(
+def measure_memory(subject: VideoSubject, prompt: VideoPrompt, compression: Compression | None) -> int:
+    """Count the peak bytes of starting an answer: the prefill, its cache, and one step of decoding.
+
+    On a CPU the counting is slow, so this pass is not timed. It warms the timed ones up.
+    """
+    from trapezia.peak_memory import peak_bytes
+
+    return peak_bytes(partial(subject.generate_tokens, prompt, compression, 2), subject.model.device)
+
+
+def time_pass(
     subject: VideoSubject, prompt: VideoPrompt, caption: list[int], compression: Compression | None
 ) -> tuple[Tensor, dict[str, float]]:
     """Predict the caption's tokens. Also give the seconds before the decoder and from there on."""
@@ -278,7 +281,10 @@ def _tabulate_costs(costs: dict[str, dict[str, float]]) -> Table:
         ]
         for keep, each in costs.items()
     ]
-    note = "One pass over a prompt and its caption. Memory is the most for any clip, beyond the weights."
+    note = (
+        "Times are of one pass over a prompt and its caption.\n"
+        "Memory is the most that starting any caption takes, with the cache and without the weights."
+    )
     return Table(
         "Cost by share", ("keep", "visual tokens", "merging, s", "decoder, s", "peak MB"), rows, note
     )

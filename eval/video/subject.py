@@ -11,7 +11,8 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trapezia.data.aperture.policies import choose_groups
+from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.media.sampling import Video
 from trapezia.errors import UserError, require
 from trapezia.eval.options import SubjectOptions
@@ -36,6 +39,7 @@ from trapezia.models.checkpoint import CONFIG
 
 FEATURES_VERSION = 1  # Raise it when a change to decoding or to a processor changes any features.
 CLIPS_IN_MEMORY = 2  # a clip and its reverse
+SMALLER_CLIPS = "Ask for fewer --frames, or for a Qwen model a smaller --max_pixels."
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class VideoSubject(TransformersSubject):
         if not all(endings):
             raise UserError(f"The model's tokenizer cannot spell the answer {answers[endings.index([])]!r}.")
         longest, nll = max(map(len, endings)), []
-        with self.compressing(compression):
+        with self.compressing(compression, prompt.clip):
             first, cache = self._prefill(prompt, shared, room=longest - 1)
             for ending in endings:
                 rest = [self._decode(ending[:-1], copy.deepcopy(cache))] if len(ending) > 1 else []
@@ -103,7 +107,7 @@ class VideoSubject(TransformersSubject):
     ) -> list[int]:
         """Continue the prompt greedily. The tokens include the one that ends the answer, if it comes."""
         tokens: list[int] = []
-        with self.compressing(compression):
+        with self.compressing(compression, prompt.clip):
             scores, cache = self._prefill(prompt, self._tokenise(prompt.text), room=max_new_tokens - 1)
             while len(tokens) < max_new_tokens and self.stop_tokens.isdisjoint(tokens[-1:]):
                 scores = self._decode(tokens[-1:], cache) if tokens else scores
@@ -121,13 +125,25 @@ class VideoSubject(TransformersSubject):
         return self._prefill(prompt, [*self._tokenise(prompt.text), *tokens[:-1]], last=len(tokens))[0]
 
     @contextmanager
-    def compressing(self, compression: Compression | None) -> Iterator[Aperture | None]:
+    def compressing(
+        self, compression: Compression | None, clip: EncodedClip | None = None
+    ) -> Iterator[Aperture | None]:
+        """Apply Aperture. A `clip` remembers which tokens merge: choosing them is CPU work on any device."""
         if compression is None:
             yield None
             return
-        keep, policy, readout = compression.keep, compression.policy, compression.readout
-        with apply_aperture(self.model, keep, policy=policy, readout=readout) as aperture:
+        with apply_aperture(self.model, **asdict(compression)) as aperture:
+            if clip is not None:
+                aperture.choose_groups = partial(_recall_groups, clip)
             yield aperture
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        try:
+            with torch.no_grad():
+                yield
+        except torch.OutOfMemoryError as error:  # The runner would advise a smaller batch.
+            raise UserError("The device ran out of memory on one clip.", SMALLER_CLIPS) from error
 
     def detokenise(self, tokens: Sequence[int]) -> str:
         return self.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
@@ -148,7 +164,7 @@ class VideoSubject(TransformersSubject):
         from transformers.modeling_outputs import BaseModelOutputWithPooling
 
         what = f"The prompt about {prompt.video.path}"
-        self.check_length(len(ids) + room, what, "Ask for fewer --frames, or for a Qwen model --max_pixels.")
+        self.check_length(len(ids) + room, what, SMALLER_CLIPS)
         if (
             not ids.count(self._placeholders[0])
             == sum(map(ids.count, self._placeholders))
@@ -194,6 +210,12 @@ class VideoSubject(TransformersSubject):
         for older in list(self._recent)[:-CLIPS_IN_MEMORY]:
             del self._recent[older]
         return clip
+
+
+def _recall_groups(clip: EncodedClip, tokens: Tokens, policy: str, budget: int) -> Tensor:
+    if (policy, budget) not in clip.groups:
+        clip.groups[policy, budget] = choose_groups(tokens, policy, budget)
+    return clip.groups[policy, budget]
 
 
 def open_video_subject(folder: Path, options: SubjectOptions, source: str) -> VideoSubject:

@@ -8,7 +8,7 @@ way into the text decoder, and put each merged token's readout in place of its c
 decoder every tensor keeps the prompt's own length, so logits, labels and masks line up with the input ids.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -79,12 +79,14 @@ class Aperture:
     """The hooks of `apply_aperture`, in the order in which one pass calls them.
 
     `visual_tokens` and `kept_tokens` count, for each row of the last prompt, before and after compression.
+    `choose_groups` is the policies' function, which a caller may replace by one that remembers.
     """
 
     def __init__(self, family: Family, decoder: Any, compression: Compression) -> None:
         self._rotary = decoder.rotary_emb
         self.visual_tokens: list[int] = []
         self.kept_tokens: list[int] = []
+        self.choose_groups: Callable[[Tokens, str, int], Tensor] = choose_groups
         self._family, self._compression = family, compression
         self._clear()
 
@@ -100,10 +102,8 @@ class Aperture:
         self._clear()
         if len(args) > 1:
             raise UserError("Under Aperture, give the model its inputs by keyword.")
-        ids, cache, mask = (
-            args[0] if args else kwargs.get("input_ids"),
-            *map(kwargs.get, ("cache", "attention_mask")),
-        )
+        ids = args[0] if args else kwargs.get("input_ids")
+        cache, mask = kwargs.get("cache"), kwargs.get("attention_mask")
         has_media = any(kwargs.get(name) is not None and len(kwargs[name]) for name in VISUAL_INPUTS)
         if cache is not None and cache.is_compileable:
             raise UserError("Aperture does not work with a static cache. Use the default, dynamic one.")
@@ -123,10 +123,8 @@ class Aperture:
                 "Give the whole prompt at once, with no cache and no prefill_chunk_size.",
             )
         elif prompt := getattr(cache, "aperture_prompt", None):
-            self._prompt = prompt
-            kwargs = kwargs | _continue_prompt(
-                prompt, kwargs["inputs_embeds"] if ids is None else ids, kwargs
-            )
+            self._prompt, tokens = prompt, kwargs["inputs_embeds"] if ids is None else ids
+            kwargs = kwargs | _continue_prompt(prompt, tokens, kwargs)
         return args, kwargs
 
     def enter_decoder(self, _decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
@@ -201,7 +199,7 @@ class Aperture:
             return
         # The policy sees frames, rows and columns, even where the model's ids run along one axis.
         features = embeddings[columns]
-        groups = choose_groups(Tokens(features, _make_cells(span)), compression.policy, budget)
+        groups = self.choose_groups(Tokens(features, _make_cells(span)), compression.policy, budget)
         support = points(self._family.make_bank(rotary), positions[:, columns].T)
         tokens = regroup(Tokens(features, support), groups)
         # A token stands where its last member stood, so the causal mask shows no content early.
@@ -235,8 +233,9 @@ def _continue_prompt(prompt: CachedPrompt, tokens: Tensor, kwargs: dict[str, Any
     later = torch.ones(batch, max(since, 0), device=device) if mask is None else mask[:, prompt.length :]
     later = later.long()
     positions = (prompt.next_position.to(device) + later.cumsum(1) - 1)[:, -count:]
-    fits = later.shape[1] == since >= count
-    if not fits or (given is not None and ((given < positions) & later[:, -count:].bool()).any()):
+    # `generate` takes the cache's length for the number of ids already read, and would read some again.
+    asked = positions if given is None else given[-1] if given.ndim == 3 else given
+    if not later.shape[1] == since >= count or ((asked < positions) & later[:, -count:].bool()).any():
         raise UserError(
             "These tokens do not follow those in the cache, which Aperture has made shorter than its prompt.",
             "Give only the new tokens, with an attention mask over the whole uncompressed sequence.",
