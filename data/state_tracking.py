@@ -22,6 +22,8 @@ from trapezia.settings import check_bounds, setting
 
 SHORTEST, LONGEST = 3, 1 << 16  # of a sample
 PLUS, MINUS, TIMES, EQUALS = range(3, 7)
+# The test samples of versions before 0.3.0 were scored in trials of recipes, so these are a second draw.
+TEST_DRAW = 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ def draw_held_out(
     Returns (count, size) inputs and their (count,) answers.
     """
     sizes = task.input_sizes(np.full(count, length))
-    inputs, answers = draw_samples(task, sizes, make_generator(split, length, block), every_prefix=False)
+    key = (length, block, TEST_DRAW) if split == "test" else (length, block)
+    inputs, answers = draw_samples(task, sizes, make_generator(split, *key), every_prefix=False)
     return inputs, answers[:, -1]
 
 

@@ -107,6 +107,16 @@ def ratio_interval(
     return _weighted_interval(total / size, size / size.sum())
 
 
+def share_interval(successes: int, trials: int) -> Interval:
+    """A share of independent trials, with Clopper and Pearson's exact interval."""
+    from scipy.special import betaincinv  # slow to import, and `--help` loads this module
+
+    failures = trials - successes
+    low = float(betaincinv(successes, failures + 1, ALPHA / 2)) if successes else 0.0
+    high = float(betaincinv(successes + 1, failures, 1 - ALPHA / 2)) if failures else 1.0
+    return Interval(successes / trials, low, high, None, trials)
+
+
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
     """Holm's adjusted p-values, in the order given. A None is no test, and stays None."""
     tests = sorted((p, position) for position, p in enumerate(p_values) if p is not None)

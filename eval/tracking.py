@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from trapezia.data.state_tracking import LONGEST, SHORTEST, Task, TaskConfig, draw_held_out, find_task
+from trapezia.data.state_tracking import (
+    LONGEST,
+    SHORTEST,
+    TEST_DRAW,
+    Task,
+    TaskConfig,
+    draw_held_out,
+    find_task,
+)
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Job, Summary
 from trapezia.eval.options import INTERVENTION_HELP
@@ -25,6 +33,7 @@ if TYPE_CHECKING:
 
 BLOCK_SAMPLES = 32  # drawn and scored together
 TEST_SAMPLES = 8192
+METRIC = "validation_scaled_accuracy"  # in metrics.jsonl
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,28 +51,29 @@ class Block(NamedTuple):
     samples: int
 
 
-def tracking_job(task: Task, split: str, samples: Mapping[int, int]) -> Job[Block]:
-    """Make the job that scores `samples[length]` samples at each length."""
-    blocks = [
-        Block(length, start // BLOCK_SAMPLES, min(BLOCK_SAMPLES, count - start))
-        for length, count in sorted(samples.items())
-        for start in range(0, count, BLOCK_SAMPLES)
-    ]
+def tracking_job(task: Task, split: str, samples: Mapping[int, int], part: int = 0) -> Job[Block]:
+    """Make the job that scores `samples[length]` samples at each length. No two parts share a sample."""
+    blocks = []
+    for length, count in sorted(samples.items()):
+        starts = range(0, count, BLOCK_SAMPLES)
+        for number, start in enumerate(starts, part * len(starts)):
+            blocks.append(Block(length, number, min(BLOCK_SAMPLES, count - start)))
+    protocol = {"task": task.name, "split": split, "samples": dict(sorted(samples.items()))}
+    stream = f"test-{TEST_DRAW}" if split == "test" else split
     return Job(
         evaluator="tracking",
         name=f"tracking-{split}",
-        protocol={"task": task.name, "split": split, "samples": dict(sorted(samples.items()))},
-        data={"source": f"{task.name} {split}", "fingerprint": f"{task.name}/{split}"},
+        protocol=protocol | ({"part": part} if part else {}),
+        data={"source": f"{task.name} {split}", "fingerprint": f"{task.name}/{stream}"},
         batches=[{f"{block.length}/{block.number}": block} for block in blocks],
         measure=partial(_measure, task, split),
         summarise=partial(_summarise, task),
     )
 
 
-def plan_test_samples(test_length: int, samples: int) -> dict[int, int]:
-    """Give a test `samples` at its own length, and a sixteenth as many at the other lengths of its curve."""
-    curve = [max(3, test_length * sevenths // 7) for sevenths in (1, 2, 3, 4, 5, 6, 10, 14)]
-    return dict.fromkeys(curve, -(-samples // 16)) | {test_length: samples}
+def list_validations(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Pick from a run's metrics the records that have a validation's scaled accuracy."""
+    return [record for record in records if record.get(METRIC) is not None]
 
 
 def are_correct(task: Task, logits: Tensor, answers: np.ndarray) -> list[bool]:

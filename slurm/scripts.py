@@ -143,7 +143,7 @@ def make_sbatch_options(job: Job, site: Site, folder: StudyFolder) -> list[list[
         "nodes": nodes,
         "ntasks-per-node": per_node,
         "gpus-per-node": gpus if ranks and site.gpus_per_node else None,
-        "cpus-per-task": site.cpus_per_rank if ranks else site.cpu_job_cpus,
+        "cpus-per-task": site.cpus_per_rank if ranks else 1 if job.first.is_stack else site.cpu_job_cpus,
         "mem": scale_memory(site.memory_per_rank, per_node) if ranks else scale_memory(site.cpu_job_memory),
         "chdir": Path.cwd(),
         "output": f"{str(folder.logs).replace('%', '%%')}/{log}",

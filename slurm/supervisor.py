@@ -17,6 +17,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from trapezia.console import PROGRESS_VARIABLE, log, warn
@@ -36,7 +37,15 @@ from trapezia.study.folder import (
     read_record,
     update_record,
 )
-from trapezia.study.steps import NONE_CHOSEN, Evaluate, Train, find_divergence, parse_action, split_command
+from trapezia.study.steps import (
+    NONE_CHOSEN,
+    Evaluate,
+    Stack,
+    Train,
+    find_divergence,
+    parse_action,
+    split_command,
+)
 from trapezia.study.trunks import inherit_divergence
 
 # A successor runs the same script, whose own arguments Slurm does not give back.
@@ -169,7 +178,9 @@ class Attempt:
                     f"{selection} chooses {chosen}, which this job lacks.", "Submit the study again."
                 )
             key, output, command = found[0]
-            if read_record(self.record).finished_as == key and Path(output).exists():
+            action = parse_action(shlex.split(command))
+            is_there = action.has_ended if isinstance(action, Stack) else Path(output).exists()
+            if read_record(self.record).finished_as == key and is_there:
                 log(f"The step is already finished for {chosen}.")
                 update_record(self.record, state="finished")
                 return 0
@@ -314,8 +325,8 @@ class Attempt:
 
     def _list_saved_files(self) -> set[tuple[str, int]]:
         """List what the command has saved, with sizes. Drafts and locks are hidden, and do not count."""
-        folder, found = _find_save_folder(self.command), set()
-        for parent, folders, files in os.walk(folder) if folder else ():
+        found = set()
+        for parent, folders, files in chain.from_iterable(map(os.walk, _find_save_folders(self.command))):
             folders[:] = [name for name in folders if not name.startswith(".")]
             for path in (Path(parent, name) for name in files if not name.startswith(".")):
                 with suppress(OSError):
@@ -323,20 +334,21 @@ class Attempt:
         return found
 
 
-def _find_save_folder(command: Sequence[str]) -> Path | None:
-    """Find the folder in which a command keeps what a later attempt builds on."""
+def _find_save_folders(command: Sequence[str]) -> list[Path]:
+    """Find the folders in which a command keeps what a later attempt builds on."""
     action = parse_action(command)
-    if isinstance(action, Train):
+    if isinstance(action, Train | Stack):
         with suppress(UserError):  # The command itself will say what is wrong with its config.
-            return action.run.checkpoint(0).parent
-        return None
+            runs = action.runs if isinstance(action, Stack) else [action.run]
+            return [run.checkpoint(0).parent for run in runs]
+        return []
     if out := split_command(command)[1].get("out"):
-        return Path(out[0]).expanduser()
+        return [Path(out[0]).expanduser()]
     if isinstance(action, Evaluate) and (
         run := action.run if action.run.exists() else find_run(action.run.path)
     ):
-        return run.evaluation(0).parent
-    return OUTSIDE_RUNS
+        return [run.evaluation(0).parent]
+    return [OUTSIDE_RUNS]
 
 
 @contextmanager

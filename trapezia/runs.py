@@ -109,15 +109,18 @@ class RunFolder:
     def loss_spikes(self) -> list[Spike]:
         return find_spikes(self.read_metrics())
 
-    def find_best_checkpoint(self, metric: str) -> tuple[float, int]:
+    def find_best_checkpoint(
+        self, metric: str, records: list[dict[str, Any]] | None = None
+    ) -> tuple[float, int]:
         """Give the highest `metric` among the kept checkpoints, and its step.
 
         A tie goes to the one that checkpoint.keep_best marked, which is the earliest, or else to the latest.
+        A caller that has read the validations passes them as `records`.
         """
         kept = set(self.checkpoint_steps())
         scored = [
             (record[metric], record.get("best", False), record["step"])
-            for record in self.read_metrics()
+            for record in (self.read_metrics() if records is None else records)
             if record["step"] in kept and record.get(metric) is not None
         ]
         if not scored:
@@ -125,13 +128,16 @@ class RunFolder:
         score, _, step = max(scored)
         return score, step
 
-    def divergence(self) -> str | None:
-        """Say why the run counts as diverged, if it does. A run that is still under way may yet recover."""
+    def divergence(self, records: list[dict[str, Any]] | None = None) -> str | None:
+        """Say why the run counts as diverged, if it does. A run that is still under way may yet recover.
+
+        A caller that has read the metrics passes them as `records`.
+        """
         if self.diverged.is_file():
             return DIVERGED.read(self.diverged)["reason"]
         if not self.finished.is_file():
             return None
-        records = self.read_metrics()
+        records = self.read_metrics() if records is None else records
         parent = read_json(self.provenance).get("parent") if self.provenance.is_file() else None
         while parent and not any(key.partition(".")[0] == "data" for key in parent["changes"]):
             parent = parent.get("parent")

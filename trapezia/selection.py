@@ -5,7 +5,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,13 +20,20 @@ Edge = Literal["lowest", "highest"]
 
 @dataclass(frozen=True)
 class Candidate:
-    """One cell of the tuned axes, trained with the tuning seed."""
+    """One cell of the tuned axes, trained with each tuning seed."""
 
     name: str  # such as lr=0.003
     settings: Mapping[str, Any]  # the value of each tuned key
-    run: Path
-    validation: float | None  # None if it diverged
+    run: Path  # of the first seed
+    validation: float | None  # the mean over its seeds, or None if any diverged
     diverged: str | None = None  # the reason
+    by_run: Mapping[str, float | None] = field(default_factory=dict)  # with several seeds, by folder name
+
+    @property
+    def figures(self) -> dict[Path, float | None]:
+        """The validation figure of each of its runs, which is None for one that diverged."""
+        found = {self.run.with_name(name): figure for name, figure in self.by_run.items()}
+        return found or {self.run: self.validation}
 
 
 @dataclass(frozen=True)
@@ -36,14 +43,15 @@ class Selection:
     Attributes:
         group: The grid's cell, or empty without a grid.
         arm: The arm's name.
-        seed: The seed that every candidate was trained with.
+        seed: The first seed that every candidate was trained with.
         metric: The field of metrics.jsonl that decided.
         higher_is_better: The direction of that metric.
         candidates: In the order of the study's file.
         chosen: The best candidate's name, or None if all diverged.
         edges: The tuned keys whose chosen value is the lowest or the highest that was tried.
         runs: The runs that stand for the arm in a report, which are all the seeds of the chosen candidate.
-            If none was chosen, it is the first candidate's run, so that the arm shows as diverged.
+            If none was chosen, it is a run of the first candidate that diverged, so that the arm shows so.
+        more_seeds: The other seeds that every candidate was trained with.
     """
 
     group: str
@@ -55,6 +63,11 @@ class Selection:
     chosen: str | None
     edges: Mapping[str, Edge]
     runs: Sequence[Path]
+    more_seeds: Sequence[int] = field(default_factory=list)
+
+    @property
+    def tuning_seeds(self) -> list[int]:
+        return [self.seed, *self.more_seeds]
 
     @property
     def best(self) -> Candidate | None:

@@ -28,6 +28,7 @@ from trapezia.eval.results import (
     read_result,
 )
 from trapezia.eval.statistics import Vector
+from trapezia.eval.tracking import list_validations
 from trapezia.files import glob_paths, read_json
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.costs import parameter_count, training_flops_per_token
@@ -70,6 +71,7 @@ class History:
     validation: dict[int, float] = field(default_factory=dict)  # by step; NaN once the model has diverged
     tokens_per_second: float | None = None  # the median
     spikes: Sequence[Spike] = ()
+    tracking: list[dict[str, Any]] = field(default_factory=list)  # the records of its validations on a task
 
     @property
     def step(self) -> int:
@@ -335,7 +337,8 @@ def _read_run(path: Path, name: str, results: Mapping[str, Mapping[int, Path]]) 
     if not run.exists():
         return RunRecord(name, path, results)
     provenance = read_json(run.provenance) if run.provenance.is_file() else {}
-    config, history, divergence = _read_config(run.config), _read_history(run), run.divergence()
+    config, records = _read_config(run.config), run.read_metrics()
+    history, divergence = _read_history(run, records), run.divergence(records)
     return RunRecord(name, path, results, config, provenance, history, run.finished.is_file(), divergence)
 
 
@@ -349,8 +352,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     return defaults | flatten(hide_secrets(config))
 
 
-def _read_history(run: RunFolder) -> History:
-    records = run.read_metrics()
+def _read_history(run: RunFolder, records: list[dict[str, Any]]) -> History:
     try:
         steps, tokens, loss, validation, speed = (
             np.array([record.get(name) for record in records], dtype=np.float64).reshape(len(records))
@@ -370,6 +372,7 @@ def _read_history(run: RunFolder) -> History:
         validation={int(steps[index]): float(validation[index]) for index in validated},
         tokens_per_second=float(np.median(speed)) if speed.size else None,
         spikes=find_spikes(records),
+        tracking=list_validations(records),
     )
 
 

@@ -33,7 +33,9 @@ def sweep_table(arms: RunsByArm) -> Table | None:
             row = rows.setdefault(printable(each.name), [ABSENT] * len(selections))
             row[column] = f"{figure} {CHOSEN}" if each.name == selection.chosen else figure
     first = next(iter(selections.values()))
-    title = f"The sweep: {_name_metric(first).lower()} with seed {first.seed}"
+    seeds = ", ".join(map(str, first.tuning_seeds))
+    basis = f"as the mean of seeds {seeds}" if first.more_seeds else f"with seed {seeds}"
+    title = f"The sweep: {_name_metric(first).lower()} {basis}"
     note = f"{CHOSEN} The arm is compared at this cell. As the best of several, its figure is a little lucky."
     return Table(title, ("Cell", *selections), [[name, *row] for name, row in rows.items()], note)
 
@@ -60,7 +62,7 @@ def selections_to_json(arms: RunsByArm) -> list[dict[str, Any]]:
     return [
         {
             "arm": name,
-            **{key: getattr(selection, key) for key in ("seed", "metric", "chosen", "edges")},
+            **{key: getattr(selection, key) for key in ("seed", "more_seeds", "metric", "chosen", "edges")},
             "close_call": is_close_call(arms[name]),
             "candidates": [
                 asdict(each) | {"run": str(each.run), "settings": hide_secrets(each.settings)}

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from trapezia.data.batch import NO_LOSS, step_indices
+from trapezia.data.order import make_generator
 from trapezia.data.state_tracking import TASKS, TaskBatches, TaskConfig, draw_held_out
 from trapezia.errors import UserError
 
@@ -75,3 +76,9 @@ def test_ranks_take_slices_of_one_batch_and_packing_drops_only_padding(name):
 def test_an_impossible_task_is_refused_by_key(setting):
     with pytest.raises(UserError, match=f"task.{next(iter(setting))} is"):
         TaskConfig("parity", **setting)
+
+
+@pytest.mark.parametrize(("split", "is_kept"), [("validation", True), ("test", False)])
+def test_only_the_test_samples_are_others_than_those_of_earlier_versions(split, is_kept):
+    earlier = make_generator(split, 224, 3).integers(2, size=(4, 223))
+    assert (draw_held_out(TASKS["mod3"], split, 224, 3, 4)[0] == earlier).all() == is_kept

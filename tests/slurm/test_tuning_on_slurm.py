@@ -7,11 +7,12 @@ import pytest
 
 from support.stand_in import SITE, attempts_of, scripted, study_folder
 from support.studies import PLANTED, list_under_runs, write_planted_study
+from trapezia.runs import RunFolder
 from trapezia.selection import Selection, read_selection, write_selection
 from trapezia.slurm.site import Site
 from trapezia.slurm.submit import submit_steps
 from trapezia.study.folder import read_record
-from trapezia.study.steps import Select, find_due_steps, follow_selection
+from trapezia.study.steps import Select, find_due_steps, follow_selection, parse_action
 
 pytestmark = pytest.mark.slow
 
@@ -51,3 +52,25 @@ def test_the_chosen_command_survives_a_crash_and_is_not_run_again_for_a_wider_gr
         assert read_record(folder.record("follower")).job == job
         assert find_due_steps([select, follower], folder) == []
         assert [len(attempts_of(step)) for step in steps.values()] == [0, 2, 0]
+
+
+def test_a_chosen_stack_is_requeued_only_while_it_saves_and_runs_again_for_a_lost_run(
+    cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(SITE), prepend=os.pathsep)
+    folder, site = study_folder(tmp_path / "study"), Site(gpus_per_node=0, cpu_job_cpus=1, retries=0)
+    path, run = folder.path / "selection.json", RunFolder(folder.path / "arm/seed-1")
+    run.path.mkdir(parents=True)
+    write_selection(path, Selection("", "arm", 1, "validation_loss", False, [], "a", {}, []))
+    select = replace(scripted(folder, "select"), output=str(path), action=Select(path))
+    played = scripted(folder, "arm/seed-1/checkpoints", "save,1", "0", "1")
+    # The stand-in's own --out comes first, so that the stack's is the one that the supervisor reads.
+    command = ["stack", "--play", *played.command, "--seeds", "1", "--out", str(run.path.parent)]
+    stack = replace(played, command=command, action=parse_action(command))
+    steps = [select, follow_selection("stack", select, {"a": stack})]
+
+    # The stand-in never finishes its run, so the second submission finds it missing.
+    for attempts, state in (2, "finished"), (3, "failed"):
+        submit_steps(steps, site, folder)
+        cluster.drain()
+        assert (len(attempts_of(played)), read_record(folder.record("stack")).state) == (attempts, state)

@@ -40,6 +40,8 @@ def assert_words_say_what_the_action_does(step):
 @pytest.mark.parametrize("preset", PRESETS.names())
 def test_every_preset_gives_valid_commands_in_a_possible_order(preset):
     clips = {"data.clips": "a.mp4", "data.held_out_clips": "b.mp4"} if preset == "aperture-onset" else {}
+    # The paper's sweep has 2,016 runs that may be trained, and its models differ in one key.
+    clips |= {"arms": "underdamped", "seeds": [1, 2, 3]} if preset == "tracking-paper" else {}
     steps = plan_steps(load_study(preset, clips | ({"seeds": [1]} if "aperture" in preset else {})), OUT)
     for position, step in enumerate(steps):
         for each in step.candidates.values() or [step]:

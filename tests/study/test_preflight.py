@@ -126,7 +126,9 @@ def test_the_refusal_of_a_changed_preset_says_what_to_pass(folder):
     }
 
     def open_quick(settings):
-        study = load_study("tracking-quick", {"arms": {"rotary": {}}, **settings})
+        study = load_study(
+            "tracking-quick", {"arms": {"rotary": {}}, "seeds": [42], "stack": False, **settings}
+        )
         with open_study(study, steps := plan_steps(study, folder), folder):
             return steps
 

@@ -1,6 +1,5 @@
 """An axis, an arm or a `--set` that would change nothing is refused, with what overrides or ignores it."""
 
-import json
 import shlex
 from dataclasses import fields, replace
 from pathlib import Path
@@ -12,8 +11,9 @@ from trapezia.errors import UserError
 from trapezia.models.config import ModelConfig
 from trapezia.models.initialise import build_model
 from trapezia.study.config import load_study, parse_assignments
-from trapezia.study.folder import StudyFolder
+from trapezia.study.folder import DESCRIPTION, StudyFolder
 from trapezia.study.planning import plan_steps
+from trapezia.study.steps import describe_steps
 
 MAMBA2 = "train.model.mixer=mamba2"
 ONE_ARM = "arms={a:}"
@@ -87,8 +87,8 @@ def test_what_has_some_effect_is_planned(words, runs):
 
 
 def test_a_folder_that_began_with_such_runs_may_finish_them(tmp_path):
-    begun = [{"name": f"train-{arm}-seed-42"} for arm in ("non-rotary", "rotary")]
-    StudyFolder(tmp_path).description.write_text(json.dumps({"steps": begun}))
+    begun = {"folder": str(tmp_path), "steps": describe_steps(planned("", out=tmp_path))}
+    DESCRIPTION.write(StudyFolder(tmp_path).description, begun)
     assert sum(step.trains for step in planned(MAMBA2, out=tmp_path)) == 2
     for words in (f"{MAMBA2} seeds=[42,43]", "train.model.rope_fraction=1"):
         with pytest.raises(UserError, match="has no effect"):

@@ -143,12 +143,12 @@ def test_a_candidate_that_scores_training_text_is_refused_before_any_is_trained(
 # The choice
 
 
-def fake_sweep(folder, curves, key="optimizer.lr"):
+def fake_sweep(folder, curves, key="optimizer.lr", seed=1):
     """A finished run for each value of `key`, with these validation losses. None is one that diverged."""
     runs = []
     for value, curve in curves.items():
-        run = RunFolder(folder / f"at={value}" / "seed-1")
-        write_text(run.config, to_yaml(load_config("tiny", {key: value})))
+        run = RunFolder(folder / f"at={value}" / f"seed-{seed}")
+        write_text(run.config, to_yaml(load_config("tiny", {key: value, "seed": seed})))
         records = [
             {"step": n, "loss": 1.0, "validation_loss": loss} for n, loss in enumerate(curve or [0.1], 1)
         ]
@@ -179,6 +179,17 @@ def test_the_choice_and_its_edge_do_not_depend_on_the_order(cli, tmp_path, key, 
         found = cli("select", *order, "--tuned", key, "--other_seeds", 2, "--json").json
         assert (found["chosen"], found["edges"].get(key)) == (f"at={best}", edge)
         assert found["runs"] == [str(tmp_path / f"at={best}/seed-{seed}") for seed in (1, 2)]
+
+
+def test_the_mean_over_seeds_decides_and_one_diverged_seed_rules_a_candidate_out(cli, tmp_path):
+    first = fake_sweep(tmp_path, {0.1: [1], 0.2: [3], 0.4: [0.5]})
+    second = fake_sweep(tmp_path, {0.1: [9], 0.2: [4], 0.4: None}, seed=2)
+    found = cli("select", *first, *second, "--other_seeds", 3, "--json").json
+    assert [each["validation"] for each in found["candidates"]] == [5, 3.5, None]
+    assert found["runs"] == [str(tmp_path / f"at=0.2/seed-{seed}") for seed in (1, 2, 3)]
+    assert "differ in seed" in cli("select", *first, second[0]).error
+    # The run that stands for an arm without a choice must itself have diverged.
+    assert cli("select", first[2], second[2], "--json").json["runs"] == [str(second[2])]
 
 
 def test_nothing_is_chosen_while_a_candidate_is_unfinished(cli, tmp_path):

@@ -15,6 +15,19 @@ from trapezia.study.folder import begin_attempt
 
 # With an eps of 1, Adam's steps are about a hundred times smaller, so that arm wants a larger rate.
 PLANTED = {"plain": "lr=0.01", "damped": "lr=1.0"}
+# A run of a state-tracking task that takes a moment.
+STACKED = {
+    "steps": 4,
+    "batch.size": 8,
+    "optimizer.cooldown_steps": 1,
+    "task.first_length": 6,
+    "task.last_length": 6,
+    "task.test_length": 8,
+    "task.validation_samples": 32,
+    "model.d_model": 16,
+    "model.d_state": 16,
+    "model.head_dim": 16,
+}
 
 
 def parse_flags(step):
@@ -70,6 +83,14 @@ def write_planted_study(folder, rates):
         arms={"plain": {}, "damped": {"optimizer.eps": 1}},
         tune={"optimizer.lr": rates},
     )
+
+
+def write_stacked_study(folder):
+    """Write a study that tunes one arm's rate on two seeds, with one further seed, all in stacks."""
+    study = {"seeds": [1, 2, 3], "tuning_seeds": 2, "stack": True, "train": {"extends": "parity", **STACKED}}
+    path = folder / "study.yaml"
+    path.write_text(json.dumps(study | {"arms": {"a": {}}, "tune": {"optimizer.lr": [1e-3, 1e-2]}}))
+    return path
 
 
 def list_under_runs(out, name):

@@ -4,15 +4,18 @@ import csv
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
+from scipy.stats import binomtest
 
 import trapezia
 from support.training import column, final_weights, run_script
 from trapezia.cli.main import main
 from trapezia.data.state_tracking import TASKS, TaskBatches, draw_held_out
 from trapezia.eval.report.tracking import departures
+from trapezia.eval.results import read_result
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.runs import DIVERGED, RunFolder
 from trapezia.study.config import load_study
@@ -98,7 +101,10 @@ def copy_with(run, folder, validation, **settings):
     (folder / "config.yaml").write_text(text)
     records = RunFolder(folder).read_metrics()
     for step, value in validation.items():
-        records[step - 1]["validation_scaled_accuracy"] = value
+        records[step - 1] |= {
+            "validation_scaled_accuracy": value,
+            "best": step == max(validation, key=validation.get),
+        }
     (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
@@ -118,10 +124,14 @@ def test_validation_selects_and_only_the_selected_meet_the_test_set(run, tmp_pat
 
     assert [(row["seed"], row["lr"], row["step"]) for row in found["selected"]] == [
         (42, 1e-3, 2),
-        (43, 1e-3, 4),
+        (43, 1e-3, 2),  # the earlier of two equal checkpoints
     ]
     tested = {str(path.relative_to(tmp_path).parent) for path in tmp_path.glob("*/eval/*/tracking-test")}
-    assert tested == {"c/eval/step-00000002", "d/eval/step-00000004"}
+    assert tested == {f"{name}/eval/step-00000002" for name in "acd"}
+    best = found["best_of_sweep"]["mod3"]["=<b>"]
+    assert (best["run"], best["validation"]) == (str(tmp_path / "a"), 99)
+    assert [path.parts[-4] for path in tmp_path.glob("*/eval/*/probe-pairs")] == ["a"]
+    assert found["successes"] == {"mod3": {"=<b>": None}}  # Both seeds chose the rate.
     assert found["scaled_accuracy"] == {
         "mod3": {"=<b>": pytest.approx(sum(r["test"] for r in found["selected"]) / 2)}
     }
@@ -130,7 +140,7 @@ def test_validation_selects_and_only_the_selected_meet_the_test_set(run, tmp_pat
     with (tmp_path / "report.csv").open() as file:
         assert [row["model"] for row in csv.DictReader(file)] == ["'=<b>"] * 2
 
-    assert "same seeds" in cli("tracking", *(tmp_path / name for name in "abc")).error
+    assert "same seeds" in cli("tracking", *(tmp_path / name for name in "acd")).error
     (tmp_path / "a/finished.json").unlink()
     assert "--unfinished" in cli("tracking", tmp_path / "a").error
     assert "Not trained to the end" in cli("tracking", tmp_path / "a", "--unfinished", "--samples", 1).out
@@ -156,10 +166,58 @@ def test_a_rate_at_which_a_seed_diverged_is_not_chosen(run, tmp_path, cli):
     assert found["selected"][0]["parameters"] == sum(weight.numel() for weight in weights)
 
     outputs = [f"--out={tmp_path}/report.{suffix}" for suffix in ("html", "csv", "json")]
-    assert "diverged" in cli("tracking", tmp_path / "c", tmp_path / "d", *outputs).out
+    assert "diverged" in cli("tracking", tmp_path / "d", *outputs).out
     stored = json.loads((tmp_path / "report.json").read_text())
     assert stored["scaled_accuracy"] == {"mod3": {"underdamped": None}}
     assert "Its loss was not finite." in (tmp_path / "report.html").read_text()
+
+
+def test_the_share_that_succeed_is_of_the_further_seeds_and_counts_a_diverged_one(run, tmp_path, cli):
+    def report(*more):
+        return cli("tracking", tmp_path / "runs", "--samples", 32, "--json", *more).json
+
+    faster = "lr: 0.00072", "lr: 0.001"
+    copy_with(run, tmp_path / "runs/slow/seed-1", {2: 5, 4: 5}, seed=("seed: 42", "seed: 1"))
+    for seed in range(1, 6):
+        folder = tmp_path / f"runs/fast/seed-{seed}"
+        copy_with(run, folder, {2: 0, 4: 50}, rate=faster, seed=("seed: 42", f"seed: {seed}"))
+    DIVERGED.write(RunFolder(folder).diverged, {"reason": "It blew up."})
+    report()
+    curves = [read_result(path) for path in tmp_path.glob("runs/*/*/eval/*/tracking-curve")]
+    items = [record["item"] for curve in curves for record in curve.records]
+    assert len(curves) == 3 and len(set(items)) == len(items)  # No two seeds share a sample of the curve.
+
+    # Plant scores in the stored results, which a second report reads and does not measure again.
+    for seed, score in enumerate([100, 90, 89.9, 95], 1):
+        path = tmp_path / f"runs/fast/seed-{seed}/eval/step-00000004/tracking-test/result.json"
+        stored = json.loads(path.read_text())
+        path.write_text(json.dumps(stored | {"summary": {"scaled_accuracy": {"14": score}}}))
+    found = report(f"--out={tmp_path}/report.md")
+    figures = {name: found[name]["mod3"]["underdamped"] for name in ("successes", "median", "best_of_sweep")}
+    exact = binomtest(2, 4).proportion_ci(method="exact")
+    assert figures["successes"] == pytest.approx(
+        {"count": 2, "seeds": 4, "low": exact.low, "high": exact.high}
+    )
+    assert figures["median"] == pytest.approx(89.95)
+    assert (figures["best_of_sweep"]["seed"], figures["best_of_sweep"]["test"]) == (1, 100)
+    assert [row["test"] for row in found["selected"]] == [100, 90, 89.9, 95, None]
+    assert [row["samples"] for row in found["selected"]] == [32, 8, 8, 8, None]
+    page = (tmp_path / "report.md").read_text()
+    assert all(text in page for text in ("2 of 4", "7%, 93%", "89.90", "It blew up."))
+
+
+def test_a_run_of_an_earlier_version_keeps_its_checkpoint_and_is_tested_afresh(run, tmp_path, cli):
+    copy_with(run, tmp_path / "run", {2: 50, 4: 50})
+    metrics = tmp_path / "run/metrics.jsonl"
+    metrics.write_text(metrics.read_text().replace('"best"', '"unknown"'))
+    words = "tracking", tmp_path / "run", "--samples", 8, "--json"
+    assert cli(*words).json["selected"][0]["step"] == 4
+
+    path = tmp_path / "run/eval/step-00000004/tracking-test/result.json"
+    stored = json.loads(path.read_text())
+    stored["data"]["fingerprint"], stored["summary"]["scaled_accuracy"] = "mod3/test", {"14": 1234}
+    path.write_text(earlier := json.dumps(stored))
+    assert cli(*words).json["selected"][0]["test"] <= 100 and path.read_text() == earlier
 
 
 def test_runs_of_two_mixer_codes_are_not_one_sweep(run, tmp_path, cli):
@@ -174,7 +232,7 @@ def test_a_later_rank_helps_to_test_and_leaves_the_report_to_the_first(run, tmp_
     copy_with(run, tmp_path / "run", {})
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert cli("tracking", tmp_path / "run", "--samples", 1, "--out", tmp_path / "report.csv").status == 0
+    assert cli("tracking", tmp_path / "run", "--samples", 33, "--out", tmp_path / "report.csv").status == 0
     assert list(tmp_path.glob("run/eval/*/tracking-test/unfinished/*/rank-1-*"))
     assert not (tmp_path / "report.csv").exists()
 
@@ -228,12 +286,14 @@ def test_a_long_memory_start_gives_the_asked_decay(settings):
 
 
 def test_the_study_presets_are_the_full_sweep_and_one_recipe_for_all():
-    paper = [flatten_config(run.config) for run in list_runs(load_study("tracking-paper"))]
-    assert len(paper) == 3 * 7 * 8 * 2 and not any(map(departures, paper))
+    study = load_study("tracking-paper")
+    assert (study.sweep_seeds, study.further_seeds) == ((42, 43), tuple(range(44, 54)))
+    paper = [flatten_config(run.config) for run in list_runs(replace(study, seeds=(42,)))]
+    assert len(paper) == 3 * 7 * 8 and not any(map(departures, paper))
     rates = sorted({config["optimizer.lr"] for config in paper})
     assert rates == pytest.approx(torch.logspace(-4, -2, 8).tolist(), rel=2e-3)
 
-    quick = [flatten_config(run.config) for run in list_runs(load_study("tracking-quick"))]
+    quick = [flatten_config(run.config) for run in list_runs(load_study("tracking-quick", {"seeds": [1]}))]
     varying = {key for key in quick[0] if len({str(config[key]) for config in quick}) > 1}
     assert varying == {"arm", "group", "task.name", "model.mixer", "model.dynamics", "model.rope_fraction"}
 
@@ -258,7 +318,7 @@ def test_two_ranks_give_the_losses_and_validation_of_one(run, tmp_path):
 def test_a_short_study_learns_parity_with_rotation_and_not_without(tmp_path, cli):
     changes = [
         "arms={no_rotation: {model.rope_fraction: 0}, rotary: {}}",
-        "grid={task: {parity: {extends: parity}}}",
+        *("grid.task=parity", "seeds=[42]"),
         *(
             "train.steps=700",
             "train.task.ramp_steps=500",

@@ -89,8 +89,13 @@ def compare(args: Namespace) -> Result:
 
 def add_tracking_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add_report_flags(parser)
-    add("--samples", type=int, default=TEST_SAMPLES, help="Test samples at the test length.")
+    add_report_flags(parser, "Run folders, folders that `trapezia stack` wrote, or a study's folder.")
+    add(
+        "--samples",
+        type=int,
+        default=TEST_SAMPLES,
+        help="Test samples. Among many seeds, all but the best run get a quarter.",
+    )
     add("--unfinished", action="store_true", help="Select and test although some runs are not finished.")
     add_trust_flags(parser)
     add_compute_flags(parser)
@@ -101,15 +106,19 @@ def add_tracking_flags(parser: ArgumentParser) -> None:
 def tracking(args: Namespace) -> Result:
     """Select among state-tracking runs on validation, test the selected checkpoints, and write the report.
 
-    Runs that share a task and an `arm` label are one model's sweep of learning rates and seeds.
+    Runs that share a task and an `arm` label are one model's sweep: the same seeds at every learning rate,
+    and any further seeds at the best one. The report shows every seed, and the share that succeed.
 
     Example:
       trapezia tracking runs/sweep/* --out report.html
     """
     from trapezia.eval.report.tracking import report_tracking
+    from trapezia.study.folder import expand_studies
 
     options = read_flags(SubjectOptions, args)
-    return write_report(args, lambda: report_tracking(args.runs, args.samples, args.unfinished, options))
+    return write_report(
+        args, lambda: report_tracking(expand_studies(args.runs)[0], args.samples, args.unfinished, options)
+    )
 
 
 def add_aperture_report_flags(parser: ArgumentParser) -> None:

@@ -155,7 +155,7 @@ def _show_dry_run(
 
 def _add_select_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("runs", nargs="+", help="One finished run of each candidate, as CANDIDATE/seed-N.")
+    add("runs", nargs="+", help="Finished runs, as CANDIDATE/seed-N. The mean over the seeds decides.")
     add("--tuned", nargs="+", default=[], help="The tuned keys, whose values are recorded.")
     add("--other_seeds", type=int, nargs="+", default=[], help="The seeds that the chosen one gets next.")
     add("--out", help="Write the selection to this file, which a report takes in place of the runs.")

@@ -1,7 +1,8 @@
-"""The commands that take a training config: `train`, `plan` and `bench`."""
+"""The commands that take a training config: `train`, `stack`, `plan` and `bench`."""
 
 import argparse
 import os
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_origin
@@ -12,6 +13,7 @@ from trapezia.cli.command import Result, command
 from trapezia.cli.study import add_set_flag, name_default_folder
 from trapezia.config import list_settings
 from trapezia.errors import UserError
+from trapezia.eval.tracking import METRIC, list_validations
 from trapezia.runs import RunFolder
 from trapezia.stopping import stop_requests
 from trapezia.study.config import load_study, parse_assignments
@@ -25,6 +27,7 @@ from trapezia.train.config import (
     load_run_config,
     preset_names,
 )
+from trapezia.train.stack.sweep import RATE, list_sweep
 
 # The label and the format of each figure that `train` prints.
 SUMMARY_ROWS = {
@@ -64,10 +67,14 @@ def add_config_flags(parser: ArgumentParser) -> None:
         )
 
 
+def _read_overrides(args: Namespace) -> dict[str, Any]:
+    given = {key: args[key] for key in list_settings(TrainConfig) if key in args}
+    return {key: " ".join(value) if isinstance(value, list) else value for key, value in given.items()}
+
+
 def parse_config(args: Namespace) -> TrainConfig:
     """Load the config that the flags of `add_config_flags` describe."""
-    given = {key: args[key] for key in list_settings(TrainConfig) if key in args}
-    overrides = {key: " ".join(value) if isinstance(value, list) else value for key, value in given.items()}
+    overrides = _read_overrides(args)
     if args.config is not None:
         return load_config(args.config, overrides)
     run = RunFolder(Path(overrides["run_dir"]).expanduser()) if "run_dir" in overrides else None
@@ -105,6 +112,72 @@ def train(args: Namespace) -> Result:
         if data[key] is not None
     ]
     return Result(data, [Table(f"{run.path} is finished", ("figure", "value"), rows)])
+
+
+def add_stack_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--seeds", nargs="+", required=True, help="Train every rate with each of these.")
+    add("--rates", nargs="+", help="The peak learning rates. By default, the config's.")
+    add("--out", required=True, help="The folder for the runs: lr=RATE/seed-N, or seed-N without --rates.")
+    add("--names", nargs="+", help="Other folders within --out: one for each run, rate by rate.")
+    add_config_flags(parser)
+
+
+def parse_stack(args: Namespace) -> list[TrainConfig]:
+    """Load the config of each run that the flags of `add_stack_flags` describe."""
+    overrides = _read_overrides(args)
+    if args.config is None:
+        raise UserError("--config is missing.", "Give a YAML file, or the preset parity or mod3.")
+    for key, flag in {
+        "run_dir": "--out",
+        "seed": "--seeds",
+        **({RATE: "--rates"} if args.rates else {}),
+    }.items():
+        if key in overrides:
+            raise UserError(f"--{key} is for one run, and a stack has {flag}.", "Leave it out.")
+    sweep = list_sweep(args.out, args.seeds, args.rates or (), args.names or ())
+    return [load_config(args.config, overrides | own) for own in sweep]
+
+
+@command(add_stack_flags)
+def stack(args: Namespace) -> Result:
+    """Train a one-layer model on parity or mod 3 with many rates and seeds at once, on one core.
+
+    It takes the flags of `trapezia train`, and writes ordinary runs, which `trapezia tracking` reads. The
+    same command resumes them, and more rates or seeds may be added.
+
+    Example:
+      trapezia stack --config mod3 --model.dynamics underdamped --seeds 1 2 3 --rates 1e-3 3e-3 --out runs/x
+    """
+    configs = parse_stack(args)
+    with stop_requests() as stop:
+        from trapezia.train.stack.trainer import train_stack
+
+        train_stack(configs, stop)
+    runs = list(map(_describe_stacked_run, configs))
+    rows = [
+        [
+            f"{run['lr']:g}",
+            str(run["seed"]),
+            "diverged" if run["diverged"] else f"{run['validation']:.2f}",
+            run["run_dir"],
+        ]
+        for run in runs
+    ]
+    note = f"Test them with: trapezia tracking {shlex.quote(args.out)} --out report.html"
+    return Result({"runs": runs}, [Table("", ("rate", "seed", "best validation", "run"), rows, note)])
+
+
+def _describe_stacked_run(config: TrainConfig) -> dict[str, Any]:
+    run = config.run_folder
+    records = run.read_metrics()
+    return {
+        "run_dir": str(run.path),
+        "lr": config.optimizer.lr,
+        "seed": config.seed,
+        "validation": max((each[METRIC] for each in list_validations(records)), default=None),
+        "diverged": run.divergence(records),
+    }
 
 
 def add_plan_flags(parser: ArgumentParser) -> None:

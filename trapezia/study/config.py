@@ -39,7 +39,7 @@ SECTIONS = ("data", "train", "arms", "grid", "tune", "trunk", "evaluations", "ba
 AXES = ("grid", "tune")  # The name of an axis may itself be a dotted key.
 PLACING_KEYS = ("extends", "ranks", "branch_at")  # They stand among training keys, and are the study's own.
 OWN_AXIS = "tune."  # begins the name of an arm's own axis, until `load_study` takes it out of the arm
-SCALARS = ("seeds", "smoke", "parallel")
+SCALARS = ("seeds", "tuning_seeds", "stack", "smoke", "parallel")
 
 Overrides = dict[str, Any]  # dotted keys of a training config, and PLACING_KEYS
 Axis = dict[str, Overrides]  # by the name of each cell
@@ -122,7 +122,10 @@ class Study:
         None,
         "Overrides of `train` for a run that the arms branch from: at its end, or at their step `branch_at`.",
     )
-    seeds: tuple[int, ...] = setting((42,), "Every arm is trained with each of these. Tuning uses the first.")
+    seeds: tuple[int, ...] = setting((42,), "Every arm is trained with each of these.")
+    tuning_seeds: int = setting(
+        1, "Tuning trains every candidate with so many of the first seeds, and their mean decides.", ge=1
+    )
     evaluations: dict[str, dict[str, Any]] = setting(
         {}, "Named evaluations of every run. Each has a `command`, its flags, `ranks` and `held_out`."
     )
@@ -134,12 +137,25 @@ class Study:
         None,
         "The `evaluation` and the `measure` that decide the study, and perhaps the one `arm` in question.",
     )
+    stack: bool = setting(
+        False, "Train an arm's runs together on one core with `trapezia stack`, wherever that is exact."
+    )
     smoke: bool = setting(False, "Begin with the smoke test.")
     parallel: int = setting(1, "The number of steps that run side by side on this machine.", ge=1)
     # By arm, the axes that replace or add to those of `tune`. One with no cells is not tuned in that arm.
     own_axes: Mapping[str, dict[str, Axis]] = field(default_factory=dict)
     # For each key at its location, the number of the last file that sets it. The base file is number 0.
     origins: Mapping[Location, int] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def sweep_seeds(self) -> tuple[int, ...]:
+        """The seeds that every candidate of a tuned arm is trained with."""
+        return self.seeds[: self.tuning_seeds]
+
+    @property
+    def further_seeds(self) -> tuple[int, ...]:
+        """The seeds that only the chosen candidate is trained with."""
+        return self.seeds[self.tuning_seeds :]
 
     def tuned_axes(self, arm: str) -> dict[Location, Axis]:
         """Give the axes on which an arm is tuned, by their locations."""
@@ -161,6 +177,8 @@ def load_study(source: str | Path, overrides: Mapping[str, Any] | None = None) -
                 _apply(values, str(key), value, path.parent)
                 origins |= dict.fromkeys(_list_locations(str(key), value), number)
     for key, value in (overrides or {}).items():
+        if _keep_only(values, key, value):
+            continue
         _announce_new_arm(key, value, values["arms"])
         _apply(values, key, value, Path())
         origins |= dict.fromkeys(_list_locations(key, value), COMMAND_LINE)
@@ -224,6 +242,25 @@ def _apply(values: dict[str, Any], key: str, value: Any, folder: Path) -> None:
         del entries[rest]
     else:
         entries[rest] = _parse_entry(section, rest, value, folder)
+
+
+def _keep_only(values: dict[str, Any], key: str, value: Any) -> bool:
+    """Apply an override that picks arms, or cells of a named axis, as in grid.task=mod3. Say if it is one."""
+    section, _, axis = key.partition(".")
+    is_named_axis = section in AXES and axis in values[section] and axis not in _list_training_keys()
+    if not (key == "arms" or is_named_axis) or not (value and isinstance(value, str | list)):
+        return False
+    entries = values[section][axis] if is_named_axis else values[section]
+    names = [str(name).strip() for name in (value.split(",") if isinstance(value, str) else value)]
+    if unknown := [name for name in names if name not in entries]:
+        raise UserError(f"{key} has no {unknown[0]}.", f"Choose from: {', '.join(entries)}.")
+    for name in entries.keys() - names:
+        del entries[name]
+    return True
+
+
+def _list_training_keys() -> list[str]:
+    return [*list_settings(training.TrainConfig), *PLACING_KEYS]
 
 
 def _list_locations(key: str, value: Any) -> Iterator[Location]:
@@ -324,7 +361,7 @@ def _as_mapping(key: str, value: Any) -> dict[str, Any]:
 
 def _check_section_is_named(key: str) -> None:
     """Refuse a training key or a data key that lacks its section, as in `--set steps=7`."""
-    training_keys = [*list_settings(training.TrainConfig), *PLACING_KEYS]
+    training_keys = _list_training_keys()
     own_keys = [*SECTIONS, *list_settings(Study), *OWNED_BY_STUDY]
     if key not in own_keys and any(f"{known}.".startswith(f"{key}.") for known in training_keys):
         raise UserError(f"{key} is not a setting of a study. Did you mean train.{key}?")

@@ -17,6 +17,7 @@ from trapezia.study.folder import StudyFolder
 from trapezia.study.planning import plan_steps
 from trapezia.study.runs import Run, list_runs, list_trunks, name_arm_in_errors, split_by_arm
 from trapezia.study.sample import sample_text
+from trapezia.study.stacks import can_stack
 from trapezia.train.config import DEFAULT_GPU, DEFAULT_MFU
 from trapezia.train.plan import FAR_MORE, Plan, make_plan
 from trapezia.train.schedule import tokens_through
@@ -59,14 +60,19 @@ def plan_study(
     """Plan a whole study for GPUs of the kind `gpu`. Its folder `out` is read only for prepared data."""
     folder = StudyFolder.at(out)
     plan_steps(study, folder)  # refuses what the study would refuse
-    runs, seeds = list_runs(study), len(study.seeds)
-    first = [run for run in runs if run.seed == study.seeds[0]]
+    first = [run for run in list_runs(study) if run.seed == study.seeds[0]]
     arms, plans = [], []
     for own in [*([trunk] for trunk in list_trunks(first)), *split_by_arm(first)]:
         with name_arm_in_errors(own[0].group, own[0].arm):
             found = [_plan_run(run, study.data, folder, gpu, mfu) for run in own]
+        if study.stack and own[0].arm in study.arms:
+            found = [
+                replace(plan, gpu_hours=0.0) if can_stack(run) else plan
+                for run, plan in zip(own, found, strict=True)
+            ]
         # Any candidate may get the other seeds, so they are counted at the dearest.
-        counted = [*found, *[max(found, key=lambda plan: plan.flops)] * (seeds - 1)]
+        dearest = max(found, key=lambda plan: plan.flops)
+        counted = found * len(study.sweep_seeds) + [dearest] * len(study.further_seeds)
         arms.append(
             ArmCost(
                 name=own[0].arm_name,
@@ -92,6 +98,7 @@ def plan_study(
             "Preparation, evaluations and the smoke test are not counted. `trapezia study --smoke` measures "
             "the speed.",
             "Disk is for the checkpoints that each run keeps, plus one being written.",
+            *(["Runs that are stacked take no GPU-hours."] if study.stack else []),
             *data_basis,
         ],
         warnings=[

@@ -4,7 +4,6 @@ The order of each command's flags is part of its step's key. Changing it would m
 finished steps again.
 """
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +18,6 @@ from trapezia.errors import UserError
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.registry import find_evaluator
 from trapezia.eval.results import RESULT_FILE, fingerprint
-from trapezia.files import read_json
 from trapezia.selection import SELECTION_FILE
 from trapezia.study.baselines import add_baseline_steps, choose_evaluations
 from trapezia.study.config import (
@@ -37,6 +35,7 @@ from trapezia.study.inputs import InputReader, stamp_mixer
 from trapezia.study.primary import check_primary
 from trapezia.study.runs import Run, list_runs, list_trunks, name_arm_in_errors, split_by_arm
 from trapezia.study.smoke import (
+    SMOKE,
     SMOKE_ITEMS,
     SMOKE_STEPS,
     choose_smoke_runs,
@@ -44,6 +43,7 @@ from trapezia.study.smoke import (
     make_smoke_suffix,
     shorten,
 )
+from trapezia.study.stacks import stack_steps
 from trapezia.study.steps import (
     SECRET_KEY,
     Evaluate,
@@ -55,11 +55,12 @@ from trapezia.study.steps import (
     expand_steps,
     follow_selection,
     format_flags,
+    format_settings,
+    read_steps,
 )
 from trapezia.study.tuning import check_candidates
 from trapezia.train.config import PROBE_NAME
 
-SMOKE = "smoke-"  # begins the name of each step of the smoke test
 SMOKE_STREAMS = 256
 REPORT_FORMATS = (".html", ".md", ".csv", ".json")
 PREPARATION_KEYS = ("tokenizer", "vocab_size", "max_tokens", "validation_tokens", "parts")
@@ -98,6 +99,8 @@ def plan_steps(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -
 
     steps = add_baseline_steps(study, steps, folder)
     _check_plan(study, runs, steps, folder)
+    if study.stack:
+        steps = stack_steps(steps, runs)
     reader = InputReader(folder)
 
     def stamp(step: Step) -> Step:
@@ -204,12 +207,12 @@ def _plan_runs(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: li
 
     steps = [plan(trunk, "trunks") for trunk in list_trunks(runs)]
     for run in runs:
-        if not run.candidate or run.seed == study.seeds[0]:
+        if not run.candidate or run.seed in study.sweep_seeds:
             steps.append(plan(run, f"train-from-{run.trunk.name}" if run.trunk else "train"))
     for own in split_by_arm([run for run in runs if run.candidate]):
-        steps.append(selection := _plan_selection(own))
+        steps.append(selection := _plan_selection(study, own))
         array = f"train-{own[0].arm_name}-chosen" if own[0].ranks == 1 else None
-        for seed in study.seeds[1:]:
+        for seed in study.further_seeds:
             alike = [run for run in own if run.seed == seed]
             candidates = {run.candidate: _plan_training(run, folder, needs) for run in alike}
             steps.append(
@@ -218,10 +221,10 @@ def _plan_runs(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: li
     return steps
 
 
-def _plan_selection(runs: Sequence[Run], prefix: str = "") -> Step:
+def _plan_selection(study: Study, runs: Sequence[Run], prefix: str = "") -> Step:
     """Plan the choice among one arm's candidates, given its runs of every candidate and seed."""
-    seed, *other_seeds = dict.fromkeys(run.seed for run in runs)
-    sweep = [run for run in runs if run.seed == seed]
+    sweep = [run for run in runs if run.seed in study.sweep_seeds]
+    other_seeds = list(dict.fromkeys(run.seed for run in runs if run.seed in study.further_seeds))
     path = sweep[0].training.run.path.parent.with_name(SELECTION_FILE)
     keys = [key for key in sweep[0].tuned_keys if key not in PLACING_KEYS]
     flags = format_flags({"tuned": keys or None, "other_seeds": other_seeds or None, "out": path})
@@ -236,11 +239,7 @@ def _plan_selection(runs: Sequence[Run], prefix: str = "") -> Step:
 
 
 def _plan_training(run: Run, folder: StudyFolder, needs: list[str], prefix: str = "") -> Step:
-    # Unlike an evaluator's flag, a setting may have to be put back to false or to nothing.
-    flags = {
-        key: json.dumps(value) if isinstance(value, bool | dict | None) or value == () else value
-        for key, value in run.training.settings.items()
-    }
+    flags = format_settings(run.training.settings)
     private = {}
     if run.settings.get(SECRET_KEY):  # A command is copied to lists, scripts and logs, and shown by `ps`.
         path = str(folder.private / f"{fingerprint([flags[SECRET_KEY]])}.json")
@@ -268,12 +267,12 @@ def _plan_results(
     evaluations: list[Step] = []
     words, trained = [], []
     for own in split_by_arm(runs):
-        selection = _plan_selection(own, prefix) if own[0].candidate else None
+        selection = _plan_selection(study, own, prefix) if own[0].candidate else None
         # A report reads a tuned arm's runs from its selection.
         words += [selection.output] if selection else [run.settings["run_dir"] for run in own]
         for seed in dict.fromkeys(run.seed for run in own):
             candidates = [run for run in own if run.seed == seed]
-            is_sweep = seed == own[0].seed
+            is_sweep = seed in study.sweep_seeds
             need = selection.name if selection and is_sweep else f"{prefix}train-{candidates[0].chosen_name}"
             trained.append(need)
             for name in study.evaluations:
@@ -299,7 +298,7 @@ def _plan_results(
     if study.primary:
         check_primary(study.primary, study, command[0], evaluations)
         command += ["--primary", *study.primary.words]
-    needs = [*trained, *_names(evaluations)]
+    needs = [*dict.fromkeys(trained), *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
 
 
@@ -409,7 +408,7 @@ def _runs_own_code(run: Run) -> bool:
 
 def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, needs: list[str]) -> list[Step]:
     """Plan a short run of one seed of every arm, in its real shape, on a little data of its own."""
-    chosen = choose_smoke_runs(runs, study.seeds)
+    chosen = choose_smoke_runs(runs, study)
     real_runs = [run for run, _ in chosen]
     tokens = (SMOKE_STEPS + 1) * max(run.config.tokens_per_step for run in real_runs)
     tokens *= 2 if list_trunks(runs) else 1  # A branch reads on where its trunk ends.
@@ -439,7 +438,7 @@ def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, nee
         projected = round((real.config.steps - real.branch_at) * copies)
         steps += [save, replace(whole, needs=[save.name], projected_steps=projected, projected_pauses=pauses)]
     arms = [run for run in short_runs if run.arm in study.arms]
-    steps += [_plan_selection(own, SMOKE) for own in split_by_arm(arms) if own[0].candidate]
+    steps += [_plan_selection(study, own, SMOKE) for own in split_by_arm(arms) if own[0].candidate]
     return [*steps, *_plan_results(study, arms, folder, prepared, SMOKE)]
 
 
@@ -447,9 +446,9 @@ def _plan_smoke_test(study: Study, runs: Sequence[Run], folder: StudyFolder, nee
 
 
 def _check_plan(study: Study, runs: Sequence[Run], steps: Sequence[Step], folder: StudyFolder) -> None:
-    stored = read_json(folder.description).get("steps", ()) if folder.description.is_file() else ()
-    names = {each.get("name") for step in stored for each in (step, *step.get("candidates", {}).values())}
-    is_begun = {f"train-{run.name}" for run in runs} <= names
+    stored = expand_steps(read_steps(folder)) if folder.description.is_file() else []
+    begun = {step.action.run.path for step in stored if isinstance(step.action, Train)}
+    is_begun = {folder.runs / run.relative_path for run in runs} <= begun
     check_effects(study, runs, is_begun=is_begun)
     if not is_begun:
         _check_data_is_read(study, expand_steps(steps))

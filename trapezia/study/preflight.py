@@ -73,13 +73,14 @@ def open_study(
     trainings = {
         step.action.run: step.action for step in expand_steps(steps) if isinstance(step.action, Train)
     }
-    configs = [_check_training(training, study, folder) for training in trainings.values()]
+    checked = {run: _check_training(training, study, folder) for run, training in trainings.items()}
     _check_deleted_trunks(trainings, study, folder)
     _require_validation(steps)
     with lock_folder(folder.path):
         _store_study(study, steps, folder)
-        if any(step.trains for step in due):
-            _share_backend(configs, folder)
+        if any(step.trains and step.ranks for step in due):  # A stack has no ranks, and runs no backend.
+            actions = [step.action for step in expand_steps(steps) if step.ranks]
+            _share_backend([checked[each.run] for each in actions if isinstance(each, Train)], folder)
         yield
 
 
@@ -194,7 +195,7 @@ def _list_earlier_settings(training: Train, study: Study, folder: StudyFolder) -
 
 def _require_validation(steps: Sequence[Step]) -> None:
     """Refuse to train candidates on prepared data that cannot validate them."""
-    trainings = {step.name: step.action for step in steps if isinstance(step.action, Train)}
+    trainings = {step.name: step.action for step in expand_steps(steps) if isinstance(step.action, Train)}
     for selection in (step for step in steps if isinstance(step.action, Select)):
         path = next(iter(trainings[selection.needs[0]].config.data.weights), None)
         if path and is_prepared(path) and not read_manifest(Path(path).expanduser()).validation_tokens:

@@ -149,7 +149,7 @@ def _check_size(study: Study) -> None:
         if count > MOST_CANDIDATES:
             raise UserError(f"The arm {arm} has {count:,} candidates, and the limit is {MOST_CANDIDATES}.")
     count = math.prod(map(len, study.grid.values())) * sum(
-        n + len(study.seeds) - 1 for n in candidates.values()
+        n * len(study.sweep_seeds) + len(study.further_seeds) for n in candidates.values()
     )
     if count > MOST_RUNS:
         raise UserError(f"The study has {count:,} runs, and the limit is {MOST_RUNS:,}. Split its grid.")
@@ -222,8 +222,7 @@ def _make_runs(layers: Layers, seeds: Sequence[int]) -> list[Run]:
         base, settings = BASE_PRESET, _spell_out(load_config(base, settings))
     tuned = layers.candidate, layers.tuned_keys
     runs = [Run(layers.group, layers.arm, seed, ranks, base, settings, *tuned) for seed in seeds]
-    for run in runs:
-        split_batch(run.config.batch, ranks)  # refuses ranks that cannot share the batch
+    split_batch(runs[0].config.batch, ranks)  # refuses ranks that cannot share the batch
     return runs
 
 

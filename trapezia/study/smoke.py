@@ -9,17 +9,20 @@ from trapezia.study.runs import Run, list_trunks, split_by_arm
 from trapezia.train.config import OVERRULED_BY
 from trapezia.train.schedule import saves_at, validates_at
 
+SMOKE = "smoke-"  # begins the name of each step of the smoke test
 SMOKE_STEPS = 50
 SMOKE_ITEMS = 2
 SMOKE_VALIDATION_ROWS = 64  # where the batch is tuned
 
 
-def choose_smoke_runs(runs: Sequence[Run], seeds: Sequence[int]) -> list[tuple[Run, float]]:
+def choose_smoke_runs(runs: Sequence[Run], study: Study) -> list[tuple[Run, float]]:
     """Choose one seed of each trunk and arm, each with the number of real runs that it stands for."""
+    seeds = study.seeds
     first = [run for run in runs if run.seed == seeds[0]]
     chosen: list[tuple[Run, float]] = [(trunk, len(seeds)) for trunk in list_trunks(first)]
     for candidates in split_by_arm(first):
-        share = (len(candidates) + len(seeds) - 1) / len(candidates)  # Any of them may get the other seeds.
+        # Any of them may get the further seeds.
+        share = len(study.sweep_seeds) + len(study.further_seeds) / len(candidates)
         chosen += [(alike[len(alike) // 2], share * len(alike)) for alike in _split_by_cost(candidates)]
     return chosen
 

@@ -27,6 +27,7 @@ from trapezia.study.folder import (
 )
 from trapezia.study.steps import (
     Select,
+    Stack,
     Step,
     Train,
     find_divergences,
@@ -38,6 +39,7 @@ from trapezia.tables import Table
 from trapezia.train.config import load_config
 from trapezia.train.provenance import FINISHED, RUN
 from trapezia.train.schedule import saves_at, validates_at
+from trapezia.train.stack.sweep import has_ended
 
 ENDED = ("finished", "not needed", "diverged", "skipped")
 EXPLAINED = ("failed", "diverged")  # Their details are sentences, which stand below the table.
@@ -84,6 +86,8 @@ def read_statuses(
             state = "finished"
             if isinstance(step.action, Select):
                 detail = read_selection(step.action.path).outcome
+            elif isinstance(step.action, Stack):
+                detail = _describe_stack(step.action)
         elif step.name in divergences:
             state, detail = (
                 "skipped",
@@ -97,6 +101,11 @@ def read_statuses(
         progress = {}
         if isinstance(step.action, Train):
             progress = _read_training_progress(step, step.action.run)
+        elif isinstance(step.action, Stack):
+            published = read_published_progress(progress_path(folder.record(step.name)))
+            progress = _count_stacked_steps(step, step.action) | {
+                "seconds_left": published.get("seconds_left")
+            }
         elif step.name in due:
             progress = read_published_progress(progress_path(folder.record(step.name)))
         if state != "running":
@@ -148,11 +157,31 @@ def _is_alive(process: Mapping[str, Any] | None) -> bool:
     return False
 
 
-def _read_training_progress(step: Step, run: RunFolder) -> dict[str, Any]:
+def _describe_stack(stack: Stack) -> str:
+    diverged = sum(bool(run.divergence()) for run in stack.runs)
+    return f"{diverged} of {len(stack.runs)} runs diverged" if diverged else ""
+
+
+def _count_stacked_steps(step: Step, stack: Stack) -> dict[str, Any]:
+    """Add up the steps of a stack's runs. One that has ended counts in full."""
+    length = step.steps or 0
+    done = sum(
+        length if has_ended(run) else max((each["step"] for each in _read_last_records(run)), default=0)
+        for run in stack.runs
+    )
+    return {"done": done, "total": length * len(stack.runs)} if done else {}
+
+
+def _read_last_records(run: RunFolder) -> list[dict[str, Any]]:
     records = []
     for line in read_last_lines(run.metrics):
         with suppress(ValueError):
             records.append(json.loads(line))
+    return records
+
+
+def _read_training_progress(step: Step, run: RunFolder) -> dict[str, Any]:
+    records = _read_last_records(run)
     if step.stops or not records or step.steps is None:
         return {}
     steady = [record for record in records if record["step"] > 1] or records  # The first step compiles.
@@ -236,5 +265,5 @@ def make_projection_table(projections: Sequence[Projection]) -> Table:
     ]
     unit = "rank-hours" if projections[0].device.lower().startswith("cpu") else "GPU-hours"
     total = sum(each.device_hours for each in projections)
-    note = f"At this speed the study trains for {total:,.2f} {unit}. Evaluation comes on top."
+    note = f"At this speed the study trains for {total:,.2f} {unit}. Evaluation and any stacks come on top."
     return Table("Smoke test", ("run", "ranks", "tokens/s", "memory a rank", f"projected {unit}"), rows, note)

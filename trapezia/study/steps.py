@@ -11,11 +11,12 @@ import json
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from trapezia.config import parse_settings
 from trapezia.data.sources import Source
 from trapezia.errors import UserError
 from trapezia.eval.evaluator import Evaluator
@@ -26,7 +27,8 @@ from trapezia.runs import RunFolder
 from trapezia.selection import read_selection
 from trapezia.study.config import SOURCE_KEYS
 from trapezia.study.folder import DESCRIPTION, Record, StudyFolder, read_record
-from trapezia.train.config import TrainConfig, load_config
+from trapezia.train.config import TrainConfig, load_config, preset_names
+from trapezia.train.stack.sweep import has_ended, list_sweep
 
 CONTENT = "content:"  # begins a stamp. Those of version 0.2.0, of sizes and times, are 16 hex digits.
 SECRET_KEY = "deepspeed.settings"  # It may hold the key of a logging service.
@@ -34,6 +36,7 @@ INTERVENTION_FLAGS = ("intervention", "conditions")
 # These flags make no step due: one changes no result, and the other repeats what a report's `needs` say.
 FLAGS_OUTSIDE_KEY = ("--allow_edited_mixer", "--evaluations")
 NONE_CHOSEN = "Every candidate has diverged."
+PRESET_NAMES = frozenset(preset_names())
 
 
 # Actions
@@ -64,11 +67,47 @@ class Train:
 
     @cached_property
     def config(self) -> TrainConfig:
-        return load_config(self.preset, self.settings)
+        if self.preset not in PRESET_NAMES:  # A user's file may be edited.
+            return load_config(self.preset, self.settings)
+        # A study may have thousands of runs, whose seeds and folders are not worth a load each.
+        own = {key: self.settings[key] for key in ("seed", "run_dir") if key in self.settings}
+        shared = {key: value for key, value in self.settings.items() if key not in own}
+        config = _load_preset(self.preset, json.dumps(shared, default=str))
+        return replace(config, **parse_settings(TrainConfig, own), stated=config.stated.union(own))
 
     @property
     def run(self) -> RunFolder:
         return RunFolder(Path(self.settings.get("run_dir") or self.config.run_dir or "").expanduser())
+
+
+@lru_cache(maxsize=1024)
+def _load_preset(preset: str, settings_json: str) -> TrainConfig:
+    return load_config(preset, json.loads(settings_json))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Train every rate with every seed in one process. The fields from `out` on are those of `list_sweep`."""
+
+    preset: str
+    settings: Mapping[str, Any] = field(repr=False)  # those that its runs share
+    out: Path
+    seeds: Sequence[int | str]
+    rates: Sequence[float | str] = ()
+    names: Sequence[str] = ()
+
+    @cached_property
+    def trainings(self) -> list[Train]:
+        own = list_sweep(self.out, self.seeds, self.rates, self.names)
+        return [Train(self.preset, {**self.settings, **each}) for each in own]
+
+    @property
+    def runs(self) -> list[RunFolder]:
+        return [training.run for training in self.trainings]
+
+    @property
+    def has_ended(self) -> bool:
+        return all(map(has_ended, self.runs))
 
 
 @dataclass(frozen=True)
@@ -115,7 +154,7 @@ class Select:
     path: Path
 
 
-Action = ReadText | MakeStreams | Train | Evaluate | Select
+Action = ReadText | MakeStreams | Train | Stack | Evaluate | Select
 
 
 def parse_action(command: Sequence[str]) -> Action | None:
@@ -133,6 +172,12 @@ def parse_action(command: Sequence[str]) -> Action | None:
         case ["train"]:
             values.pop(SECRET_KEY, None)  # It names a private file, which nothing that reads steps needs.
             return Train(values.pop("config", ""), values)
+        case ["stack"]:
+            sweep = [flags.get(name, []) for name in ("seeds", "rates", "names")]
+            shared = {
+                key: values[key] for key in values.keys() - {"config", "out", "seeds", "rates", "names"}
+            }
+            return Stack(values.get("config", ""), shared, Path(str(values.get("out", ""))), *sweep)
         case ["select", *_]:
             return Select(Path(values.get("out", "")).expanduser())
         case ["eval" | "probe" as group, name, run, *_]:
@@ -167,6 +212,14 @@ def format_flags(values: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def format_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Ready training settings for `format_flags`. One may have to be put back to false or to nothing."""
+    return {
+        key: json.dumps(value) if isinstance(value, bool | dict | None) or value == () else value
+        for key, value in settings.items()
+    }
+
+
 # Steps
 
 
@@ -177,7 +230,7 @@ class Step:
     Args:
         name: Unique in the study.
         command: The words after `trapezia`. Their order is part of `key`, so it must never change.
-        output: A path that exists when the step is finished.
+        output: A path that exists when the step is finished. A stack's is the folder of its runs.
         needs: The names of the steps that must finish first.
         ranks: The number of processes, one a GPU. None means one process that needs no GPU.
         array: Steps that share this name are one Slurm array. They have equal ranks, and start together.
@@ -215,6 +268,10 @@ class Step:
     @property
     def trains(self) -> bool:
         return isinstance(self.action, Train)
+
+    @property
+    def is_stack(self) -> bool:
+        return any(isinstance(each.action, Stack) for each in (self, *self.candidates.values()))
 
     @property
     def command_line(self) -> str:
@@ -268,8 +325,14 @@ def resolve_step(step: Step) -> Step:
 
 
 def expand_steps(steps: Sequence[Step]) -> list[Step]:
-    """List all that the steps may do, whichever candidates are chosen."""
-    return [each for step in steps for each in step.candidates.values() or [step]]
+    """List all that the steps may do, whichever candidates are chosen. A stack gives a step a run."""
+
+    def unstack(step: Step) -> list[Step]:
+        if not isinstance(step.action, Stack):
+            return [step]
+        return [replace(step, action=each, output=str(each.run.finished)) for each in step.action.trainings]
+
+    return [one for step in steps for each in step.candidates.values() or [step] for one in unstack(each)]
 
 
 def describe_steps(steps: Sequence[Step]) -> list[dict[str, Any]]:
@@ -334,16 +397,13 @@ def _may_choose_anew(step: Step) -> bool:
     if not Path(step.output).is_file():
         return True
     selection, runs = read_selection(Path(step.output)), split_command(step.command)[0][1:]
-    if [each.run.resolve() for each in selection.candidates] != [Path(run).resolve() for run in runs]:
+    figures = {path: figure for each in selection.candidates for path, figure in each.figures.items()}
+    if [path.resolve() for path in figures] != [Path(run).resolve() for run in runs]:
         return True
-    for each in selection.candidates:  # A run may have been trained again.
-        run = RunFolder(each.run)
-        figures = (
-            [None]
-            if run.divergence()
-            else [record.get(selection.metric, "") for record in run.read_metrics()]
-        )
-        if each.validation not in figures:
+    for path, figure in figures.items():  # A run may have been trained again.
+        records = (run := RunFolder(path)).read_metrics()
+        found = [None] if run.divergence(records) else [each.get(selection.metric, "") for each in records]
+        if figure not in found:
             return True
     return not selection.candidates
 
@@ -355,6 +415,8 @@ def is_finished(step: Step, folder: StudyFolder) -> bool:
     # A run is compared with its own config instead, so that changing batch.micro does not queue it again.
     if chosen.trains:
         return True
+    if isinstance(chosen.action, Stack):
+        return chosen.action.has_ended
     record = read_record(folder.record(step.name))
     if step.candidates:  # New candidates change its own key, and may leave the choice as it was.
         return record.finished_as == chosen.key(folder) and not _is_edited(record, step)

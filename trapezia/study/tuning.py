@@ -9,7 +9,8 @@ from typing import Any
 from trapezia.config import check_known, flatten_config, list_settings
 from trapezia.data.tasks import TASK_KINDS
 from trapezia.errors import UserError
-from trapezia.eval.report.tracking import METRIC
+from trapezia.eval.report.arms import DEFINING_KEYS, NOT_DEFINING_KEYS
+from trapezia.eval.tracking import METRIC
 from trapezia.runs import RunFolder
 from trapezia.selection import Candidate, Edge, Selection
 from trapezia.study.runs import Run
@@ -24,78 +25,135 @@ VALIDATION_KEYS = (
 
 
 @dataclass(frozen=True)
+class Trial:
+    """One finished run of a candidate, with what its metrics say of validation."""
+
+    run: RunFolder
+    config: TrainConfig
+    divergence: str | None
+    validations: list[dict[str, Any]]  # the records of the steps that validated, and of the last
+
+
+@dataclass(frozen=True)
 class Metric:
     """A field of metrics.jsonl that candidates can be ranked by."""
 
     name: str
     higher_is_better: bool
-    read: Callable[[RunFolder], float]  # at the checkpoint that the run's report tests
+    read: Callable[[Trial], float]  # at the checkpoint that the run's report tests
 
 
 # The first of them that the runs have recorded decides.
 METRICS = (
-    Metric("validation_loss", False, lambda run: run.read_metrics()[-1]["validation_loss"]),
-    Metric(METRIC, True, lambda run: run.find_best_checkpoint(METRIC)[0]),
+    Metric("validation_loss", False, lambda trial: trial.validations[-1]["validation_loss"]),
+    Metric(METRIC, True, lambda trial: trial.run.find_best_checkpoint(METRIC, trial.validations)[0]),
 )
 
 
 def select_best(
     folders: Sequence[str | Path], keys: Sequence[str] = (), other_seeds: Sequence[int] = ()
 ) -> Selection:
-    """Choose the candidate with the best validation figure. One that diverged is never chosen.
+    """Choose the candidate with the best validation figure, as the mean over its seeds.
 
-    A tie goes to the better mean over all of a run's validations, and then to the first name in sorted order.
-    So the choice between two candidates depends neither on their order nor on the others.
+    One at which any seed diverged is never chosen, since its other seeds are the lucky ones. A tie goes to
+    the better mean over all validations, and then to the first name in sorted order. So the choice between
+    two candidates depends neither on their order nor on the others.
 
     Args:
-        folders: One finished run of each candidate, as CANDIDATE/seed-N.
+        folders: The finished runs of each candidate, as CANDIDATE/seed-N. All have the same seeds.
         keys: The tuned keys, whose values are recorded and checked for edges.
         other_seeds: The seeds that the chosen candidate is to be trained with next.
     """
-    paths = [Path(folder).expanduser().absolute() for folder in folders]
-    runs = {path.parent.name: RunFolder(path) for path in paths}
-    if not runs or len(runs) < len(paths):
-        raise UserError(
-            "Each candidate needs a folder of its own.", "Give one run of each, as CANDIDATE/seed-N."
-        )
-    reasons = {name: run.divergence() for name, run in runs.items()}
-    for name, run in runs.items():
-        if not (run.exists() and (reasons[name] or run.finished.is_file())):
-            raise UserError(f"{run.path} is not a finished run.", "Train it first.")
     for key in keys:
         check_known(key, list_settings(TrainConfig).keys() - {SECRET_KEY})
-    configs = {name: load_config(run.config) for name, run in runs.items()}
+    trials = _read_candidates([Path(folder).expanduser().absolute() for folder in folders])
+    configs = {name: own[0].config for name, own in trials.items()}
     # The study has compared their data sets, whose stored paths differ if its folder has moved.
     _check_comparable(
         configs, {name: Path(_name_validation_set(each)).name for name, each in configs.items()}
     )
-
-    healthy = {name: run for name, run in runs.items() if not reasons[name]}
-    metric = _find_metric(list(healthy.values()))
-    figures = {name: metric.read(run) for name, run in healthy.items()}
-    candidates = []
-    for name, run in runs.items():
-        values = flatten_config(configs[name])
-        settings = {key: values[key] for key in keys}
-        candidates.append(Candidate(name, settings, run.path, figures.get(name), reasons[name]))
+    metric = _find_metric([trial for own in trials.values() for trial in own if not trial.divergence])
+    candidates = [_describe_candidate(name, own, keys, metric) for name, own in trials.items()]
+    figures = {each.name: each.validation for each in candidates if each.validation is not None}
 
     def rank(name: str) -> tuple[float, float, str]:
-        curve = [each[metric.name] for each in runs[name].read_metrics() if each.get(metric.name) is not None]
+        curve = [each.get(metric.name) for trial in trials[name] for each in trial.validations]
         sign = -1 if metric.higher_is_better else 1
-        return sign * figures[name], sign * fmean(curve), name
+        return sign * figures[name], sign * fmean(each for each in curve if each is not None), name
 
-    chosen, first = min(healthy, key=rank, default=None), next(iter(configs.values()))
-    best = runs[chosen].path if chosen else paths[0]
+    chosen, first = min(figures, key=rank, default=None), next(iter(trials.values()))
+    if chosen:
+        runs = [trial.run.path for trial in trials[chosen]]
+        runs += [runs[0].with_name(f"seed-{seed}") for seed in other_seeds]
+    else:
+        runs = [next(trial.run.path for trial in first if trial.divergence)]
     return Selection(
-        group=first.group or "",
-        arm=first.arm or "",
-        seed=first.seed,
+        group=first[0].config.group or "",
+        arm=first[0].config.arm or "",
+        seed=first[0].config.seed,
         metric=metric.name,
         higher_is_better=metric.higher_is_better,
         candidates=candidates,
         chosen=chosen,
         edges=_find_edges(candidates, figures[chosen]) if chosen else {},
-        runs=[best, *(best.with_name(f"seed-{seed}") for seed in other_seeds if chosen)],
+        runs=list(dict.fromkeys(runs)),
+        more_seeds=[trial.config.seed for trial in first[1:]],
+    )
+
+
+def _read_candidates(paths: Sequence[Path]) -> dict[str, list[Trial]]:
+    """Read the runs of each candidate, and put their seeds in the order that the first one has."""
+    trials: dict[str, list[Trial]] = {}
+    for path in paths:
+        trials.setdefault(path.parent.name, []).append(_read_trial(RunFolder(path)))
+    if not trials or not all(map(_are_seeds_of_one_recipe, trials.values())):
+        raise UserError(
+            "Each candidate needs a folder of its own.", "Give the runs of each as CANDIDATE/seed-N."
+        )
+    (first, seeds), *others = ((name, [each.config.seed for each in own]) for name, own in trials.items())
+    for name, theirs in others:
+        if set(theirs) != set(seeds):
+            raise UserError(
+                f"The candidates {first} and {name} differ in seed, so they cannot be ranked: one has "
+                f"{seeds}, and the other {theirs}.",
+                "Give only the seeds that every candidate was trained with.",
+            )
+    return {name: sorted(own, key=lambda each: seeds.index(each.config.seed)) for name, own in trials.items()}
+
+
+def _read_trial(run: RunFolder) -> Trial:
+    records = run.read_metrics()
+    divergence = run.divergence(records)
+    if not (run.exists() and (divergence or run.finished.is_file())):
+        raise UserError(f"{run.path} is not a finished run.", "Train it first.")
+    validated = [each for each in records[:-1] if any(metric.name in each for metric in METRICS)]
+    return Trial(run, load_config(run.config), divergence, [*validated, *(records[-1:] or [{}])])
+
+
+def _are_seeds_of_one_recipe(trials: Sequence[Trial]) -> bool:
+    recipes = [
+        {
+            key: value
+            for key, value in flatten_config(each.config).items()
+            if key.startswith(DEFINING_KEYS) and key not in NOT_DEFINING_KEYS
+        }
+        for each in trials
+    ]
+    seeds, places = {each.config.seed for each in trials}, {each.run.path.parent for each in trials}
+    return len(seeds) == len(trials) and len(places) == 1 and all(each == recipes[0] for each in recipes)
+
+
+def _describe_candidate(name: str, trials: Sequence[Trial], keys: Sequence[str], metric: Metric) -> Candidate:
+    figures = {trial.run.path.name: metric.read(trial) for trial in trials if not trial.divergence}
+    reason = next(filter(None, (trial.divergence for trial in trials)), None)
+    values = flatten_config(trials[0].config)
+    return Candidate(
+        name=name,
+        settings={key: values[key] for key in keys},
+        run=trials[0].run.path,
+        validation=None if reason else fmean(figures.values()),
+        diverged=reason,
+        by_run={each.run.path.name: figures.get(each.run.path.name) for each in trials if len(trials) > 1},
     )
 
 
@@ -148,13 +206,12 @@ def _name_validation_set(config: TrainConfig) -> str:
     return next(iter(config.data.weights), "")
 
 
-def _find_metric(runs: Sequence[RunFolder]) -> Metric:
-    last_records = [(run.read_metrics() or [{}])[-1] for run in runs]
+def _find_metric(trials: Sequence[Trial]) -> Metric:
     for metric in METRICS:
-        if all(record.get(metric.name) is not None for record in last_records):
+        if all(trial.validations[-1].get(metric.name) is not None for trial in trials):
             return metric
     raise UserError(
-        f"{runs[0].path} or another candidate was not validated, so none can be chosen.",
+        f"{trials[0].run.path} or another candidate was not validated, so none can be chosen.",
         "Tuning needs validation.tokens above 0, and data with a validation split.",
     )
 

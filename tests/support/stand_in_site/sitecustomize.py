@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import takewhile
 from pathlib import Path
 
 
@@ -59,5 +60,7 @@ def play(folder, attempts):
 if "trapezia.slurm" in sys.orig_argv and any("evict" in word.split(",") for word in sys.orig_argv):
     sys.addaudithook(fail_once_evicted)
 if "trapezia" in sys.orig_argv[:4] and "stand-in" in sys.orig_argv:  # not in a launcher
-    words = sys.orig_argv[sys.orig_argv.index("stand-in") + 2 :]
+    words = list(
+        takewhile(lambda word: word[:2] != "--", sys.orig_argv[sys.orig_argv.index("stand-in") + 2 :])
+    )
     play(Path(words[0]), words[1:])

@@ -1,5 +1,9 @@
-# The paper's state-tracking sweep, with the rotary model added: 336 runs of one GPU or one core each.
-seeds: [42, 43]
+# The paper's state-tracking sweep of eight rates and two seeds, with the rotary model added, and then ten
+# further seeds at each model's best rate. Parity and mod 3 are stacked, and each stack takes one core.
+# Each of the 182 runs on arithmetic takes one GPU or one core. For one task, add --set grid.task=mod3.
+seeds: [42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53]
+tuning_seeds: 2
+stack: true
 
 arms:
   mamba2: {model.mixer: mamba2}
@@ -15,4 +19,6 @@ grid:
     parity: {extends: parity}
     mod3: {extends: mod3}
     arithmetic: {extends: arithmetic}
+
+tune:
   optimizer.lr: [1.0e-4, 1.93e-4, 3.73e-4, 7.2e-4, 1.39e-3, 2.68e-3, 5.18e-3, 1.0e-2]

@@ -1,7 +1,8 @@
 # The same seven models on two cores. Every model gets the same, easier recipe: a loss on every prefix,
 # a curriculum from very short samples, and initial steps long enough for a half turn.
 extends: tracking-paper
-seeds: [42]
+seeds: [101, 102, 103, 104, 105] # not the seed 42 that the recipe was developed with
+tune: null
 parallel: 2
 
 train:
@@ -16,6 +17,11 @@ train:
   task.initial_step: 1.5
   task.initial_decay: 0.003
   task.validation_samples: 512
+  # The recipe was chosen with these, where the paper's presets have others.
+  model.vocab_multiple: 1
+  validation.every: 500
+  optimizer.cooldown_holds: false
+  checkpoint: {every: 500, milestone_every: 500, keep_best: false}
 
 grid:
   task:
