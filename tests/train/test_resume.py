@@ -140,6 +140,18 @@ def test_the_clock_saves_and_only_the_latest_and_milestones_stay(cli, data, tmp_
     ]
 
 
+def test_the_checkpoint_with_the_lowest_validation_loss_outlives_a_resume(cli, data, tmp_path, monkeypatch):
+    losses = iter([5, 3, 4, 3, 6, 3.5, 7, 8])
+    monkeypatch.setattr(
+        "trapezia.train.feed._measure_validation_loss", lambda sets, *_: next(losses) if sets else None
+    )
+    settings = {"checkpoint.keep": 1, "checkpoint.keep_best": True, "validation.every": 1}
+    assert cli(*train_words(data, tmp_path, settings | {"stop_at": 5})).status == 75
+    assert cli(*train_words(data, tmp_path, settings)).status == 0
+    assert RunFolder(tmp_path).checkpoint_steps() == [2, 8]
+    assert column(tmp_path, "best") == [True, True, *[None] * 6]
+
+
 @pytest.mark.parametrize("largest_file", [200, 100_000], ids=["metrics", "checkpoint"])
 def test_a_refused_write_leaves_the_earlier_checkpoint(
     cli, data, finished, tmp_path, largest_file, monkeypatch

@@ -15,6 +15,7 @@ from trapezia.train.schedule import learning_rate
         ("constant", 0, [2.5, 5, 5, 5, 5, 5]),
         ("wsd", 2, [2.5, 5, 5, 5, 3, 1]),
         ("cosine", 0, [2.5, 5, 3 + 2**0.5, 3, 3 - 2**0.5, 1]),
+        ("cosine", 2, [2.5, 5, 3 + 2**0.5, 3, 2 - 2**-0.5, 1]),
     ],
 )
 def test_each_schedule(schedule, cooldown, rates):
