@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 CACHED_CLIPS = 16  # neighbouring items often ask about one clip
 
+T = TypeVar("T")
 Choose = Callable[[range], Sequence[int]]  # picks the numbers of some documents
 
 
@@ -95,15 +96,19 @@ def shuffle_clips(documents: Sequence[LazyDocument]) -> list[LazyDocument]:
     clips = dict.fromkeys(clip for document in documents for clip in list_clips(document))
     others: dict[LazyClip, LazyClip] = {}
     for kind in {clip.kind for clip in clips}:
-        ring = [clip for clip in clips if clip.kind == kind]
-        if len(ring) < 2:
-            raise UserError(
-                f"--shuffle_media needs two different clips of each kind, and has one of {kind}. Score more "
-                "of them, or leave the flag out."
-            )
-        ring = [ring[index] for index in np.random.default_rng(0).permutation(len(ring))]
-        others |= zip(ring, ring[1:] + ring[:1], strict=True)
+        others |= pair_with_others([clip for clip in clips if clip.kind == kind], kind)
     return [[others[part] if isinstance(part, LazyClip) else part for part in each] for each in documents]
+
+
+def pair_with_others(clips: Sequence[T], kind: str) -> dict[T, T]:
+    """Give each of some different clips another of them, along one random ring."""
+    if len(clips) < 2:
+        raise UserError(
+            f"--shuffle_media needs two different clips of each kind, and has one of {kind}. Score more "
+            "of them, or leave the flag out."
+        )
+    ring = [clips[index] for index in np.random.default_rng(0).permutation(len(clips))]
+    return dict(zip(ring, ring[1:] + ring[:1], strict=True))
 
 
 def fit_clip(clip: Clip, subject: Subject, name: str) -> Clip:

@@ -158,6 +158,10 @@ aperture:
   source: "Aperture: Merge-Consistent Rotary States for Compressed Tokens"
   onset_gain_of_exact: {width_feature: "+3.25 pt [+1.55, +4.94]", centre: "-0.20 pt, unresolved"}
   accuracy_at_32_fps: {rms: "99.7", width_feature: "84.5"}
+  video_qa:
+    mvbench: {exact: "65.63", ppe: "67.12"}
+    mvbench_gain_of_exact: {centre: "within 0.5 pt"}
+    same_answer_reversed: "66"
   audit:
     trees: "5.33e-15"
     normalised: "0.2684"

@@ -1,23 +1,20 @@
-"""`eval choice`: its options and measures. `questions.py` reads the questions, and `job.py` scores them."""
+"""`eval choice`: its options, and the choice of its job by the kind of model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal
 
 from trapezia.data.sources import Source, make_absolute
 from trapezia.errors import UserError
 from trapezia.eval.choice.questions import CHOICE_TEMPLATE, Question, read_questions
+from trapezia.eval.choice.scores import list_measures, split_conditions
 from trapezia.eval.choice.staging import benchmark_downloads, find_on_hub
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.job import Job
-from trapezia.eval.measures import Measure, Measured, Role, Sample, column, group_records, hash_items
 from trapezia.eval.options import INTERVENTION_HELP, batch_size_setting, limit_setting, shuffle_media_setting
-from trapezia.eval.results import Evaluation, Record
+from trapezia.eval.video.options import VideoOptions
 from trapezia.settings import setting
 
 if TYPE_CHECKING:
@@ -25,20 +22,29 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChoiceOptions:
+class ChoiceOptions(VideoOptions):
     data: tuple[str, ...] = setting(
         ...,
-        "Files, folders or globs of questions, a benchmark's folder, or its hub id: "
-        "OpenGVLab/MVBench or lmms-lab/Video-MME.",
+        "Files, folders or globs of questions, a benchmark's folder, or its hub id: OpenGVLab/MVBench or "
+        "lmms-lab/Video-MME.",
     )
     clips: tuple[str, ...] = setting(
         (), "Folders that hold the clips. By default, that of each file of questions, or its benchmark's."
     )
+    protocol: Literal["auto", "likelihood", "letters"] = setting(
+        "auto",
+        "Take the likeliest candidate, or list lettered options and read the reply, as the benchmarks do. "
+        "auto is letters for a pretrained video model, and likelihood for a checkpoint.",
+    )
     template: str = setting(
-        CHOICE_TEMPLATE.replace("\n", r"\n"), r"The text between the clip and a candidate. \n is a new line."
+        CHOICE_TEMPLATE.replace("\n", r"\n"),
+        r"By likelihood, the text between the clip and a candidate. \n is a new line.",
     )
     encoding: str | None = setting(None, "The encoding of the files, if not UTF-8.")
     shuffle_media: bool = shuffle_media_setting()
+    reverse: bool = setting(
+        False, "Also ask a video model about each clip played backwards, and give the share of equal answers."
+    )
     limit: int | None = limit_setting("questions of each task")
     batch_size: int = batch_size_setting()
 
@@ -57,29 +63,28 @@ def _read_questions(options: ChoiceOptions, limit: int | None) -> list[Question]
 
 def _make_job(options: ChoiceOptions, subject: Subject) -> Job[Any]:
     from trapezia.eval.choice.job import choice_job
+    from trapezia.eval.choice.video import video_choice_job
+    from trapezia.eval.video.subject import VideoSubject
 
-    return choice_job(
-        _read_questions(options, options.limit),
-        subject.tokenizer,
-        [location if find_on_hub(location) else str(make_absolute(location)) for location in options.data],
-        template=options.template_text,
-        shuffle_media=options.shuffle_media,
-        batch_size=options.batch_size,
-        limit=options.limit,
-    )
-
-
-def _measures(evaluation: Evaluation) -> Measured:
-    def accuracy(key: str, label: str, role: Role, questions: Sequence[Record]) -> tuple[Measure, Sample]:
-        items, clips = hash_items(questions, "clip", "answer"), [question["clip"] for question in questions]
-        sample = Sample(items, [column(questions, "acc")], np.ones(len(questions)), clips)
-        return Measure(key, label, "score", role, "clips"), sample
-
-    tasks = dict(sorted(group_records(evaluation.records, "task").items()))
-    if tasks:
-        yield accuracy("mean", "Accuracy", "headline", [each for own in tasks.values() for each in own])
-    for name, questions in tasks.items():
-        yield accuracy(f"task/{name}", name, "detail", questions)
+    is_video_model, plain = isinstance(subject, VideoSubject), ChoiceOptions(data=options.data)
+    lettered = options.protocol == "letters" or (options.protocol == "auto" and is_video_model)
+    if lettered and options.template != plain.template:
+        raise UserError("--template has no effect on lettered options. Add --protocol likelihood.")
+    for name in () if is_video_model else (*(each.name for each in fields(VideoOptions)), "reverse"):
+        if getattr(options, name) != getattr(plain, name):
+            raise UserError(
+                f"--{name} is for a pretrained video model, and {subject.provenance['source']} is a "
+                "checkpoint, which reads clips as it was trained to. Leave it out."
+            )
+    questions = _read_questions(options, options.limit)
+    source = [place if find_on_hub(place) else str(make_absolute(place)) for place in options.data]
+    settings: dict[str, Any] = {
+        "template": None if lettered else options.template_text,
+        **{name: getattr(options, name) for name in ("shuffle_media", "batch_size", "limit")},
+    }
+    if is_video_model:
+        return video_choice_job(questions, options, source, reverse=options.reverse, **settings)
+    return choice_job(questions, subject.tokenizer, source, **settings)
 
 
 def _list_clips(options: ChoiceOptions) -> list[Path]:
@@ -91,18 +96,22 @@ def _list_clips(options: ChoiceOptions) -> list[Path]:
 
 CHOICE = Evaluator(
     name="choice",
-    description="""Score multiple-choice questions about clips by the likelihood of each candidate.
+    description="""Ask a checkpoint or a pretrained video model multiple-choice questions about clips.
 
-A question is a JSON record in MVBench's style: video, question, candidates, answer, and optionally start
-and end. It may have image, audio or a content list in place of video. Each file is a task.
+It reads MVBench and Video-MME as they are distributed. A question of your own is a JSON record with video,
+question, candidates, answer, and optionally start and end. Each file is a task. A video model answers under
+each of --readouts at each share --keep of its visual tokens.
 
 Example:
-  trapezia eval choice runs/media --data MVBench/json --clips MVBench/video""",
+  trapezia eval choice runs/media --data MVBench/json --clips MVBench/video
+  trapezia eval choice Qwen/Qwen2.5-Omni-3B --data OpenGVLab/MVBench --keep 1 0.25 --readouts exact centre""",
     options=ChoiceOptions,
     job=_make_job,
     intervention=INTERVENTION_HELP,
+    takes_video=True,
     title="Multiple choice",
-    measures=_measures,
+    measures=list_measures,
+    pairs_across_tokenizers=lambda evaluation: bool(split_conditions(evaluation.records[:1])),
     downloads=lambda options: [each for place in options.data for each in benchmark_downloads(place)],
     linked_files=_list_clips,
 )

@@ -5,7 +5,7 @@ without subtitles. A question of neither benchmark is asked as Video-MME asks.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from trapezia.errors import UserError
@@ -23,7 +23,7 @@ VIDEO_MME_INSTRUCTION = (
     "the letter ({letters}) of the correct option."
 )
 # A capital that is a word of its own, or a small letter that is the whole reply or stands before a bracket.
-LETTER = re.compile(r"^\W*([a-z])(?:\)|\W*$)|\b([A-Z])\b")
+LETTER = re.compile(r"^\W*([a-z])(?:\)|\W*$)|\b([A-Z])\b", re.ASCII)
 
 
 class LetteredPrompt(NamedTuple):
@@ -53,6 +53,18 @@ def extract_choice(reply: str, options: int) -> int | None:
     """Return the index of the first of the options' letters in a reply, or None if it names none."""
     found = (LETTERS.index((match[1] or match[2]).upper()) for match in LETTER.finditer(reply))
     return next((index for index in found if index < options), None)
+
+
+def is_decided(reply: str, options: int) -> bool:
+    """Whether a reply's choice stands however it goes on. "A" may yet become "Answer", and "A." cannot."""
+    return extract_choice(f"{reply}x", options) is not None
+
+
+def describe_questions(questions: Sequence[Question], *, lettered: bool) -> Iterator[str]:
+    """Yield all that each question asks and expects, apart from its clips, for a fingerprint."""
+    for each in questions:
+        asked = (*write_prompt(each), each.option) if lettered else (each.text, each.candidates, each.answer)
+        yield repr((each.name, *asked))
 
 
 def _list_letters(letters: Sequence[str]) -> str:

@@ -87,7 +87,7 @@ def read_questions(
     """
     entries, places = [], defaultdict[str, list[int]](list)
     for path, where, record in _read_records(locations, encoding):
-        with _name_record_in_errors(where):
+        with name_record_in_errors(where):
             task, benchmark = _find_task(record, path)
         entries.append(_Entry(f"{task}/{len(places[task])}", task, where, path, record, benchmark))
         places[task].append(len(entries) - 1)
@@ -97,7 +97,7 @@ def read_questions(
         del places[benchmarks.NTU_TASK]
     questions = []
     for place in sorted(place for own in places.values() for place in spread(own, limit)):
-        with _name_record_in_errors(entries[place].where):
+        with name_record_in_errors(entries[place].where):
             questions.append(_read_question(entries[place], clips, template))
     if not questions:
         raise UserError(f"{' '.join(locations)} holds no questions.")
@@ -105,11 +105,11 @@ def read_questions(
 
 
 @contextmanager
-def _name_record_in_errors(where: str) -> Iterator[None]:
+def name_record_in_errors(where: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{where}: {error}") from error
+        raise type(error)(f"{where}: {error}") from error
 
 
 # Records
@@ -266,7 +266,7 @@ def _find_clip(names: Sequence[str], entry: _Entry, clips: Sequence[Path]) -> Pa
 
 
 def _lacks_clip(entry: _Entry, clips: Sequence[Path]) -> bool:
-    with _name_record_in_errors(entry.where):
+    with name_record_in_errors(entry.where):
         try:
             list(_read_clips(entry, clips))
         except _MissingClip:

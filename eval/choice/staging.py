@@ -103,7 +103,7 @@ def _list_files(benchmark: Benchmark, repository: str) -> dict[str, Any]:
     request = partial(HfApi().dataset_info, repository, files_metadata=True)
     info = hub.with_retries(request, repository, first_contact=True)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    wanted = {}
+    wanted: dict[str, int] = {}
     for pattern in (benchmark.questions, benchmark.archives):
         if not (found := {name: size for name, size in sizes.items() if fnmatchcase(name, pattern)}):
             raise UserError(

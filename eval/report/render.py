@@ -108,7 +108,8 @@ class Report:
     """A finished report of any kind. `print` shows its summary, and `write` saves it.
 
     Args:
-        kind: Which report it is: that of `trapezia compare`, `tracking` or `aperture report`.
+        kind: Which report it is: that of `trapezia compare`, `tracking`, `aperture report` or
+            `aperture compare`.
         findings: The keys of the JSON that belong to this kind.
         columns: The columns of the CSV.
         rows: The rows of the CSV, by column. `pandas.DataFrame(report.rows)` takes them.
@@ -116,7 +117,7 @@ class Report:
         draw: Lays out the page. Drawing is slow, so it is called only if HTML or Markdown is written.
     """
 
-    kind: Literal["compare", "tracking", "aperture"]
+    kind: Literal["compare", "tracking", "aperture", "readouts"]
     findings: Mapping[str, Any]
     columns: Sequence[str]
     rows: Sequence[Mapping[str, Any]]

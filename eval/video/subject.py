@@ -9,7 +9,7 @@ The vision tower runs once for a clip, and the head only where its logits are re
 import copy
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
@@ -97,13 +97,21 @@ class VideoSubject(TransformersSubject):
         return np.array(nll)
 
     def generate_answer(
-        self, prompt: VideoPrompt, compression: Compression | None, max_new_tokens: int
+        self,
+        prompt: VideoPrompt,
+        compression: Compression | None,
+        max_new_tokens: int,
+        until: Callable[[str], bool] | None = None,
     ) -> str:
-        """Continue the prompt greedily, and return the text."""
-        return self.detokenise(self.generate_tokens(prompt, compression, max_new_tokens))
+        """Continue the prompt greedily, and return the text. It ends early once `until` holds for it."""
+        return self.detokenise(self.generate_tokens(prompt, compression, max_new_tokens, until))
 
     def generate_tokens(
-        self, prompt: VideoPrompt, compression: Compression | None, max_new_tokens: int
+        self,
+        prompt: VideoPrompt,
+        compression: Compression | None,
+        max_new_tokens: int,
+        until: Callable[[str], bool] | None = None,
     ) -> list[int]:
         """Continue the prompt greedily. The tokens include the one that ends the answer, if it comes."""
         tokens: list[int] = []
@@ -115,6 +123,8 @@ class VideoSubject(TransformersSubject):
                     raise self.not_finite(str(prompt.video.path))
                 scores[:, self._placeholders] = -math.inf  # Read again, one would stand for missing features.
                 tokens.append(int(scores.argmax()))
+                if until and until(self.detokenise(tokens)):
+                    break
         return tokens
 
     def predict_tokens(self, prompt: VideoPrompt, tokens: Sequence[int]) -> Tensor:

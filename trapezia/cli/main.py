@@ -41,6 +41,7 @@ COMMANDS = {
     "aperture compress": ("data", "Compress a prepared media set to a smaller budget"),
     "aperture streams": ("data", "Make the streams of the onset or the sampling-rate task"),
     "aperture report": ("report", "Report the accuracy of each readout on those streams"),
+    "aperture compare": ("report", "Compare the readouts of pretrained video models on questions"),
     "aperture audit": ("report", "Measure the algebraic claims about merged media tokens"),
     "aperture nyquist": ("report", "Count a video model's temporal pairs above the Nyquist rate"),
     "aperture show": ("report", "Draw which parts of a clip each token covers"),

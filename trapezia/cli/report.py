@@ -141,6 +141,27 @@ def aperture_report(args: Namespace) -> Result:
     return write_report(args, lambda: report_aperture(args.runs, args.evaluations))
 
 
+def add_aperture_compare_flags(parser: ArgumentParser) -> None:
+    add_report_flags(parser, "Results, folders of one model's results, or a study's folder.")
+    add_evaluations_flag(parser)
+
+
+@command(add_aperture_compare_flags)
+def aperture_compare(args: Namespace) -> Result:
+    """Compare the readouts of pretrained video models on questions, with paired intervals over clips.
+
+    At each share of the tokens, the first readout is set against every other, and each against the
+    uncompressed model. Only the stored results of `trapezia eval choice` are read.
+
+    Example:
+      trapezia aperture compare evaluations/Qwen-Qwen2.5-Omni-3B --out report.html
+    """
+    from trapezia.eval.report.readouts import report_readouts
+    from trapezia.study.folder import expand_studies
+
+    return write_report(args, lambda: report_readouts(*expand_studies(args.runs, args.evaluations)))
+
+
 def add_audit_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="Draws the supports and the mixers' weights.")
 

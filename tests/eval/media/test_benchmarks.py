@@ -23,7 +23,7 @@ from support.video_benchmarks import (
 from trapezia.data.media.decoding import decode_part
 from trapezia.data.media.parts import MediaPart
 from trapezia.errors import UserError
-from trapezia.eval.choice.letters import extract_choice, write_prompt
+from trapezia.eval.choice.letters import extract_choice, is_decided, write_prompt
 from trapezia.eval.choice.questions import read_questions
 from trapezia.eval.choice.staging import benchmark_downloads
 from trapezia.eval.downloads import cache_folder
@@ -169,6 +169,10 @@ def test_the_letter_of_a_reply():
         **dict.fromkeys(("", "E", "a cat", "Blue.", "Cannot tell")),
     }
     assert {reply: extract_choice(reply, 4) for reply in replies} == replies
+    for reply, choice in replies.items():  # Generation may stop early only where that changes nothing.
+        beginnings = [reply[:end] for end in range(len(reply) + 1) if is_decided(reply[:end], 4)]
+        assert all(extract_choice(each, 4) == choice for each in beginnings)
+    assert is_decided("A)", 4)
 
 
 def test_a_benchmark_is_staged_archive_by_archive_and_then_read_offline(hub, mvbench, video_mme, monkeypatch):
