@@ -42,7 +42,8 @@ def test_every_preset_gives_valid_commands_in_a_possible_order(preset):
     clips = {"data.clips": "a.mp4", "data.held_out_clips": "b.mp4"} if preset == "aperture-onset" else {}
     # The paper's sweep has 2,016 runs that may be trained, and its models differ in one key.
     clips |= {"arms": "underdamped", "seeds": [1, 2, 3]} if preset == "tracking-paper" else {}
-    steps = plan_steps(load_study(preset, clips | ({"seeds": [1]} if "aperture" in preset else {})), OUT)
+    seeds = {"seeds": [1]} if preset in ("aperture-onset", "aperture-rate") else {}
+    steps = plan_steps(load_study(preset, clips | seeds), OUT)
     for position, step in enumerate(steps):
         for each in step.candidates.values() or [step]:
             assert_words_say_what_the_action_does(each)

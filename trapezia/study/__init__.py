@@ -10,5 +10,6 @@ which is one command. `preflight` checks the steps against the study's `folder`,
 `held_out` text. Then `local` runs them on this machine, or `trapezia.slurm` submits them, and `status` says
 how far they have come. `effects` refuses what would change no run, and `smoke` shortens runs for the smoke
 test. `tuning` chooses among an arm's candidates, `trunks` guards the runs that branch, `stacks` merges the
-steps of runs that can train together, and `costs` estimates what a study will take.
+steps of runs that can train together, and `costs` estimates what a study will take. `baselines` adds
+pretrained models, and a study without arms has only those.
 """

@@ -1,6 +1,7 @@
 """Add a study's `baselines` to its plan: pretrained models that are evaluated beside its runs.
 
-A baseline's step is a run's step with another model, so both get the same flags and data.
+A baseline's step is a run's step with another model, so both get the same flags and data. A study without
+arms has only these steps, and may also evaluate video models, whose flags no run takes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +31,7 @@ def choose_evaluations(study: Study) -> Study:
     both, and keep the results that they have.
     """
     evaluations, baselines = dict(study.evaluations), {}
-    suitable = [name for name, flags in study.evaluations.items() if _suits_baselines(flags)]
+    suitable = [name for name, flags in study.evaluations.items() if _suits_baselines(flags, study)]
     for name, baseline in study.baselines.items():
         if unsuitable := [each for each in baseline.evaluations if each not in suitable]:
             raise UserError(
@@ -52,6 +53,9 @@ def choose_evaluations(study: Study) -> Study:
             twin = {flag: value for flag, value in flags.items() if flag != "bin"} | {"unit": "bytes"}
             evaluations.setdefault(each + BYTES_SUFFIX, twin)
         baselines[name] = replace(baseline, evaluations=tuple(dict.fromkeys(taken)))
+    for name in () if study.arms else study.evaluations:
+        if not any({name, name + BYTES_SUFFIX}.intersection(each.evaluations) for each in baselines.values()):
+            raise UserError(f"evaluations.{name} has no effect, because no baseline takes it. Leave it out.")
     return replace(study, evaluations=evaluations, baselines=baselines)
 
 
@@ -71,7 +75,7 @@ def add_baseline_steps(study: Study, steps: Sequence[Step], folder: StudyFolder)
         data = [step.name for step in steps if step.makes_data(place)]
         prefix = report.name.removesuffix("report")
         added = [
-            _plan_evaluation(examples[evaluation], name, baseline, place, data, prefix)
+            plan_for_baseline(examples[evaluation], name, baseline, place, data, prefix)
             for name, baseline in study.baselines.items()
             for evaluation in baseline.evaluations
             if evaluation in examples
@@ -89,7 +93,7 @@ def add_baseline_steps(study: Study, steps: Sequence[Step], folder: StudyFolder)
     return planned
 
 
-def _plan_evaluation(
+def plan_for_baseline(
     example: Step, name: str, baseline: Baseline, folder: StudyFolder, data: Sequence[str], prefix: str
 ) -> Step:
     """Plan for a baseline the evaluation that `example` is for a run. `data` are the steps that prepare."""
@@ -110,7 +114,9 @@ def _plan_evaluation(
     )
 
 
-def _suits_baselines(flags: Mapping[str, Any]) -> bool:
+def _suits_baselines(flags: Mapping[str, Any], study: Study) -> bool:
+    if not study.arms and _find_evaluator(flags).takes_video:
+        return not (flags.get("intervention") or flags.get("all_checkpoints"))
     if not is_evaluator(_command(flags)) or any(map(flags.get, UNSUITABLE_FLAGS)):
         return False
     return _find_evaluator(flags).takes_transformers

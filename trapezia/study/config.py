@@ -111,7 +111,10 @@ class Study:
     train: Overrides = setting(
         {}, "Training keys for every run, with `extends` (a preset or a file) and `ranks` (one a GPU)."
     )
-    arms: dict[str, Overrides] = setting({}, "Named overrides of `train`. The first is the baseline.")
+    arms: dict[str, Overrides] = setting(
+        {},
+        "Named overrides of `train`. The first is the baseline. With none, only `baselines` are evaluated.",
+    )
     grid: dict[str, Axis] = setting(
         {}, "Axes. Each is a training key with a list of values, or any name with named overrides."
     )
@@ -392,10 +395,22 @@ def _check_name(name: str, section: str) -> None:
         )
 
 
+def _check_without_arms(study: Study) -> None:
+    """A study without arms only evaluates its baselines."""
+    if not (study.baselines and study.evaluations):
+        raise UserError(
+            "The study has no arms. List them under `arms`, the baseline first.",
+            "To train nothing, give it `baselines` and `evaluations`.",
+        )
+    for key in ("data", "train", "grid", "tune", "trunk", "seeds", "tuning_seeds", "stack", "primary"):
+        if getattr(study, key) != getattr(Study(), key):
+            raise UserError(f"{key} has no effect, because the study has no arms to train. Leave it out.")
+
+
 def _check_study(study: Study) -> None:
     data = study.data
     if not study.arms:
-        raise UserError("The study has no arms. List them under `arms`, the baseline first.")
+        _check_without_arms(study)
     if not study.seeds or len(set(study.seeds)) != len(study.seeds):
         raise UserError(f"seeds is {list(study.seeds)}, and must list one or more distinct numbers.")
     if study.trunk is not None and (TRUNK in study.arms or "branch_at" in study.trunk):

@@ -60,6 +60,9 @@ def plan_study(
     """Plan a whole study for GPUs of the kind `gpu`. Its folder `out` is read only for prepared data."""
     folder = StudyFolder.at(out)
     plan_steps(study, folder)  # refuses what the study would refuse
+    if not study.arms:
+        note = "The study trains nothing, and evaluations and downloads are not counted. Try `--smoke`."
+        return StudyPlan([], 0, 0, None, 0, 0, [note], [])
     first = [run for run in list_runs(study) if run.seed == study.seeds[0]]
     arms, plans = [], []
     for own in [*([trunk] for trunk in list_trunks(first)), *split_by_arm(first)]:

@@ -128,7 +128,8 @@ def expand_studies(
         # The folder may have been moved or copied since.
         listed = map(Path, takewhile(lambda word: word != "--out", words))
         own = [folder.path / each.relative_to(description["folder"]) for each in listed if each.is_absolute()]
-        if not (begun := [each for each in own if each.is_file() or RunFolder(each).exists()]):
+        begun = [each for each in own if each.is_file() or RunFolder(each).exists() or _has_results(each)]
+        if not begun:
             problem = f"The study in {path} has no run to report yet."
             raise UserError(problem, f"See how far it is with `trapezia status {path}`.")
         if len(begun) < len(own):
@@ -150,7 +151,11 @@ def list_study_baselines(paths: Sequence[str | Path]) -> list[Path]:
         if folder.description.is_file():
             listed = _get_values(_get_report_command(DESCRIPTION.read(folder.description)), "--baselines")
             found += [folder.baselines / Path(each).name for each in listed]
-    return [each for each in found if any(each.glob(f"*/{RESULT_FILE}"))]
+    return [each for each in found if _has_results(each)]
+
+
+def _has_results(baseline: Path) -> bool:
+    return any(baseline.glob(f"*/{RESULT_FILE}"))
 
 
 def read_study_primary(path: str | Path) -> list[str]:

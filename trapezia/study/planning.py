@@ -18,8 +18,9 @@ from trapezia.errors import UserError
 from trapezia.eval.evaluator import Evaluator
 from trapezia.eval.registry import find_evaluator
 from trapezia.eval.results import RESULT_FILE, fingerprint
+from trapezia.runs import RunFolder
 from trapezia.selection import SELECTION_FILE
-from trapezia.study.baselines import add_baseline_steps, choose_evaluations
+from trapezia.study.baselines import add_baseline_steps, choose_evaluations, plan_for_baseline
 from trapezia.study.config import (
     COMMAND_LINE,
     PLACING_KEYS,
@@ -68,6 +69,8 @@ PREPARATION_KEYS = ("tokenizer", "vocab_size", "max_tokens", "validation_tokens"
 
 def plan_steps(study: Study, folder: StudyFolder, *, smoke_only: bool = False) -> list[Step]:
     """List every step of a study, each after those that it needs. Nothing is written."""
+    if not study.arms:
+        return _plan_without_arms(choose_evaluations(study), folder, smoke_only)
     scores_standard_library = study.data.sources == (STANDARD_LIBRARY,) and not study.data.books
     study = choose_evaluations(replace(study, data=_point_at_sample(study.data, folder)))
     runs = list_runs(study)
@@ -284,7 +287,7 @@ def _plan_results(
                     if selection
                     else filter(None, steps)
                 )
-    words += [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
+    words += _name_report_files(folder)
     if all(is_tested_by_report(run.config.task.name) for run in runs):
         command = ["tracking", *words]
         if any(map(_runs_own_code, runs)):  # Unlike the other reports, this one loads models.
@@ -300,6 +303,10 @@ def _plan_results(
         command += ["--primary", *study.primary.words]
     needs = [*dict.fromkeys(trained), *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
+
+
+def _name_report_files(folder: StudyFolder) -> list[str]:
+    return [word for suffix in REPORT_FORMATS for word in ("--out", str(folder.report.with_suffix(suffix)))]
 
 
 def _evaluate_chosen(
@@ -323,12 +330,7 @@ def _plan_evaluation(
 ) -> Step | None:
     """Plan one evaluation of one run, unless the model has nothing for it to measure."""
     evaluator, config, key = _find_evaluator(study, name), run.config, f"evaluations.{name}"
-    flags = dict(study.evaluations[name])
-    group, evaluator_name = str(flags.pop("command")).strip().split(maxsplit=1)
-    ranks = parse_value(f"{key}.ranks", int, flags.pop("ranks", 1), ge=1)
-    held_out = parse_value(f"{key}.held_out", bool, flags.pop("held_out", True))
-    if flags.keys() & {"name", "out", "help"}:
-        raise UserError(f"{key} may not set name, out or help. Leave it out.")
+    (group, evaluator_name), flags, ranks, held_out = _split_evaluation(study, name)
     if evaluator.study_data == "streams" and flags.get("data") == "validation":
         raise UserError(f"{key}.data must be a folder of streams. Write `split: validation` instead.")
     if not (config.init_from or evaluator.suits(config.model)):
@@ -371,6 +373,17 @@ def _plan_evaluation(
     )
 
 
+def _split_evaluation(study: Study, name: str) -> tuple[list[str], dict[str, Any], int, bool]:
+    """Split an evaluation into the two words of its command, its flags, its `ranks` and its `held_out`."""
+    flags, key = dict(study.evaluations[name]), f"evaluations.{name}"
+    command = str(flags.pop("command")).strip().split(maxsplit=1)
+    ranks = parse_value(f"{key}.ranks", int, flags.pop("ranks", 1), ge=1)
+    held_out = parse_value(f"{key}.held_out", bool, flags.pop("held_out", True))
+    if flags.keys() & {"name", "out", "help"}:
+        raise UserError(f"{key} may not set name, out or help. Leave it out.")
+    return command, flags, ranks, held_out
+
+
 def _find_evaluator(study: Study, name: str) -> Evaluator[Any]:
     words = str(study.evaluations[name].get("command", "")).strip().split(maxsplit=1)
     if len(words) != 2 or words[0] not in ("eval", "probe"):
@@ -401,6 +414,50 @@ def _reads_study_streams(study: Study, name: str) -> bool:
 def _runs_own_code(run: Run) -> bool:
     """The user's own study names or trusts the mixer, so its checkpoints need no second consent."""
     return run.config.model.has_own_mixer or run.config.trust_code
+
+
+# A study without arms
+
+
+def _plan_without_arms(study: Study, folder: StudyFolder, smoke_only: bool) -> list[Step]:
+    """Plan the evaluations of the baselines and their report, after the same on a few items."""
+    steps = _plan_baselines(study, folder.smoke, [], SMOKE) if study.smoke or smoke_only else []
+    if not smoke_only:
+        steps += _plan_baselines(study, folder, _names(steps[-1:]), "")
+    _check_names(steps)
+    stamp = InputReader(folder).stamp_evaluation
+    return [
+        replace(step, stamps=stamp(step.action)) if isinstance(step.action, Evaluate) else step
+        for step in steps
+    ]
+
+
+def _plan_baselines(study: Study, folder: StudyFolder, needs: list[str], prefix: str) -> list[Step]:
+    def plan_example(name: str) -> Step:
+        evaluator = _find_evaluator(study, name)
+        command, flags, ranks, _ = _split_evaluation(study, name)
+        if prefix == SMOKE and evaluator.takes_limit:
+            flags["limit"] = SMOKE_ITEMS
+        try:
+            flags = _check_flags(evaluator, {"name": name, **flags})
+        except UserError as error:
+            raise UserError(f"evaluations.{name} cannot run: {error}") from error
+        action = Evaluate(" ".join(command), RunFolder(Path()), flags)
+        return Step(name, command, "", needs, ranks, action=action)
+
+    steps = [
+        plan_for_baseline(plan_example(evaluation), name, baseline, folder, needs, prefix)
+        for name, baseline in study.baselines.items()
+        for evaluation in baseline.evaluations
+    ]
+    names = list(dict.fromkeys(name for each in study.baselines.values() for name in each.evaluations))
+    has_readouts = any(_find_evaluator(study, name).takes_video for name in names)
+    command = [
+        *(("aperture", "compare") if has_readouts else Evaluator.report),
+        *(str(folder.baselines / name) for name in study.baselines),
+        *(*_name_report_files(folder), "--evaluations", *names),
+    ]
+    return [*steps, Step(f"{prefix}report", command, str(folder.report), _names(steps), summary=True)]
 
 
 # The smoke test
@@ -452,6 +509,10 @@ def _check_plan(study: Study, runs: Sequence[Run], steps: Sequence[Step], folder
     check_effects(study, runs, is_begun=is_begun)
     if not is_begun:
         _check_data_is_read(study, expand_steps(steps))
+    _check_names(steps)
+
+
+def _check_names(steps: Sequence[Step]) -> None:
     if repeated := [name for name, count in Counter(_names(steps)).items() if count > 1]:
         raise UserError(f"Two steps would be called {repeated[0]}. Rename an arm, a cell or an evaluation.")
 
