@@ -7,7 +7,7 @@ each token is compared with the uncompressed model's.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -189,35 +189,18 @@ def time_pass(
 
 
 def _summarise(options: FidelityOptions, records: list[Record], _folder: Path) -> Summary:
-    def gather(name: str, readout: str, keep: str) -> np.ndarray:
-        return np.array([record["passes"][readout][keep][name] for record in records])
+    def tabulate(compute: Callable[[str, str], Any]) -> dict[str, dict[str, Any]]:
+        return {
+            readout: {keep: compute(readout, keep) for keep in options.keep} for readout in options.readouts
+        }
 
-    def tabulate(compute: Callable[[str, str], Any], readouts: Sequence[str] = options.readouts) -> dict:
-        return {readout: {keep: compute(readout, keep) for keep in options.keep} for readout in readouts}
-
-    first, *others = options.readouts
+    gather = partial(_gather, records)
     kl = tabulate(lambda *pair: _bound(mean_interval(gather("kl", *pair)), np.inf))
     agreement = tabulate(lambda *pair: _bound(mean_interval(gather("agreement", *pair)), 1.0))
-    # A share that drops nothing compares a model with itself, and would only dilute the correction.
-    whole = np.array([record["uncompressed"]["visual_tokens"] for record in records])
-    shares = [keep for keep in options.keep if (gather("visual_tokens", first, keep) < whole).any()]
-    pairs = [(readout, keep) for keep in shares for readout in others]
-    changes = [
-        mean_interval(gather("kl", readout, keep) - gather("kl", first, keep)) for readout, keep in pairs
-    ]
-    corrected = zip(pairs, changes, holm([each.p_value for each in changes]), strict=True)
-    differences = {pair: replace(change, p_value=p_value) for pair, change, p_value in corrected}
-
-    def summarise_costs(passes: list[Record]) -> dict[str, float]:
-        means = {
-            name: float(np.mean([each[name] for each in passes])) for name in passes[0] if "seconds" in name
-        }
-        tokens = float(np.mean([each["visual_tokens"] for each in passes]))
-        return {"visual_tokens": tokens, **means, "peak_bytes": max(each["peak_bytes"] for each in passes)}
-
-    costs = {"uncompressed": summarise_costs([record["uncompressed"] for record in records])}
+    first, differences = options.readouts[0], _compare_readouts(options, records)
+    costs = {"uncompressed": _summarise_costs([record["uncompressed"] for record in records])}
     for keep in options.keep:
-        costs[keep] = summarise_costs(
+        costs[keep] = _summarise_costs(
             [each[keep] for record in records for each in record["passes"].values()]
         )
     data = {
@@ -251,6 +234,34 @@ def _summarise(options: FidelityOptions, records: list[Record], _folder: Path) -
     note += " So few clips say little about a ranking." * (len(records) < FEW_CLIPS)
     title = f"Distance from the uncompressed model, under the {options.policy} policy"
     return Summary(data, [Table(title, columns, rows, note), _tabulate_costs(costs)])
+
+
+def _gather(records: list[Record], name: str, readout: str, keep: str) -> np.ndarray:
+    """Gather one figure of each clip."""
+    return np.array([record["passes"][readout][keep][name] for record in records])
+
+
+def _compare_readouts(options: FidelityOptions, records: list[Record]) -> dict[tuple[str, str], Interval]:
+    """Pair each readout's KL with the first readout's, by readout and share. The p-values are Holm's."""
+    first, *others = options.readouts
+    whole = np.array([record["uncompressed"]["visual_tokens"] for record in records])
+    changes = {
+        (readout, keep): mean_interval(
+            _gather(records, "kl", readout, keep) - _gather(records, "kl", first, keep)
+        )
+        for keep in options.keep
+        # A share that drops nothing compares a model with itself, and would only dilute the correction.
+        if (_gather(records, "visual_tokens", first, keep) < whole).any()
+        for readout in others
+    }
+    corrected = zip(changes, holm([each.p_value for each in changes.values()]), strict=True)
+    return {pair: replace(changes[pair], p_value=p_value) for pair, p_value in corrected}
+
+
+def _summarise_costs(passes: list[Record]) -> dict[str, float]:
+    names = "visual_tokens", "merging_seconds", "decoder_seconds"
+    means = {name: float(np.mean([each[name] for each in passes])) for name in names}
+    return means | {"peak_bytes": max(each["peak_bytes"] for each in passes)}
 
 
 def _bound(interval: Interval, most: float) -> Interval:

@@ -163,14 +163,9 @@ class QwenProcessor(Processor):
         if self.settings.get("cap_pixels_per_frame"):
             raise UserError(f"The processor in {folder} has cap_pixels_per_frame. Use --max_pixels instead.")
         # The tokenizer has read chat_template.jinja, which newer models have in place of this file.
-        has_older = (folder / "chat_template.json").is_file() and not (
-            folder / "chat_template.jinja"
-        ).is_file()
-        self.template = (
-            read_json(folder / "chat_template.json")["chat_template"]
-            if has_older
-            else tokenizer.chat_template
-        )
+        self.template, older = tokenizer.chat_template, folder / "chat_template.json"
+        if older.is_file() and not older.with_suffix(".jinja").is_file():
+            self.template = read_json(older).get("chat_template", "")
         if not self.template:
             raise UserError(f"{folder} has no chat template. Copy or download the whole model again.")
 
@@ -178,7 +173,7 @@ class QwenProcessor(Processor):
         timeline, frames = read_timeline(video), []
         numbers, size = self._choose_frames(timeline, options), None
         for pixels in read_frames(video, timeline, numbers):
-            size = size or self._choose_size(video, *pixels.shape[:2], options)  # A file may change its own.
+            size = size or self._choose_size(video, pixels, options)  # A file may change its own.
             frames.append(self._resize(pixels, size))
         patches, grid = self._cut_patches(self._normalise(frames, video))
         fps = self._get_clock_rate(len(numbers) / timeline.count * timeline.rate, options)
@@ -217,11 +212,11 @@ class QwenProcessor(Processor):
         count = min(max(min(wanted, total) // depth * depth, depth), total)
         return torch.arange(0, total, total / count).int()[:count].tolist()
 
-    def _choose_size(self, video: Video, height: int, width: int, options: VideoOptions) -> tuple[int, int]:
+    def _choose_size(self, video: Video, pixels: np.ndarray, options: VideoOptions) -> tuple[int, int]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         vision, (least, most) = self.config.vision_config, self._get_area_limits()
-        most = options.max_pixels or most
+        most, (height, width) = options.max_pixels or most, pixels.shape[:2]
         try:
             return smart_resize(
                 height, width, vision.patch_size * vision.spatial_merge_size, min(least, most), most

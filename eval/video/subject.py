@@ -11,7 +11,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -175,11 +175,8 @@ class VideoSubject(TransformersSubject):
 
         what = f"The prompt about {prompt.video.path}"
         self.check_length(len(ids) + room, what, SMALLER_CLIPS)
-        if (
-            not ids.count(self._placeholders[0])
-            == sum(map(ids.count, self._placeholders))
-            == prompt.visual_tokens
-        ):
+        own, *others = map(ids.count, self._placeholders)
+        if own != prompt.visual_tokens or any(others):
             marks = " or ".join(self.processor.tokenizer.convert_ids_to_tokens(self._placeholders))
             raise UserError(f"{what} holds {marks} as text, which stands for media. Reword it.")
         row, device = self._tensor(ids), self.model.device
@@ -238,10 +235,8 @@ def open_video_subject(folder: Path, options: SubjectOptions, source: str) -> Vi
             "clips. trapezia.eval.video.apply_aperture works on its images."
         )
     require("av", "media")
-    transformers, loaded = (
-        require("transformers", "hf"),
-        load_pretrained(folder, options, source, family.loader),
-    )
+    transformers = require("transformers", "hf")
+    loaded = load_pretrained(folder, options, source, family.loader)
     with explain_loading(transformers, source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             options.tokenizer or folder, trust_remote_code=options.trust_code
@@ -252,10 +247,7 @@ def open_video_subject(folder: Path, options: SubjectOptions, source: str) -> Vi
     stop_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
     # The same weights see other inputs under other settings of the processor.
     preparation = json.dumps([processor.settings, processor.template], sort_keys=True)
-    provenance = {
-        **loaded.provenance,
-        "fingerprint": fingerprint([loaded.provenance["fingerprint"], preparation]),
-    }
-    shared = {each.name: getattr(loaded, each.name) for each in fields(loaded)} | {"provenance": provenance}
+    identity = fingerprint([loaded.provenance["fingerprint"], preparation])
+    shared = vars(replace(loaded, provenance={**loaded.provenance, "fingerprint": identity}))
     decoder = getattr(loaded.model.model, family.decoder)
     return VideoSubject(**shared, processor=processor, decoder=decoder, stop_tokens=frozenset(stop_tokens))
