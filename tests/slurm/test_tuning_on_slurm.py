@@ -65,8 +65,9 @@ def test_a_chosen_stack_is_requeued_only_while_it_saves_and_runs_again_for_a_los
     select = replace(scripted(folder, "select"), output=str(path), action=Select(path))
     played = scripted(folder, "arm/seed-1/checkpoints", "save,1", "0", "1")
     # The stand-in's own --out comes first, so that the stack's is the one that the supervisor reads.
-    command = ["stack", "--play", *played.command, "--seeds", "1", "--out", str(run.path.parent)]
-    stack = replace(played, command=command, action=parse_action(command))
+    flags = "--config", "mod3", "--seeds", "1", "--out", str(run.path.parent)
+    command = ["stack", "--play", *played.command, *flags]
+    stack = replace(played, command=command, action=parse_action(["stack", *flags]))
     steps = [select, follow_selection("stack", select, {"a": stack})]
 
     # The stand-in never finishes its run, so the second submission finds it missing.

@@ -51,7 +51,7 @@ def _stack_sweep(runs: Sequence[Run], steps: Mapping[str, Step]) -> dict[str, St
     for run in (run for run in runs if f"train-{run.name}" in steps):
         shared = [item for item in run.settings.items() if item[0] not in VARYING_KEYS]
         alike.setdefault(repr([run.preset, shared]), []).append(run)
-    stacks = {}
+    stacks: dict[str, Step] = {}
     for own in alike.values():
         members = [steps[f"train-{run.name}"] for run in own]
         name = f"stack-{own[0].arm_name}" + (f"-{own[0].candidate}" if len(alike) > 1 else "")
@@ -75,7 +75,7 @@ def _stack_further_seeds(runs: Sequence[Run], steps: Mapping[str, Step]) -> dict
 
 def _stack_smoke_runs(runs: Sequence[Run], steps: Mapping[str, Step]) -> dict[str, Step]:
     """A smoke run is a stack of one, which makes no stop halfway, and whose pace projects nothing."""
-    stacks = {}
+    stacks: dict[str, Step] = {}
     for run in runs:
         if whole := steps.get(f"{SMOKE}train-{run.name}"):
             save = steps[f"{SMOKE}save-{run.name}"]
