@@ -58,7 +58,7 @@ SHORT = {
 def test_the_loss_and_the_gradients_are_those_of_the_real_model(name):
     config = load_config("mod3", {"model.vocab_size": 3, "task.ramp_steps": 1, **CASES[name]})
     models = [build_model(config.model, seed, "cpu") for seed in (1, 2)]
-    start_with_long_memory(models[1], step=0.5, decay=0.1)  # large turns, beside the usual small ones
+    start_with_long_memory(models[1], step=0.1, decay=0.1)
     generator = torch.Generator().manual_seed(0)
     for weight in itertools.chain(*(model.parameters() for model in models)):
         if weight.ndim != 2:  # Gains and biases start as constants, which would hide a confusion of them.

@@ -21,7 +21,7 @@ from trapezia.console import log, progress, warn
 from trapezia.data.batch import NO_LOSS, Batch
 from trapezia.data.state_tracking import TaskBatches, draw_held_out
 from trapezia.errors import UserError
-from trapezia.eval.tracking import BLOCK_SAMPLES, are_correct
+from trapezia.eval.tracking import BLOCK_SAMPLES, METRIC, are_correct
 from trapezia.lock import lock_folder
 from trapezia.ranks import current_ranks
 from trapezia.stopping import Stopped, StopRequest, save_on_ctrl_c, stop_with_launcher
@@ -36,7 +36,7 @@ from trapezia.train.loggers import MetricsLog, Record, finite_or_none, truncate_
 from trapezia.train.optim import split_by_decay
 from trapezia.train.provenance import read_previous_run, record_attempt, record_finish
 from trapezia.train.resolve import Hardware, resolve_config
-from trapezia.train.schedule import learning_rate, saves_at, tokens_through, validates_at
+from trapezia.train.schedule import learning_rate, saves_at, validates_at
 from trapezia.train.stack.limits import check_stack
 from trapezia.train.stack.shortcut import Questions, compute_logits, stack_batches
 
@@ -66,7 +66,7 @@ def train_stack(configs: Sequence[TrainConfig], stop: StopRequest | None = None)
                     _Stack(runs).train(stop)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Run:
     """One run of a stack: its files, and its weights and Adam's moments."""
 
@@ -88,7 +88,20 @@ class _Run:
         named = zip(self.shapes.items(), parts, strict=True)
         return {name: part.view(*flat.shape[:-1], *shape) for (name, shape), part in named}
 
-    def update(self, grad: Tensor, norm: float, lr: float) -> None:
+    def take_step(self, loss: float, grad: Tensor, norm: float) -> Record:
+        """Apply the next step's gradient if it is finite, and begin that step's record."""
+        self.step += 1
+        lr = learning_rate(self.config.optimizer, self.step, self.config.steps)
+        tokens = self.batches.tokens_through(self.step)
+        record: Record = {"step": self.step, "tokens": tokens, "loss": finite_or_none(loss), "lr": lr}
+        if not math.isfinite(loss + norm):
+            self.skipped += 1
+            return record | {"grad_norm": None, "skipped": True}
+        self.skipped = 0
+        self._update(grad, norm, lr)
+        return record | {"grad_norm": norm}
+
+    def _update(self, grad: Tensor, norm: float, lr: float) -> None:
         """Clip the gradient, and take a step with the kernel that torch's fused AdamW calls."""
         optimizer = self.config.optimizer
         if 0 < optimizer.clip < norm:
@@ -204,7 +217,7 @@ class _Stack:
                 records = self._train_step(step)
                 reason = stop.reason() or ("stop_at" if step == config.stop_at else None)
                 should_stop = bool(reason) and step < config.steps
-                for run, record in records:
+                for run, record in records.items():
                     self._record(run, record, should_stop=should_stop)
                 bar.advance()
                 if should_stop:
@@ -217,7 +230,7 @@ class _Stack:
             if reason := run.config.run_folder.divergence():
                 warn(f"{run.config.run_dir} has diverged. {reason}")
 
-    def _train_step(self, step: int) -> list[tuple[_Run, Record]]:
+    def _train_step(self, step: int) -> dict[_Run, Record]:
         """Update the runs that are due this step, validate them if it is time, and give their records."""
         config, started = self.config, time.perf_counter()
         sources = {run.config.seed: run.batches for run in self.runs}
@@ -227,30 +240,22 @@ class _Stack:
         losses = cross_entropy(self._compute_logits(questions), questions.answers, reduction="none")
         losses = losses.sum(1) / (questions.answers != NO_LOSS).sum(1)
         [grads] = torch.autograd.grad(losses.sum(), self.weights)
-        scores = {}
 
-        due, figures = [], zip(self.runs, grads, losses.tolist(), grads.norm(dim=1).tolist(), strict=True)
-        for run, grad, loss, norm in figures:
-            if run.step >= step or run.has_diverged:
-                continue
-            lr, applied = learning_rate(run.config.optimizer, step, config.steps), math.isfinite(loss + norm)
-            if applied:
-                run.update(grad, norm, lr)
-            run.step, run.skipped = step, 0 if applied else run.skipped + 1
-            record = {"step": step, "tokens": tokens_through(run.config, step), "loss": finite_or_none(loss)}
-            record |= (
-                {"lr": lr, "grad_norm": norm} if applied else {"lr": lr, "grad_norm": None, "skipped": True}
-            )
-            due.append((run, record))
-        if validates_at(config, step):
-            scores = dict(zip(map(id, self.runs), self._validate(), strict=True))
+        figures = zip(self.runs, losses.tolist(), grads, grads.norm(dim=1).tolist(), strict=True)
+        records = {
+            run: run.take_step(loss, grad, norm)
+            for run, loss, grad, norm in figures
+            if run.step < step and not run.has_diverged
+        }
         seconds = time.perf_counter() - started
-        timing = {"seconds": seconds, "time": time.time()}
-        for run, record in due:
-            speed = (record["tokens"] - tokens_through(run.config, step - 1)) / seconds
-            record |= {"tokens_per_second": speed, **timing}
-            record |= {"validation_scaled_accuracy": scores[id(run)]} if scores else {}
-        return due
+        for run, record in records.items():
+            speed = (record["tokens"] - run.batches.tokens_through(step - 1)) / seconds
+            record |= {"tokens_per_second": speed, "seconds": seconds, "time": time.time()}
+        if validates_at(config, step):
+            for run, score in zip(self.runs, self._validate(), strict=True):
+                if run in records:
+                    records[run][METRIC] = score
+        return records
 
     def _record(self, run: _Run, record: Record, *, should_stop: bool) -> None:
         """Write a step's record, and then the run's checkpoint if one is due."""
