@@ -55,7 +55,7 @@ LazyDocument = Sequence[np.ndarray | LazyClip]
 def defer_clip(part: MediaPart, where: str) -> LazyClip:
     """Check a file now, and read it later. `where` is the place that names it, for messages."""
     try:
-        origin = fingerprint_media(part)
+        [origin] = fingerprint_media([part])
     except UserError as error:
         raise type(error)(f"{where}: {error}") from error
     return LazyClip(part.type, origin, part.span, read=partial(_read_file, part, origin, where))

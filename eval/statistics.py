@@ -49,6 +49,12 @@ class Interval:
         low, high = sorted((factor * self.low + offset, factor * self.high + offset))
         return replace(self, estimate=estimate, low=low, high=high)
 
+    def clipped(self, least: float, most: float) -> "Interval":
+        """The same interval, cut off where the quantity cannot lie."""
+        if self.low is None or self.high is None:
+            return self
+        return replace(self, low=max(self.low, least), high=min(self.high, most))
+
     def bounds(self, spec: str = ".3f") -> str:
         if self.low is None or self.high is None:
             return "no interval"

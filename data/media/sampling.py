@@ -9,18 +9,20 @@ frame i is therefore the one on screen in the middle of the i-th of as many equa
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from trapezia import console
 from trapezia.data.digests import compute_digests
 from trapezia.data.media.decoding import CLOCK_SLACK, read_pixels
 from trapezia.data.media.demuxing import open_recording
 from trapezia.data.media.parts import MediaPart, explain_read_error
 from trapezia.errors import UserError
+from trapezia.stopping import stop_requests
 
 SEEK_SECONDS = 5.0  # A longer gap between chosen frames is skipped by a seek, and a shorter one is decoded.
 
@@ -45,26 +47,52 @@ class Video:
     def part(self) -> MediaPart:
         return MediaPart("video", self.path, self.start, self.end, self.frame_rate)
 
-    def list_files(self) -> list[Path]:
-        """List the file, or the folder's frames in order."""
-        return [each.path for each in self.part.list_files()]
-
     def fingerprint(self) -> str:
         """Check the files, and digest their contents. The span and the direction do not count."""
-        return fingerprint_media(self.part)
+        return fingerprint_media([self.part])[0]
 
 
-def fingerprint_media(part: MediaPart) -> str:
-    """Check and fingerprint a file or a folder of frames, by cached digests: a benchmark is many GB."""
-    files = part.list_files()
+def fingerprint_media(parts: Sequence[MediaPart], check: Callable[[], None] = lambda: None) -> list[str]:
+    """Check and fingerprint files or folders of frames, by cached digests: a benchmark is many GB."""
+    listed = [part.list_files() for part in parts]
+    files = [file for own in listed for file in own]
     for file in files:
         file.check_file()
     try:
-        digests = compute_digests(file.path for file in files).values()
+        digests = compute_digests((file.path for file in files), check)
     except OSError as error:
-        raise explain_read_error(part.path, error) from error
-    rate = b"" if part.fps is None else f"{part.fps:g}".encode()
-    return hashlib.sha256(bytes.fromhex("".join(digests)) + rate).hexdigest()[:16]
+        raise explain_read_error(Path(error.filename or parts[0].path), error) from error
+
+    def combine(part: MediaPart, own: list[MediaPart]) -> str:
+        contents = bytes.fromhex("".join(digests[str(file.path.absolute())] for file in own))
+        rate = b"" if part.fps is None else f"{part.fps:g}".encode()
+        return hashlib.sha256(contents + rate).hexdigest()[:16]
+
+    return list(map(combine, parts, listed))
+
+
+def check_videos(videos: Sequence[Video]) -> list[str]:
+    """Refuse a file that is cut or has no frames, or a span beyond its end. Return each one's fingerprint.
+
+    An evaluation calls this first, since a file that is replaced halfway through makes it start again.
+    """
+    # Of a file's spans, the one that starts last is the first to lie beyond its end.
+    by_start = sorted(videos, key=lambda video: video.start or 0)
+    latest = {(video.path, video.frame_rate): video for video in by_start}
+    with stop_requests() as stop:
+        with console.progress("checking clips", len(latest)) as progress:
+            for video in latest.values():
+                stop.check()
+                if video.start:
+                    read_timeline(video)
+                else:
+                    with open_recording(video.part, with_audio=False):
+                        pass
+                progress.advance()
+        found = fingerprint_media([video.part for video in latest.values()], stop.check)
+        stop.check()
+    by_file = dict(zip(latest, found, strict=True))
+    return [by_file[video.path, video.frame_rate] for video in videos]
 
 
 @dataclass(frozen=True)

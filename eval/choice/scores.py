@@ -16,7 +16,7 @@ from trapezia.eval.choice.questions import Question
 from trapezia.eval.job import Summary
 from trapezia.eval.measures import Measure, Measured, Role, Sample, column, group_records, hash_items
 from trapezia.eval.results import Evaluation, Record
-from trapezia.eval.statistics import ALPHA, Interval, ratio_interval
+from trapezia.eval.statistics import Interval, ratio_interval, share_interval
 from trapezia.tables import Table
 
 # The figures that a result may have, with their columns. All but the gain are means of a record's field.
@@ -180,12 +180,9 @@ def _compute_figures(records: Sequence[Record]) -> dict[str, Any]:
 
 def _clamp_interval(interval: Interval) -> Interval:
     """Keep an interval within 0 and 1. All right or all wrong has no spread, so take the binomial bound."""
-    bound = (ALPHA / 2) ** (1 / interval.units)
     if interval.estimate in (0, 1):
-        return replace(interval, low=bound * interval.estimate, high=1 - bound * (1 - interval.estimate))
-    if interval.low is None or interval.high is None:
-        return interval
-    return replace(interval, low=max(interval.low, 0.0), high=min(interval.high, 1.0))
+        return share_interval(round(interval.estimate) * interval.units, interval.units)
+    return interval.clipped(0.0, 1.0)
 
 
 def _list_columns(figures: Mapping[str, Any]) -> list[str]:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from trapezia import console
-from trapezia.data.media.sampling import Video
+from trapezia.data.media.sampling import Video, check_videos
 from trapezia.errors import UserError
 from trapezia.eval.choice import scores
 from trapezia.eval.choice.letters import MAX_REPLY_TOKENS, describe_questions, is_decided, write_prompt
@@ -44,7 +43,8 @@ def video_choice_job(
     limit: int | None = None,
 ) -> Job[VideoQuestion]:
     """Make the job. With no `template`, the options are lettered and the model replies."""
-    videos, clips = _find_videos(questions)
+    videos = list(map(_get_video, questions))
+    clips = check_videos(videos)
     shown = [(clip, video.start, video.end) for clip, video in zip(clips, videos, strict=True)]
     by_key = dict(zip(shown, videos, strict=True))
     others = pair_with_others(list(by_key), "video") if shuffle_media else {}
@@ -74,20 +74,10 @@ def video_choice_job(
     )
 
 
-def _find_videos(questions: Sequence[Question]) -> tuple[list[Video], list[str]]:
-    """Return each question's video, and the fingerprint of its file."""
-    videos, clips, known = [], [], dict[Video, str]()
-    with console.progress("checking clips", len(questions)) as progress:
-        for question in questions:
-            with name_record_in_errors(question.where):
-                if len(question.opening) != 1 or (part := question.clips[0]).type != "video":
-                    raise UserError("a pretrained model takes one video, and then text.")
-                if (whole := Video(part.path, frame_rate=part.fps)) not in known:
-                    known[whole] = whole.fingerprint()
-            videos.append(replace(whole, start=part.start, end=part.end))
-            clips.append(known[whole])
-            progress.advance()
-    return videos, clips
+def _get_video(question: Question) -> Video:
+    if len(question.opening) != 1 or (part := question.clips[0]).type != "video":
+        raise UserError(f"{question.where}: a pretrained model takes one video, and then text.")
+    return Video(part.path, part.start, part.end, part.fps)
 
 
 def _measure(
@@ -123,9 +113,8 @@ def _measure(
         for answers, others in zip(plain, controls, strict=True):
             for answer, other in zip(answers, others, strict=True):
                 answer |= scores.name_control(view, other)
-                answer |= (
-                    {"same_answer": float(scores.is_same_answer(answer, other))} if view == REVERSED else {}
-                )
+                if view == REVERSED:
+                    answer["same_answer"] = float(scores.is_same_answer(answer, other))
     return [
         {
             "task": item.question.task,

@@ -36,14 +36,14 @@ class EncodedClip:
 def read_features(key: str) -> EncodedClip | None:
     """Return the clip that was stored under a key, if it is still there and can be read."""
     path = _locate(key)
-    try:
-        with safe_open(path, "pt") as stored:
-            clip = EncodedClip(stored.get_tensor("features").clone(), json.loads(stored.metadata()["layout"]))
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
-        return None
+    # It is marked as used first, or it may be the very file that another rank deletes to make room.
     with suppress(OSError):  # The folder may be someone else's.
         os.utime(path)
-    return clip
+    try:
+        with safe_open(path, "pt") as stored:
+            return EncodedClip(stored.get_tensor("features").clone(), json.loads(stored.metadata()["layout"]))
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return None
 
 
 def write_features(key: str, clip: EncodedClip, max_bytes: float) -> None:

@@ -54,6 +54,9 @@ class FidelityOptions(VideoOptions):
 
 
 def _make_job(options: FidelityOptions, subject: Subject) -> Job[Video]:
+    import torch
+
+    from trapezia.data.media.sampling import check_videos
     from trapezia.eval.video.subject import VideoSubject
 
     if not isinstance(subject, VideoSubject):
@@ -63,21 +66,24 @@ def _make_job(options: FidelityOptions, subject: Subject) -> Job[Video]:
         )
     # Clips are known by their contents, so a copy is not a second sample, and files may move.
     listed = spread(_list_clips(options), options.limit)
-    clips = {video.fingerprint(): video for video in reversed(listed)}
+    clips = dict(reversed([*zip(check_videos(listed), listed, strict=True)]))
     if copies := len(listed) - len(clips):
         console.warn(f"Copies of other clips are left out ({copies:,}).")
+    # Times and memory are part of the result, so those of one device must not stand for another's.
+    device = subject.model.device
+    machine = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return Job(
         evaluator="fidelity",
         name="fidelity",
         protocol=options.video_protocol
-        | {"prompt": options.prompt, "caption_tokens": options.caption_tokens},
+        | {"prompt": options.prompt, "caption_tokens": options.caption_tokens, "device": machine},
         data={
             "source": [str(make_absolute(each)) for each in options.data],
             "fingerprint": fingerprint(sorted(clips)),
         },
         batches=in_batches(sorted(clips.items(), key=lambda clip: clip[1].path), 1),
         measure=partial(_measure_clips, options),
-        summarise=partial(_summarise, options),
+        summarise=partial(_summarise, options, machine),
         limit=options.limit,
     )
 
@@ -93,9 +99,9 @@ def _list_clips(options: FidelityOptions) -> list[Video]:
         is_named = make_absolute(place).is_file()
         for path in map(Path.absolute, files):
             kind = guess_media_type(path)
-            if _is_video(path) or (is_named and kind == "video"):
+            if path.suffix.lower() in VIDEO_SUFFIXES.split() or (is_named and kind == "video"):
                 clips.append(Video(path))
-            elif is_named:
+            elif is_named and len(options.data) == 1:  # Several may be a glob that the shell has expanded.
                 raise UserError(
                     f"--data {place} is {'an image' if kind == 'image' else kind}, and not a video."
                 )
@@ -113,10 +119,6 @@ def _list_clips(options: FidelityOptions) -> list[Video]:
     return list(dict.fromkeys(clips))
 
 
-def _is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEO_SUFFIXES.split()
-
-
 # Measuring
 
 
@@ -128,13 +130,20 @@ def _measure_clip(options: FidelityOptions, subject: VideoSubject, video: Video)
     prompt = subject.make_prompt(video, options.prompt, options)
     caption = subject.generate_tokens(prompt, None, options.caption_tokens)
 
-    peak = measure_memory(subject, prompt, None)
+    def warm_up(compression: Compression | None) -> int:
+        # A GPU chooses its kernels at the first pass of each length, which would count against one readout.
+        if subject.model.device.type == "cuda":
+            with subject.compressing(compression, prompt.clip):
+                subject.predict_tokens(prompt, caption)
+        return measure_memory(subject, prompt, compression)
+
+    peak = warm_up(None)
     reference, costs = time_pass(subject, prompt, caption, None)
     peaks: dict[str, int] = {}
     passes: dict[str, dict[str, Record]] = {}
     for (readout, keep), compression in options.compressions.items():
         if keep not in peaks:
-            peaks[keep] = measure_memory(subject, prompt, compression)
+            peaks[keep] = warm_up(compression)
         found, own_costs = time_pass(subject, prompt, caption, compression)
         passes.setdefault(readout, {})[keep] = {
             "kl": max((reference.exp() * (reference - found)).sum(1).mean().item(), 0.0),
@@ -188,15 +197,15 @@ def time_pass(
 # Summarising
 
 
-def _summarise(options: FidelityOptions, records: list[Record], _folder: Path) -> Summary:
+def _summarise(options: FidelityOptions, machine: str, records: list[Record], _folder: Path) -> Summary:
     def tabulate(compute: Callable[[str, str], Any]) -> dict[str, dict[str, Any]]:
         return {
             readout: {keep: compute(readout, keep) for keep in options.keep} for readout in options.readouts
         }
 
     gather = partial(_gather, records)
-    kl = tabulate(lambda *pair: _bound(mean_interval(gather("kl", *pair)), np.inf))
-    agreement = tabulate(lambda *pair: _bound(mean_interval(gather("agreement", *pair)), 1.0))
+    kl = tabulate(lambda *pair: mean_interval(gather("kl", *pair)).clipped(0.0, np.inf))
+    agreement = tabulate(lambda *pair: mean_interval(gather("agreement", *pair)).clipped(0.0, 1.0))
     first, differences = options.readouts[0], _compare_readouts(options, records)
     costs = {"uncompressed": _summarise_costs([record["uncompressed"] for record in records])}
     for keep in options.keep:
@@ -218,6 +227,7 @@ def _summarise(options: FidelityOptions, records: list[Record], _folder: Path) -
         ],
         "decoder_seconds": tabulate(lambda *pair: float(gather("decoder_seconds", *pair).mean())),
         "costs": costs,
+        "device": machine,
     }
     rows = [
         [
@@ -233,7 +243,7 @@ def _summarise(options: FidelityOptions, records: list[Record], _folder: Path) -
     note = f"Means over {len(records):,} clip{'s' * (len(records) > 1)}, with 95% intervals."
     note += " So few clips say little about a ranking." * (len(records) < FEW_CLIPS)
     title = f"Distance from the uncompressed model, under the {options.policy} policy"
-    return Summary(data, [Table(title, columns, rows, note), _tabulate_costs(costs)])
+    return Summary(data, [Table(title, columns, rows, note), _tabulate_costs(costs, machine)])
 
 
 def _gather(records: list[Record], name: str, readout: str, keep: str) -> np.ndarray:
@@ -264,13 +274,6 @@ def _summarise_costs(passes: list[Record]) -> dict[str, float]:
     return means | {"peak_bytes": max(each["peak_bytes"] for each in passes)}
 
 
-def _bound(interval: Interval, most: float) -> Interval:
-    """Cut a t interval off at 0 and at `most`."""
-    if interval.low is None or interval.high is None:
-        return interval
-    return replace(interval, low=max(interval.low, 0.0), high=min(interval.high, most))
-
-
 def _list_bounds(interval: Interval) -> list[float | None] | None:
     return None if interval.low is None else [interval.low, interval.high]
 
@@ -281,7 +284,7 @@ def _format_difference(change: Interval | None) -> tuple[str, str]:
     return change.text("+.4f"), "-" if change.p_value is None else f"{change.p_value:.3f}"
 
 
-def _tabulate_costs(costs: dict[str, dict[str, float]]) -> Table:
+def _tabulate_costs(costs: dict[str, dict[str, float]], machine: str) -> Table:
     rows = [
         [
             keep,
@@ -293,12 +296,11 @@ def _tabulate_costs(costs: dict[str, dict[str, float]]) -> Table:
         for keep, each in costs.items()
     ]
     note = (
-        "Times are of one pass over a prompt and its caption.\n"
+        "Times are of one pass over a prompt and its caption. Merging includes preparing the prompt.\n"
         "Memory is the most that starting any caption takes, with the cache and without the weights."
     )
-    return Table(
-        "Cost by share", ("keep", "visual tokens", "merging, s", "decoder, s", "peak MB"), rows, note
-    )
+    columns = "keep", "visual tokens", "merging, s", "decoder, s", "peak MB"
+    return Table(f"Cost by share, on {machine}", columns, rows, note)
 
 
 FIDELITY = Evaluator(

@@ -55,7 +55,7 @@ class VideoOptions:
         16, "The most frames of a clip. The model's processor chooses which.", ge=1, le=MAX_FRAMES
     )
     fps: float | None = setting(
-        None, "Take frames at this rate, up to --frames. SmolVLM2 takes one a second by default.", gt=0
+        None, "Frames for each second of a clip, but at most --frames in all. SmolVLM2's default is 1.", gt=0
     )
     max_pixels: int | None = setting(
         None, "Scale a Qwen model's frames down to this area. By default its processor's limit.", ge=28 * 28

@@ -86,7 +86,8 @@ def test_letters_are_scored_under_each_condition_from_one_reading_of_each_clip(
     assert found["unanswered"]["index"] == {"1": 0, "0.25": 1}
     assert found["same_answer"]["exact"] == {"1": 1, "0.25": 0}
     # Six equal answers about three clips are three units.
-    assert found["details"]["exact"]["1"]["overall"]["intervals"]["same_answer"] == [0.025 ** (1 / 3), 1]
+    bounds = found["details"]["exact"]["1"]["overall"]["intervals"]["same_answer"]
+    assert bounds == pytest.approx([0.025 ** (1 / 3), 1], rel=1e-12)
     assert found["scope"] == "Video-MME"
 
 
@@ -113,6 +114,16 @@ def test_flags_and_questions_that_a_model_cannot_take_are_refused(cli, model, ch
     )
     assert "--template has no effect" in cli("eval", "choice", model, *data, "--template={question}").error
     assert "line 1: a pretrained model takes one video" in cli("eval", "choice", model, *data).error
+
+
+def test_a_bad_clip_is_refused_before_any_question_is_asked(cli, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(VideoSubject, "make_prompt", lambda *_: pytest.fail("A question was asked."))
+    whole = write_video(tmp_path / "whole.mkv", [noise(seed) for seed in range(4)], fps=2).read_bytes()
+    (tmp_path / "cut.mkv").write_bytes(whole[: len(whole) // 2])
+    first = {"video": "whole.mkv", "question": "?", "candidates": COLOURS, "answer": "Red."}
+    for last, message in ({"video": "cut.mkv"}, "cut.mkv is truncated"), ({"start": 3}, "none in the span"):
+        data = write_rows(tmp_path / "own.jsonl", [first, first | last, first | {"start": 1}])
+        assert message in cli("eval", "choice", model, "--data", data).error
 
 
 def test_the_report_pairs_readouts_over_clips_and_corrects_across_models(cli, mirrored, tmp_path):

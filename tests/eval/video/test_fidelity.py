@@ -18,6 +18,7 @@ from trapezia.eval.options import SubjectOptions
 from trapezia.eval.pretrained import locate_checkpoint
 from trapezia.eval.results import read_result
 from trapezia.eval.video import apply_aperture
+from trapezia.eval.video.fidelity import FIDELITY
 from trapezia.eval.video.options import Compression, VideoOptions
 from trapezia.eval.video.processors import SmolVLMProcessor
 from trapezia.eval.video.subject import open_video_subject
@@ -86,6 +87,28 @@ def test_the_figures(cli, tiny_folder, clips, tmp_path, family):
     assert [record["clip"] for record in read_result(tmp_path / "out").records] == [
         str(clips / f"{clip}.mkv") for clip in range(3)
     ]
+
+
+def test_a_file_a_glob_and_the_shells_expansion_of_it(cli, tiny_folder, clips):
+    (clips / "notes.txt").unlink()
+    words = "eval", "fidelity", tiny_folder("smolvlm"), "--frames=1", "--caption_tokens=1", "--json"
+    one, quoted, expanded = (
+        cli(*words, "--keep", "1.0", ".5", "--data", *data).json
+        for data in ([clips / "1.mkv"], [clips / "*"], clips.iterdir())
+    )
+    assert (one["clips"], quoted["clips"]) == (1, 3) and quoted == expanded
+    assert [*one["kl"]["exact"]] == ["1.0", ".5"] and one["intervals"]["kl"]["exact"][".5"] is None
+
+
+def test_the_times_of_one_device_do_not_pass_for_anothers(tiny_folder, clips, monkeypatch):
+    subject = open_video_subject(tiny_folder("smolvlm"), SubjectOptions(), "tiny")
+    options = FIDELITY.options(data=(str(clips),))
+    protocols = [FIDELITY.job(options, subject).protocol]
+    monkeypatch.setattr(type(subject.model), "device", torch.device("cuda"))
+    for name in "A100", "H100":
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _device, name=name: name)
+        protocols.append(FIDELITY.job(options, subject).protocol)
+    assert [each["device"] for each in protocols] == ["cpu", "A100", "H100"]
 
 
 def test_it_continues_where_it_stopped(tiny_folder, clips, monkeypatch):
