@@ -6,8 +6,9 @@ evaluation agree. The two libraries that cut the text are wrapped in `vocabulari
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +130,19 @@ def symbol_tokenizer(name: str, symbols: str) -> Tokenizer:
     vocabulary = {symbol: token for token, symbol in enumerate(symbols)}
     fields = {"model": {"type": "BPE", "vocab": vocabulary, "merges": []}, "decoder": {"type": "Fuse"}}
     return tokenizer_from_bytes(name, json.dumps(fields).encode())
+
+
+def encode_endings(
+    encode: Callable[[str], list[int]], text: str, endings: Sequence[str]
+) -> tuple[list[int], list[list[int]]]:
+    """Encode each ending with the text before it, since a token may span the two.
+
+    Return the tokens of the text that all share, and the tokens of each after those.
+    """
+    wholes = [encode(text + ending) for ending in endings]
+    columns = zip(encode(text), *wholes, strict=False)
+    shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    return shared, [whole[len(shared) :] for whole in wholes]
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
-from trapezia.data.tokenizer import Tokenizer
+from trapezia.data.tokenizer import Tokenizer, encode_endings
 from trapezia.errors import UserError
 from trapezia.eval.choice.letters import MAX_REPLY_TOKENS, describe_questions, write_prompt
 from trapezia.eval.choice.questions import Question
@@ -67,12 +66,8 @@ def choice_job(
 
 
 def _tokenise_question(question: Question, tokenizer: Tokenizer) -> Choice:
-    """Tokenise each candidate with the text before it, as in a document: a token may span the two."""
     text = question.text + (" " if question.text[-1:].strip() else "")
-    wholes = [tokenizer.encode(text + candidate) for candidate in question.candidates]
-    columns = zip(tokenizer.encode(text), *wholes, strict=False)
-    shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
-    endings = [whole[len(shared) :] for whole in wholes]
+    shared, endings = encode_endings(tokenizer.encode, text, question.candidates)
     if not all(endings):
         unspelt = question.candidates[endings.index([])]
         raise UserError(

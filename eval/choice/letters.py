@@ -57,7 +57,7 @@ def extract_choice(reply: str, options: int) -> int | None:
 
 def is_decided(reply: str, options: int) -> bool:
     """Whether a reply's choice stands however it goes on. "A" may yet become "Answer", and "A." cannot."""
-    return extract_choice(f"{reply}x", options) is not None
+    return extract_choice(f"{reply}0", options) is not None
 
 
 def describe_questions(questions: Sequence[Question], *, lettered: bool) -> Iterator[str]:

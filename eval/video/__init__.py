@@ -1,6 +1,10 @@
 """Aperture in pretrained video language models: `apply_aperture` and `count_aliased_pairs`.
 
-Both are imported on first use, since the modules here that define settings must not bring torch with them.
+`wrapper` hooks a model of one of the `families`, and `nyquist` reads only its config. For evaluators such as
+`fidelity`, `subject` answers prompts about clips, which the `processors` prepare and `feature_cache` keeps.
+`options` holds their shared flags.
+
+The two functions are imported on first use, since a module that defines settings must not bring torch.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from torch import Tensor
 from trapezia.data.aperture.policies import choose_groups
 from trapezia.data.aperture.tokens import Tokens
 from trapezia.data.media.sampling import Video
+from trapezia.data.tokenizer import encode_endings
 from trapezia.errors import UserError, require
 from trapezia.eval.options import SubjectOptions
 from trapezia.eval.results import fingerprint
@@ -81,11 +81,8 @@ class VideoSubject(TransformersSubject):
         self, prompt: VideoPrompt, answers: Sequence[str], compression: Compression | None
     ) -> np.ndarray:
         """Sum the negative log-likelihood of each answer. The prompt is read once."""
-        # Each answer is tokenised with the text before it, since a token may span the two.
-        wholes = [self._tokenise(prompt.text + prompt.separator + answer) for answer in answers]
-        columns = zip(self._tokenise(prompt.text), *wholes, strict=False)
-        shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
-        endings = [whole[len(shared) :] for whole in wholes]
+        spaced = [prompt.separator + answer for answer in answers]
+        shared, endings = encode_endings(self._tokenise, prompt.text, spaced)
         if not all(endings):
             raise UserError(f"The model's tokenizer cannot spell the answer {answers[endings.index([])]!r}.")
         longest, nll = max(map(len, endings)), []
@@ -209,6 +206,9 @@ class VideoSubject(TransformersSubject):
         clip = self._recent.pop(key, None) or (read_features(key) if options.cache_gb else None)
         if clip is None:
             pixels, layout = self.processor.prepare_video(video, options)
+            # The vision tower may take minutes over a clip that the decoder would then refuse.
+            length = len(self._tokenise(self.processor.write_prompt(layout, "")))
+            self.check_length(length, f"The prompt about {video.path}", SMALLER_CLIPS)
             encode = getattr(self.model, f"get_{self.processor.modality}_features")
             output = encode(**{name: value.to(self.model.device) for name, value in pixels.items()})
             clip = EncodedClip(torch.cat(list(output.pooler_output)).detach().cpu(), layout)

@@ -172,7 +172,7 @@ def test_the_letter_of_a_reply():
     for reply, choice in replies.items():  # Generation may stop early only where that changes nothing.
         beginnings = [reply[:end] for end in range(len(reply) + 1) if is_decided(reply[:end], 4)]
         assert all(extract_choice(each, 4) == choice for each in beginnings)
-    assert is_decided("A)", 4)
+    assert is_decided("A)", 4) and not is_decided("(", 26)
 
 
 def test_a_benchmark_is_staged_archive_by_archive_and_then_read_offline(hub, mvbench, video_mme, monkeypatch):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from support.manual import example
 from support.media_files import write_video
@@ -16,7 +17,7 @@ from support.video_models import FAMILIES, SMOLVLM2, build_video_model, tiny_vid
 from trapezia.data.media.sampling import Video
 from trapezia.errors import UserError
 from trapezia.eval.options import SubjectOptions
-from trapezia.eval.video import apply_aperture
+from trapezia.eval.video import apply_aperture, count_aliased_pairs
 from trapezia.eval.video.options import Compression, VideoOptions
 from trapezia.eval.video.subject import open_video_subject
 
@@ -87,6 +88,43 @@ def test_scores_and_answers_are_those_of_the_whole_model(open_tiny, video, famil
     )
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_5_omni"])
+def test_a_folder_in_the_older_form_in_which_qwen_is_released(
+    open_tiny, tiny_folder, tmp_path, video, family
+):
+    """Qwen2.5-VL has a flat config and, at 3B, a tied head. Qwen2.5-Omni has a talker, which is not read."""
+    expected, folder = open_tiny(family), shutil.copytree(tiny_folder(family), tmp_path / "released")
+    weights = {
+        name.removeprefix("model.").replace("language_model.", "model."): tensor.clone()
+        for name, tensor in expected.model.state_dict().items()
+    }
+    config = json.loads((folder / "config.json").read_text())
+    own = config.get("thinker_config", config)
+    rope = (text := own["text_config"]).pop("rope_parameters")
+    text |= {"rope_theta": rope["rope_theta"], "rope_scaling": {"mrope_section": rope["mrope_section"]}}
+    del text["layer_types"]
+    if family == "qwen2_5_vl":
+        text["rope_scaling"]["type"] = "mrope"
+        config = config.pop("text_config") | config | {"tie_word_embeddings": True}
+        expected.model.lm_head.weight = expected.model.get_input_embeddings().weight
+        del weights["lm_head.weight"]
+    else:
+        text["rope_scaling"] |= {"rope_type": "default", "type": "default"}
+        config["enable_audio_output"] = own["_attn_implementation_autoset"] = True
+        weights = {f"thinker.{name}": tensor for name, tensor in weights.items()}
+        weights["talker.model.norm.weight"] = torch.zeros(32)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors")
+
+    options = replace(SMALL, max_pixels=56 * 84)
+    scores = [
+        each.score_answers(each.make_prompt(video, "Which?", options), ["the river"], Compression(0.25))
+        for each in (expected, open_video_subject(folder, SubjectOptions(), family))
+    ]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-5)
+    assert count_aliased_pairs(folder, 2) == count_aliased_pairs(expected.model.config, 2)
+
+
 @pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
 def test_a_reversed_clip_is_the_clip_written_backwards(open_tiny, tmp_path, video, family):
     subject = open_tiny(family)
@@ -153,6 +191,10 @@ def test_prompts_that_cannot_be_read_are_refused(open_tiny, video):
         with pytest.raises(UserError, match=message):
             subject.score_answers(subject.make_prompt(video, text, SMALL), ["A"], None)
     assert np.isfinite(subject.score_answers(subject.make_prompt(video, "<video>", SMALL), ["A"], None)).all()
+
+    subject.model.model.vision_model.register_forward_pre_hook(lambda *_: pytest.fail("The tower ran."))
+    with pytest.raises(UserError, match="fewer --frames"):
+        replace(subject, max_length=40).make_prompt(video, "", VideoOptions(frames=3))
 
 
 def test_the_manuals_example(tiny_folder):
