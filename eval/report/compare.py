@@ -110,6 +110,7 @@ def compare_runs(
     primary: Primary | None = None,
     *,
     is_under_way: bool = False,
+    dropped_primary: Primary | None = None,
 ) -> Report:
     """Report the differences between runs, with paired intervals. Only stored results are read.
 
@@ -121,8 +122,10 @@ def compare_runs(
         baselines: Folders of the results of pretrained models, beside which every arm is set.
         primary: The measure that was named beforehand. The report leads with it.
         is_under_way: More results are to come, so it is no mistake if `primary` has none.
+        dropped_primary: A primary measure that was given up once there were results. The report says so.
     """
     comparisons = compare_arms(read_runs(runs, evaluations), primary)
+    comparisons = [replace(each, dropped_primary=dropped_primary) for each in comparisons]
     if not any(comparison.benchmarks for comparison in comparisons):
         raise UserError(f"{runs[0]} has no metrics or results yet, nor has any other run.", "Train first.")
     if primary and not is_under_way:

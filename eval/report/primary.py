@@ -12,7 +12,7 @@ from trapezia.eval.statistics import ALPHA
 WITHOUT_PRIMARY = "A study goes on without a primary measure under --set primary=null."
 PRIMARY_METHOD = (
     "The primary measure is the exception. It is a family of its own, needs a p below "
-    f"{ALPHA}, and leaves out the seed that tuned the arms. That is sound only if the measure and the number "
+    f"{ALPHA}, and leaves out any seed that tuned the arms. That is sound only if the measure and the number "
     "of seeds were fixed before any result was seen."
 )
 
@@ -38,7 +38,12 @@ def explain_primary(row: Difference) -> str:
 
 
 def state_absence(comparison: Comparison) -> str:
-    """Say that the primary measure has no result, so that no other passes for it. Otherwise say nothing."""
+    """Say that the primary measure was dropped or has no result, so that no other passes for it."""
+    if dropped := comparison.dropped_primary:
+        return (
+            f"The study was begun with the primary measure {printable(' '.join(dropped.words))}, and dropped "
+            "it once there were results. No verdict here is of a test that was fixed beforehand."
+        )
     if comparison.primary is None or comparison.primary_rows:
         return ""
     return f"The primary measure, {printable(' '.join(comparison.primary.words))}, has no result."

@@ -184,9 +184,9 @@ def measure_difference(
     """Pair the results of the arm called `name` with the baseline's, and withhold a verdict if need be."""
     sides = [[each for each in side if measure in each.samples] for side in (baseline, arm)]
     if is_primary:
-        # The run that won a sweep is lucky. A lone run stays, to give a figure, and ranks nothing anyway.
+        # The runs that won a sweep are lucky. If there is no other, one stays: it ranks nothing anyway.
         tuned = list_tuning_seeds(each.run for each in (*baseline, *arm))
-        sides = [[each for each in side if each.run.seed not in tuned or len(side) == 1] for side in sides]
+        sides = [[each for each in side if each.run.seed not in tuned] or side[:1] for side in sides]
     close_call = PRIMARY_CLOSE_CALL_VARIANCE if is_primary else CLOSE_CALL_VARIANCE
     row = replace(_pair_matching(measure, name, sides[0], sides[1], close_call), family=PRIMARY * is_primary)
     if any(each.diverged_on(measure) for each in (*baseline, *arm)):
@@ -243,7 +243,7 @@ def apply_holm(rows: Sequence[Difference]) -> list[Difference]:
 def list_tuning_seeds(runs: Iterable[RunRecord]) -> list[int]:
     """List the seeds with which the cells of these runs were chosen from among several."""
     selections = (run.selection for run in runs if run.selection)
-    return sorted({selection.seed for selection in selections if len(selection.candidates) > 1})
+    return sorted({seed for each in selections if len(each.candidates) > 1 for seed in each.tuning_seeds})
 
 
 def is_close_call(runs: Sequence[RunRecord]) -> bool:
@@ -276,9 +276,8 @@ def _pair_matching(
         return [result for result in results if not mismatch_reason(example, result, measure)]
 
     if baseline and arm and len(matching(baseline[0], [*baseline, *arm])) == len(baseline) + len(arm):
-        return _pair(
-            measure, name, baseline, arm, close_call
-        )  # as is usual, and the search below is quadratic
+        # This is the usual case, and the search below is quadratic.
+        return _pair(measure, name, baseline, arm, close_call)
     candidates = [(matching(each, baseline), matching(each, arm)) for each in baseline]
     if candidates := [sides for sides in candidates if sides[1]]:
         return _pair(measure, name, *max(candidates, key=lambda sides: min(map(len, sides))), close_call)
@@ -417,6 +416,7 @@ class Comparison:
     group: Group
     benchmarks: Sequence[Benchmark]
     primary: Primary | None = None  # as it was named, whether or not it has a result yet
+    dropped_primary: Primary | None = None  # one that was named, and given up once there were results
 
     @property
     def rows(self) -> list[Row]:

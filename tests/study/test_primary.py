@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
 
@@ -63,6 +64,7 @@ def test_a_misspelt_name_is_refused_before_anything_is_written(begin, tmp_path, 
         ({"primary.measure": "perplexity/200", "evaluations.books.lengths": [128, 200]}, "measure is"),
         ({"primary.arm": None}, 'arm is "rotary" there and null here'),
         ({"seeds": [1, 2, 3]}, "seeds is [1, 2] there and [1, 2, 3] here"),
+        ({"tuning_seeds": 2}, "tuning_seeds is null there and 2 here"),
         ({"arms": {"full": {"model.rope_fraction": 1}} | ARMS}, "baseline is"),
         ({"evaluations.books.scored": 50}, "evaluations.books.scored is null there and 50 here"),
     ],
@@ -110,6 +112,19 @@ def test_compare_takes_a_studys_own_primary_measure_and_no_other(cli, begin, tmp
         run.pg19(lengths=(128,), name="books")
     assert cli("compare", out).out.startswith("Primary measure: ")
     assert "only its own file" in cli("compare", out, "--primary", "metrics/loss", "perplexity").error
+
+
+def test_the_report_names_a_primary_measure_that_was_dropped_after_results(cli, begin, tmp_path):
+    begin()
+    assert "--dropped_primary" not in begin({"primary": None})
+    begin()
+    out = tmp_path / "out"
+    for arm, seed in product(ARMS, (1, 2)):
+        simulated_run(out / "runs" / arm / f"seed-{seed}", seed=seed, arm=arm).pg19(lengths=(128,), name="books")
+    own = cli(*begin({"primary": None}))
+    said = "The study was begun with the primary measure books perplexity/128 rotary, and dropped"
+    for text in (own.out, (out / "report.html").read_text(), cli("compare", out).out):
+        assert said in text and "Primary measure: " not in text
 
 
 @pytest.mark.slow

@@ -53,6 +53,11 @@ def add_compare_flags(parser: ArgumentParser) -> None:
         help="The measure that you named beforehand, as EVALUATION MEASURE [ARM], such as pg19 "
         "perplexity/2000 rotary. The report leads with it, and judges it by its own 95% interval.",
     )
+    parser.add_argument(
+        "--dropped_primary",
+        nargs="+",
+        help="A primary measure that was given up once there were results. The report says so.",
+    )
 
 
 @command(add_compare_flags)
@@ -67,22 +72,28 @@ def compare(args: Namespace) -> Result:
       trapezia compare runs/non-rotary runs/rotary --out report.html
     """
     from trapezia.eval.report.compare import compare_runs
-    from trapezia.study.folder import StudyFolder, expand_studies, list_study_baselines, read_study_primary
+    from trapezia.study.folder import StudyFolder, expand_studies, list_study_baselines, read_report_flag
 
     baselines = args.baselines or list_study_baselines(args.runs)
     studies = [path for path in args.runs if StudyFolder.at(path).description.is_file()]
     if args.primary and studies:
         problem = f"{studies[0]} is a study, and only its own file can name its primary measure."
         raise UserError(problem, "Leave out --primary.")
-    if args.primary and len(args.primary) not in (2, 3):
-        raise UserError("--primary takes EVALUATION MEASURE [ARM], such as pg19 perplexity/2000 rotary.")
-    # With further runs beside it, a study is no longer the comparison that it planned.
-    words = read_study_primary(studies[0]) if args.runs == studies[:1] else args.primary
-    primary = Primary(*words) if words else None
+
+    def read_measure(flag: str) -> Primary | None:
+        # With further runs beside it, a study is no longer the comparison that it planned.
+        words = read_report_flag(studies[0], f"--{flag}") if args.runs == studies[:1] else args[flag]
+        if words and len(words) not in (2, 3):
+            raise UserError(f"--{flag} takes EVALUATION MEASURE [ARM], such as pg19 perplexity/2000 rotary.")
+        return Primary(*words) if words else None
+
+    primary, dropped = read_measure("primary"), read_measure("dropped_primary")
 
     def make_report() -> Report:
-        runs, evaluations = expand_studies(args.runs, args.evaluations)
-        return compare_runs(runs, evaluations, args.title, baselines, primary, is_under_way=bool(studies))
+        found = expand_studies(args.runs, args.evaluations)
+        return compare_runs(
+            *found, args.title, baselines, primary, is_under_way=bool(studies), dropped_primary=dropped
+        )
 
     return write_report(args, make_report)
 

@@ -149,7 +149,7 @@ def list_study_baselines(paths: Sequence[str | Path]) -> list[Path]:
     found = []
     for folder in map(StudyFolder.at, paths):
         if folder.description.is_file():
-            listed = _get_values(_get_report_command(DESCRIPTION.read(folder.description)), "--baselines")
+            listed = read_report_flag(folder.path, "--baselines")
             found += [folder.baselines / Path(each).name for each in listed]
     return [each for each in found if _has_results(each)]
 
@@ -158,9 +158,9 @@ def _has_results(baseline: Path) -> bool:
     return any(baseline.glob(f"*/{RESULT_FILE}"))
 
 
-def read_study_primary(path: str | Path) -> list[str]:
-    """Read what a study's own report takes as --primary. The list is empty if it names no primary measure."""
-    return _get_values(_get_report_command(DESCRIPTION.read(StudyFolder.at(path).description)), "--primary")
+def read_report_flag(path: str | Path, flag: str) -> list[str]:
+    """Read the values of a flag of a study's own report. The list is empty if it lacks the flag."""
+    return _get_values(_get_report_command(DESCRIPTION.read(StudyFolder.at(path).description)), flag)
 
 
 def _get_report_command(description: Mapping[str, Any]) -> list[str]:

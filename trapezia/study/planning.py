@@ -33,7 +33,7 @@ from trapezia.study.config import (
 from trapezia.study.effects import check_effects
 from trapezia.study.folder import StudyFolder
 from trapezia.study.inputs import InputReader, stamp_mixer
-from trapezia.study.primary import check_primary
+from trapezia.study.primary import check_primary, read_fixed_primary
 from trapezia.study.runs import Run, list_runs, list_trunks, name_arm_in_errors, split_by_arm
 from trapezia.study.smoke import (
     SMOKE,
@@ -301,6 +301,8 @@ def _plan_results(
     if study.primary:
         check_primary(study.primary, study, command[0], evaluations)
         command += ["--primary", *study.primary.words]
+    elif command[0] == Evaluator.report[0] and (dropped := read_fixed_primary(folder)):
+        command += ["--dropped_primary", *dropped.words]
     needs = [*dict.fromkeys(trained), *_names(evaluations)]
     return [*evaluations, Step(f"{prefix}report", command, str(folder.report), needs, summary=True)]
 

@@ -15,7 +15,7 @@ from trapezia.eval.report.runs import VALIDATION
 from trapezia.eval.report.verdicts import LOG_TITLES
 from trapezia.runs import RunFolder
 from trapezia.study.config import Study
-from trapezia.study.folder import StudyFolder
+from trapezia.study.folder import DESCRIPTION, StudyFolder
 from trapezia.study.steps import Evaluate, Step, expand_steps
 
 FREE_FLAGS = ("ranks", "batch_size", "device", "backend", "lengths")  # They leave a measure as it is.
@@ -50,10 +50,10 @@ def record_primary(study: Study, stored: dict[str, Any] | None, folder: StudyFol
     that no other measure can take its place.
     """
     planned = _describe_test(study.primary, study) if study.primary else None
-    if planned == stored or not any(folder.runs.rglob(RunFolder(folder.runs).metrics.name)):
+    if planned == stored or not _has_results(folder):
         return planned
     if planned is None:
-        warn(f"{folder.path} was begun with a primary measure, and its report will now have none.")
+        warn(f"{folder.path} was begun with a primary measure, and its report will say that it was dropped.")
         return stored
     hint = f"Undo the change, or choose another --out and fresh seeds. {WITHOUT_PRIMARY}"
     if stored is None:
@@ -66,6 +66,18 @@ def record_primary(study: Study, stored: dict[str, Any] | None, folder: StudyFol
     raise UserError(f"{folder.path} has results already, so its primary test is fixed: {cause}.", hint)
 
 
+def read_fixed_primary(folder: StudyFolder) -> Primary | None:
+    """Read the primary measure that a study had when its first results came."""
+    stored = DESCRIPTION.read(folder.description).get("primary") if folder.description.is_file() else None
+    if not (stored and _has_results(folder)):
+        return None
+    return Primary(stored["evaluation"], stored["measure"], stored["arm"])
+
+
+def _has_results(folder: StudyFolder) -> bool:
+    return any(folder.runs.rglob(RunFolder(folder.runs).metrics.name))
+
+
 def _describe_test(primary: Primary, study: Study) -> dict[str, Any]:
     """List the choices that could be used to get a verdict after the fact, as JSON gives them back."""
     flags = dict(study.evaluations.get(primary.evaluation, {}))
@@ -75,6 +87,7 @@ def _describe_test(primary: Primary, study: Study) -> dict[str, Any]:
         **asdict(primary),
         "baseline": next(iter(study.arms)),
         "seeds": study.seeds,
+        **({"tuning_seeds": study.tuning_seeds} if study.tuning_seeds > 1 else {}),  # They are left out.
         **{
             f"evaluations.{primary.evaluation}.{name}": value
             for name, value in flags.items()

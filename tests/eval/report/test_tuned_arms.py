@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from support.simulated_runs import IS_THOROUGH, TRIALS, row_of, run_in_memory, s
 from trapezia.eval.measures import Primary
 from trapezia.eval.report import figures, verdicts
 from trapezia.eval.report.verdicts import VALIDATION_LOG, compare_arms
-from trapezia.selection import Candidate, Selection, write_selection
+from trapezia.selection import Candidate, Selection, read_selection, write_selection
 
 RATES = (0.001, 0.003, 0.01)
 
@@ -102,6 +103,21 @@ def test_a_primary_measure_leaves_out_the_seed_that_tuned(cli, tmp_path, gains, 
 
     b[0].blow_up()  # That seed still counts against an arm.
     assert row_of(cli(*words).json, VALIDATION_LOG)["verdict"] == "diverged"
+
+
+@pytest.mark.parametrize("more_seeds", [[2], [2, 3, 4]])
+def test_a_primary_measure_leaves_out_every_seed_that_tuned(cli, tmp_path, more_seeds):
+    seeds, gains = (1, 2, 3, 4), (("a", 0.2), ("b", 0.4))
+    (first, a), (second, b) = (tuned_arm(tmp_path, arm, (0, gain, 0), seeds) for arm, gain in gains)
+    for path in first, second:
+        write_selection(path, replace(read_selection(path), more_seeds=more_seeds))
+    report = cli("compare", first, second, "--json", "--primary", VALIDATION_LOG, "perplexity").json
+    row = row_of(report, VALIDATION_LOG)
+    if len(more_seeds) == 3:
+        assert row["verdict"] not in ("better", "worse", "not paired") and row["arm_value"]
+    else:
+        difference = np.mean([*map(final_loss, b[2:])]) - np.mean([*map(final_loss, a[2:])])
+        assert (row["units"], row["change"]) == (2, pytest.approx(100 * np.expm1(difference)))
 
 
 def test_a_sweep_of_text_values_stays_text_and_one_that_all_diverged_is_reported(cli, tmp_path):
