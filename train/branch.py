@@ -32,6 +32,7 @@ DATA_KEYS = ("data.path", "data.mix")  # The data is compared by its fingerprint
 SCHEDULE_KEYS = (
     *("steps", "optimizer.schedule", "optimizer.lr", "optimizer.min_lr"),
     *("optimizer.warmup_steps", "optimizer.cosine_steps", "optimizer.cooldown_steps"),
+    "optimizer.cooldown_holds",
 )
 
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -170,7 +171,7 @@ class Checkpoints:
             else:
                 self.dist.on_rank0(lambda: _set_aside(damaged))
                 if self.config.checkpoint.keep_best:
-                    self._best_scores = self.dist.on_rank0(self._read_best_scores)
+                    self._recall_best(step)
                 return step
         if damaged:
             raise UserError(
@@ -217,13 +218,25 @@ class Checkpoints:
             "Start a new run with a lower optimizer.lr, if you like from a checkpoint with --init_from.",
         )
 
-    def _read_best_scores(self) -> dict[int, float]:
-        """Find the best of the validated checkpoints that an earlier start has left."""
-        kept, scores = set(self.run.checkpoint_steps()), {}
+    def _recall_best(self, latest: int) -> None:
+        """Find the best checkpoint that an earlier start has left. A damaged one would bar its successors."""
+        for step, score in self.dist.on_rank0(self._rank_checkpoints):
+            checkpoint = self.run.checkpoint(step)
+            fault = step < latest < self.config.steps and self._find_damage(checkpoint, weights_only=True)
+            if not fault:
+                self._best_scores = {step: score}
+                return
+            warn(f"Setting aside {checkpoint}, which was the best and is damaged: {fault}.")
+            self.dist.on_rank0(partial(_set_aside, [checkpoint]))
+
+    def _rank_checkpoints(self) -> list[tuple[int, float]]:
+        """List the steps and scores of the validated checkpoints, from the best down."""
+        # A branch's first checkpoint has its source's score, which may be on other data.
+        kept, scores = set(self.run.checkpoint_steps()) - {self.config.past.step}, {}
         for record in read_intact_records(self.run.metrics):
             if record["step"] in kept and (score := _read_score(record)) is not None:
                 scores[record["step"]] = score
-        return {step: scores[step] for step in sorted(scores, key=lambda step: -scores[step])[:1]}
+        return sorted(scores.items(), key=lambda item: -item[1])
 
     def _describe_latest(self) -> str:
         """Say what a run that fails now leaves behind."""
@@ -284,13 +297,13 @@ class Checkpoints:
             "sub_group_size": find_sub_group_size(deepspeed.settings, deepspeed.zero_stage),
         }
 
-    def _find_damage(self, checkpoint: Path) -> str | None:
+    def _find_damage(self, checkpoint: Path, *, weights_only: bool = False) -> str | None:
         """Share the checking of a checkpoint's files among the ranks, and tell them all what is wrong."""
         with self.dist.sync_errors():
-            own = self._find_own_damage(checkpoint)
+            own = self._find_own_damage(checkpoint, weights_only)
         return next(filter(None, self.dist.all_gather(own)), None)
 
-    def _find_own_damage(self, checkpoint: Path) -> str | None:
+    def _find_own_damage(self, checkpoint: Path, weights_only: bool) -> str | None:
         """Check this rank's share of the files, and say what is wrong. An I/O error is raised instead."""
         manifest = checkpoint / MANIFEST
         try:
@@ -304,7 +317,7 @@ class Checkpoints:
         ranks, files = self.dist.ranks, CHECKPOINT.read(manifest)["files"]
         is_final = checkpoint == self.run.checkpoint(self.config.steps) and self.run.finished.is_file()
         # A finished run never needs DeepSpeed's files again, so the user may have deleted them for room.
-        if is_final and not (checkpoint / STATE_FOLDER).exists():
+        if weights_only or (is_final and not (checkpoint / STATE_FOLDER).exists()):
             files = {name: entry for name, entry in files.items() if not name.startswith(f"{STATE_FOLDER}/")}
         return find_damage(checkpoint, dict(sorted(files.items())[ranks.rank :: ranks.world_size]))
 

@@ -199,6 +199,7 @@ def _flops_per_token(config: TrainConfig) -> int:
 
 
 def _count_checkpoints(config: TrainConfig) -> int:
-    """Count the most that are on disk at once: the latest, the milestones, and one being written."""
-    every = config.checkpoint.milestone_every
-    return min(config.steps, config.checkpoint.keep + 1 + (config.steps // every if every else 0))
+    """Count the most that are on disk at once: the latest, the milestones, the best, one being written."""
+    policy = config.checkpoint
+    milestones = config.steps // policy.milestone_every if policy.milestone_every else 0
+    return min(config.steps, policy.keep + milestones + policy.keep_best + 1)

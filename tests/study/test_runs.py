@@ -43,6 +43,7 @@ def planned(words, source="tiny", out="/out"):
         ("grid.batch.micro=[4,8]", "cells micro=4 and micro=8 would hold the same runs"),
         ("train.model.kv_heads=1", "the model has no attention"),
         ("train.task.last_length=9", "task.name is not set"),
+        ("train.optimizer.cooldown_holds=true", "not a cosine with a cool-down"),
         ("train.probe.books=2", "probe.data is not set"),
         (f"{ONE_ARM} train.extends=mod3 train.data.context=9", "a task makes its own samples"),
         ("train.init_from=/run arms={a:{extends:187m},b:{extends:187m-siso}}", "init_from brings the model"),

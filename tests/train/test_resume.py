@@ -140,16 +140,40 @@ def test_the_clock_saves_and_only_the_latest_and_milestones_stay(cli, data, tmp_
     ]
 
 
-def test_the_checkpoint_with_the_lowest_validation_loss_outlives_a_resume(cli, data, tmp_path, monkeypatch):
-    losses = iter([5, 3, 4, 3, 6, 3.5, 7, 8])
+KEEP_BEST = {"checkpoint.keep": 1, "checkpoint.keep_best": True, "validation.every": 1}
+
+
+def script_validation(monkeypatch, losses):
+    left = iter(losses)
     monkeypatch.setattr(
-        "trapezia.train.feed._measure_validation_loss", lambda sets, *_: next(losses) if sets else None
+        "trapezia.train.feed._measure_validation_loss", lambda sets, *_: next(left) if sets else None
     )
-    settings = {"checkpoint.keep": 1, "checkpoint.keep_best": True, "validation.every": 1}
-    assert cli(*train_words(data, tmp_path, settings | {"stop_at": 5})).status == 75
-    assert cli(*train_words(data, tmp_path, settings)).status == 0
+
+
+def test_the_checkpoint_with_the_lowest_validation_loss_outlives_a_resume(cli, data, tmp_path, monkeypatch):
+    script_validation(monkeypatch, [5, 3, 4, 3, 6, 3.5, 7, 8])
+    assert cli(*train_words(data, tmp_path, KEEP_BEST | {"stop_at": 5})).status == 75
+    assert cli(*train_words(data, tmp_path, KEEP_BEST)).status == 0
     assert RunFolder(tmp_path).checkpoint_steps() == [2, 8]
     assert column(tmp_path, "best") == [True, True, *[None] * 6]
+
+
+@pytest.mark.parametrize(("file", "kept"), [("model.safetensors", 6), ("deepspeed/*", 2)])
+def test_a_best_checkpoint_with_damaged_weights_gives_way(cli, data, tmp_path, monkeypatch, file, kept):
+    script_validation(monkeypatch, [5, 3, 4, 4, 6, 3.5, 7, 8])
+    assert cli(*train_words(data, tmp_path, KEEP_BEST | {"stop_at": 5})).status == 75
+    flip_a_bit(next(RunFolder(tmp_path).checkpoint(2).glob(file)))
+    assert ("was the best" in cli(*train_words(data, tmp_path, KEEP_BEST)).err) == (kept != 2)
+    assert RunFolder(tmp_path).checkpoint_steps() == [kept, 8]
+
+
+def test_a_resumed_branch_keeps_the_best_of_its_own_steps(cli, data, tmp_path, monkeypatch):
+    script_validation(monkeypatch, [2, 1, 5, 6, 4, 7, 8, 9])
+    source, branch = tmp_path / "source", ("train", "--run_dir", tmp_path / "branch")
+    assert cli(*train_words(data, source, KEEP_BEST | {"stop_at": 2})).status == 75
+    assert cli(*branch, "--branch_from", source, "--stop_at", 3).status == 75
+    assert cli(*branch).status == 0
+    assert RunFolder(tmp_path / "branch").checkpoint_steps() == [5, 8]
 
 
 @pytest.mark.parametrize("largest_file", [200, 100_000], ids=["metrics", "checkpoint"])

@@ -92,6 +92,8 @@ def find_ignored_keys(config: TrainConfig, *, media: bool) -> dict[str, str]:
         ignore(["optimizer.warmup_fraction"], "optimizer.warmup_steps is set")
     if config.optimizer.schedule == "constant":
         ignore(["optimizer.min_lr"], "optimizer.schedule is constant")
+    if config.optimizer.schedule != "cosine" or not config.optimizer.cooldown_steps:
+        ignore(["optimizer.cooldown_holds"], "the schedule is not a cosine with a cool-down")
     if not config.optimizer.weight_decay:
         ignore(["optimizer.decayed"], "optimizer.weight_decay is 0")
     if task.first_length == task.last_length:
