@@ -11,9 +11,11 @@ from support.training import column
 from trapezia.data.state_tracking import TaskBatches
 from trapezia.errors import UserError
 from trapezia.kernels.conformance import relative_error
+from trapezia.kernels.cpu import library
 from trapezia.models.initialise import build_model, start_with_long_memory
 from trapezia.runs import RunFolder
 from trapezia.stopping import Stopped
+from trapezia.train.checkpoints import Checkpoints
 from trapezia.train.config import load_config
 from trapezia.train.launch import train
 from trapezia.train.stack.limits import explain_unstackable
@@ -54,8 +56,12 @@ SHORT = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_loss_and_the_gradients_are_those_of_the_real_model(name):
+@pytest.mark.parametrize(
+    ("name", "is_portable"), [*itertools.product(CASES, [False]), ("underdamped", True), ("mamba2", True)]
+)
+def test_the_loss_and_the_gradients_are_those_of_the_real_model(monkeypatch, name, is_portable):
+    if is_portable:
+        monkeypatch.setattr(library, "instruction_set", lambda: "portable")
     config = load_config("mod3", {"model.vocab_size": 3, "task.ramp_steps": 1, **CASES[name]})
     models = [build_model(config.model, seed, "cpu") for seed in (1, 2)]
     start_with_long_memory(models[1], step=0.1, decay=0.1)
@@ -127,6 +133,23 @@ def test_each_trainer_continues_the_other_from_any_step(ordinary, tmp_path):
         assert_same_run(tmp_path / name, ordinary / name)
 
 
+def test_a_stack_that_dies_between_a_best_record_and_its_save_loses_nothing(ordinary, tmp_path, monkeypatch):
+    configs = [configure(tmp_path / "a"), configure(tmp_path / "b", seed=2, rate=3e-3)]
+    best, save = RunFolder(ordinary / "b").checkpoint_steps()[0], Checkpoints.begin_save
+
+    def die(self, trainer, metrics, step):
+        if (self.config.seed, step) == (2, best):
+            raise SystemExit
+        save(self, trainer, metrics, step)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Checkpoints, "begin_save", die)
+        train_stack(configs)
+    train_stack(configs)
+    for name in "ab":
+        assert_same_run(tmp_path / name, ordinary / name)
+
+
 def test_the_earliest_best_checkpoint_is_kept_beside_the_last(ordinary):
     for run in ordinary.iterdir():
         scores = column(run, "validation_scaled_accuracy")
@@ -146,6 +169,7 @@ def test_what_a_stack_cannot_do_exactly_is_refused(ordinary, tmp_path):
         "task.name": "arithmetic",
         "model.n_layers": 2,
         "model.mimo_rank": 2,
+        "model.media_pairs": 2,  # They may lack the biases of B and C.
         "loggers": ["wandb"],
     }.items():
         with pytest.raises(UserError, match=key):
@@ -156,4 +180,13 @@ def test_what_a_stack_cannot_do_exactly_is_refused(ordinary, tmp_path):
         train_stack([configure(tmp_path / "a"), configure(tmp_path / "a", seed=2)])
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="holds a different run"):
-        train_stack([configure(ordinary / "a", seed=5)])
+        train_stack([configure(tmp_path / "a"), configure(ordinary / "a", seed=5)])
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_a_compiler_nothing_is_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
+    monkeypatch.setattr(library, "_load", library._load.__wrapped__)
+    with pytest.raises(UserError, match=r"absent\+\+.*stack=false"):
+        train_stack([configure(tmp_path / "a")])
+    assert not list(tmp_path.iterdir())

@@ -18,6 +18,7 @@ ALLOWED: dict[str, tuple[Any, ...]] = {
     "model.attention_every": (0,),
     "model.d_mlp": (0,),
     "model.n_groups": (1,),
+    "model.media_pairs": (0,),
     "optimizer.name": ("adamw",),
     "precision": ("auto", "fp32"),
     "device": ("auto", "cpu"),

@@ -22,6 +22,7 @@ from trapezia.data.batch import NO_LOSS, Batch
 from trapezia.data.state_tracking import TaskBatches, draw_held_out
 from trapezia.errors import UserError
 from trapezia.eval.tracking import BLOCK_SAMPLES, METRIC, are_correct
+from trapezia.kernels.cpu.library import find_build_error
 from trapezia.lock import lock_folder
 from trapezia.ranks import current_ranks
 from trapezia.stopping import Stopped, StopRequest, save_on_ctrl_c, stop_with_launcher
@@ -35,7 +36,7 @@ from trapezia.train.launch import build_initial_model, explain_shortages
 from trapezia.train.loggers import MetricsLog, Record, finite_or_none, truncate_metrics
 from trapezia.train.optim import split_by_decay
 from trapezia.train.provenance import read_previous_run, record_attempt, record_finish
-from trapezia.train.resolve import Hardware, resolve_config
+from trapezia.train.resolve import Hardware, check_run, resolve_config
 from trapezia.train.schedule import learning_rate, saves_at, validates_at
 from trapezia.train.stack.limits import check_stack
 from trapezia.train.stack.shortcut import Questions, compute_logits, stack_batches
@@ -57,6 +58,11 @@ def train_stack(configs: Sequence[TrainConfig], stop: StopRequest | None = None)
     check_stack(configs)
     if current_ranks().world_size > 1:
         raise UserError("A stack trains in one process.", "Start it without a launcher.")
+    if problem := find_build_error():
+        hint = "`trapezia train` needs no compiler, nor does a study under --set stack=false."
+        raise UserError(f"A stack needs the cpu backend: {problem}.", hint)
+    for config in configs:  # A folder that holds another run is refused before any other is written.
+        check_run(replace(config, loggers=()))
     dist = DistContext(current_ranks(), choose_device("cpu"))
     for start in range(0, len(configs), STACK_RUNS):
         with ExitStack() as stack, explain_shortages(configs[start]), stop_with_launcher(stop):
@@ -141,8 +147,10 @@ class _Run:
 
         saved = read_state(checkpoint / STATE_FOLDER)
         for name, (weight, first, second) in self.name_parts(self.state).items():
-            moments = saved.read_optimizer_state(name)
             weight.copy_(saved.weights[name])
+            if name not in saved.pieces:  # The ordinary loop has skipped every step so far.
+                continue
+            moments = saved.read_optimizer_state(name)
             first.copy_(moments["exp_avg"])
             second.copy_(moments["exp_avg_sq"])
             self.updates.fill_(moments["step"])
