@@ -139,6 +139,9 @@ def _list_caveats(sweeps: Sequence[Sweep]) -> Iterator[str]:
         yield "These runs do not follow the recipe of the published figures; the report lists how."
     if early := [sweep.name for sweep in sweeps if not sweep.finished]:
         yield f"Not trained to the end: {', '.join(early)}."
+    for sweep in sweeps:
+        if sweep.selection and len(sweep.runs) < (planned := len(sweep.selection.runs)):
+            yield f"Only {len(sweep.runs)} of the {planned} planned seeds of {sweep.name} are reported."
     if diverged := sum(len(sweep.diverged) for sweep in sweeps):
         yield f"{diverged:,} of the runs diverged."
     if selected := [sweep.name for sweep in sweeps if sweep.seeds and not sweep.further]:

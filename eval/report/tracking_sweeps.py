@@ -16,6 +16,7 @@ from trapezia.eval.probes.evaluators import PAIRS
 from trapezia.eval.published import read_published
 from trapezia.eval.report.arms import defining_differences, edited_between
 from trapezia.eval.report.runs import Budget, RunRecord, budget_so_far, read_runs
+from trapezia.eval.report.verdicts import list_tuning_seeds
 from trapezia.eval.results import Evaluation
 from trapezia.eval.statistics import Interval, share_interval
 from trapezia.eval.tracking import METRIC, tracking_job
@@ -165,7 +166,8 @@ def _list_stacked_runs(path: Path) -> list[Path]:
     """Give the runs in a folder that `trapezia stack` wrote, or else the path itself."""
     if not path.is_dir() or RunFolder(path).exists():
         return [path]
-    found = [each for pattern in ("*/seed-*", "seed-*") for each in glob_paths(pattern, path)]
+    inside = (each for pattern in ("*", "*/*") for each in glob_paths(pattern, path))
+    found = [each for each in inside if RunFolder(each).exists()]
     # The length puts seed-9 before seed-10.
     return sorted(found, key=lambda each: (each.parent, len(each.name), each.name)) or [path]
 
@@ -205,7 +207,8 @@ def _select(task: str, model: str, runs: Sequence[RunRecord]) -> Sweep:
 
 def _follow_selection(task: str, model: str, runs: Sequence[RunRecord], selection: Selection) -> Sweep:
     """Take a study's choice. It has the figure of every run of the sweep, so only the best one is read."""
-    seeds = [_make_trial(run, run.seed in selection.tuning_seeds) for run in runs if selection.chosen]
+    tuning = list_tuning_seeds(runs)
+    seeds = [_make_trial(run, run.seed in tuning) for run in runs if selection.chosen]
     candidates = sorted(selection.candidates, key=lambda each: each.name != selection.chosen)
     figures = {path: figure for each in candidates for path, figure in each.figures.items()}
     healthy = {path: figure for path, figure in figures.items() if figure is not None}

@@ -19,6 +19,7 @@ from trapezia.study.config import load_study, parse_assignments
 from trapezia.study.costs import plan_study
 from trapezia.study.folder import StudyFolder
 from trapezia.study.planning import plan_steps
+from trapezia.study.preflight import open_study
 from trapezia.study.steps import Train, expand_steps, find_due_steps, parse_action
 
 OUT = StudyFolder(Path("/out"))
@@ -121,9 +122,9 @@ def test_the_report_reads_a_stacks_folder(cli, tmp_path):
     runs = cli(*words, "--seeds", 1, "--rates", "1e-3", "1e-2").json["runs"]
     assert [Path(run["run_dir"]) for run in runs] == [tmp_path / f"lr={r}/seed-1" for r in (0.001, 0.01)]
     best = max(runs, key=lambda run: run["validation"])
-    assert cli(*words, "--seeds", 2, "--rates", best["lr"]).status == 0
+    assert cli(*words, "--seeds", 2, "--rates", best["lr"], "--names", "more").status == 0
     found = cli("tracking", tmp_path, "--samples", 8, "--json").json["selected"]
-    assert [(row["lr"], row["seed"], row["tuning"]) for row in found] == [
+    assert sorted((row["lr"], row["seed"], row["tuning"]) for row in found) == [
         (best["lr"], 1, True),
         (best["lr"], 2, False),
     ]
@@ -131,6 +132,24 @@ def test_the_report_reads_a_stacks_folder(cli, tmp_path):
 
 
 # A whole study
+
+
+def begin_study(cli, folder, changes, count):
+    """Store a stacked study, and run its first `count` steps."""
+    study, out = load_study(write_stacked_study(folder), changes), StudyFolder(folder / "out")
+    with open_study(study, steps := plan_steps(study, out), out):
+        assert not any(cli(*step.command).status for step in steps[:count])
+    return "tracking", out.path, "--samples", 8
+
+
+def test_a_grid_of_rates_is_not_tested_while_one_has_not_begun(cli, tmp_path):
+    words = begin_study(cli, tmp_path, {"tune": None, "grid.optimizer.lr": [1e-3, 1e-2], "seeds": [1]}, 1)
+    assert "has not begun" in cli(*words).error and not list(tmp_path.rglob("tracking-test"))
+    assert cli(*words, "--unfinished").status == 0
+
+
+def test_the_report_says_that_further_seeds_are_still_to_come(cli, tmp_path):
+    assert "Only 2 of the 3 planned seeds of a on parity" in cli(*begin_study(cli, tmp_path, {}, 2)).out
 
 
 @pytest.mark.slow

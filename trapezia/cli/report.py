@@ -127,9 +127,8 @@ def tracking(args: Namespace) -> Result:
     from trapezia.study.folder import expand_studies
 
     options = read_flags(SubjectOptions, args)
-    return write_report(
-        args, lambda: report_tracking(expand_studies(args.runs)[0], args.samples, args.unfinished, options)
-    )
+    runs, _ = expand_studies(args.runs, needs_every_run=not args.unfinished)
+    return write_report(args, lambda: report_tracking(runs, args.samples, args.unfinished, options))
 
 
 def add_aperture_report_flags(parser: ArgumentParser) -> None:

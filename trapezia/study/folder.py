@@ -13,6 +13,7 @@ from trapezia.errors import UserError
 from trapezia.eval.results import RESULT_FILE
 from trapezia.files import Format
 from trapezia.runs import RunFolder
+from trapezia.selection import SELECTION_FILE
 
 DESCRIPTION = Format("trapezia.study", 1)
 RECORD = Format("trapezia.step", 1)
@@ -108,9 +109,11 @@ class StudyFolder:
 
 
 def expand_studies(
-    paths: Sequence[str | Path], evaluations: Sequence[str] | None = None
+    paths: Sequence[str | Path], evaluations: Sequence[str] | None = None, *, needs_every_run: bool = False
 ) -> tuple[list[Path], Sequence[str] | None]:
     """Replace each study's folder by what its own report reads, as far as that exists yet.
+
+    A report that selects among the runs and then tests `needs_every_run`, though it may lack a tuned arm.
 
     Returns:
         The arguments of `compare_runs`: the runs, and the names of the results to read. Those are
@@ -132,6 +135,10 @@ def expand_studies(
         if not begun:
             problem = f"The study in {path} has no run to report yet."
             raise UserError(problem, f"See how far it is with `trapezia status {path}`.")
+        waiting = [each for each in own if each not in begun and each.name != SELECTION_FILE]
+        if needs_every_run and waiting:
+            problem = f"{waiting[0]} has not begun, and testing now could look at the test set twice."
+            raise UserError(problem, "Finish the study, or pass --unfinished.")
         if len(begun) < len(own):
             console.log(
                 f"{path}: {len(own) - len(begun):,} runs or tuned arms are not ready, and are left out."
