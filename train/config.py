@@ -14,7 +14,7 @@ from trapezia.data.tasks import open_batches
 from trapezia.errors import UserError
 from trapezia.kernels.backends import BACKENDS
 from trapezia.models.config import ModelConfig, check_trusted
-from trapezia.runs import RunFolder
+from trapezia.runs import IMPLIED_SETTINGS, RunFolder
 from trapezia.settings import check_bounds, setting
 from trapezia.train.deepspeed_settings import check_settings
 
@@ -22,23 +22,16 @@ PRESETS = Path(__file__).parent / "presets"
 _PRESETS = Presets(PRESETS, "preset")
 ELASTIC = frozenset({"model.d_state", "data.context"})
 # config.yaml leaves these keys out at their defaults, so that it reads as it did before they existed.
-OMITTED_DEFAULTS: dict[str, Any] = {
+OMITTED_DEFAULTS: dict[str, Any] = IMPLIED_SETTINGS | {
     "tokens": None,
     "branch_from": None,
     "loggers": ("tensorboard",),
-    "data.carry_state": False,
-    "data.carry_steps": 128,
     "diagnostics.every": 100,
     "model.window": 512,
     "model.layer_pattern": (),
     "checkpoint.keep_best": False,
-    "task.pairs": 16,
-    "task.vocab_size": 8192,
-    "optimizer.name": "adamw",
     "optimizer.options": {},
-    "optimizer.schedule": "cosine",
     "optimizer.warmup_steps": None,
-    "optimizer.cooldown_holds": False,
 }
 # Each of these keys is overruled by another. A file or flag that sets it unsets what it inherits of that one.
 OVERRULED_BY = {"steps": "tokens", "optimizer.warmup_fraction": "optimizer.warmup_steps"}

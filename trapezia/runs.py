@@ -19,6 +19,16 @@ STRETCHES = 20  # Losses are judged by their median over each twentieth of a run
 SPIKE_NATS, SPIKE_DEVIATIONS = 0.5, 10
 SPIKE_WINDOW, LEAST_SPIKE_WINDOW = 50, 20  # steps
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)  # of each distribution in diagnostics.jsonl
+# config.yaml leaves these keys out at their defaults, and a report counts them when another run sets them.
+IMPLIED_SETTINGS: dict[str, Any] = {
+    "optimizer.name": "adamw",
+    "optimizer.schedule": "cosine",
+    "optimizer.cooldown_holds": False,
+    "data.carry_state": False,
+    "data.carry_steps": 128,
+    "task.pairs": 16,
+    "task.vocab_size": 8192,
+}
 
 
 class Spike(NamedTuple):

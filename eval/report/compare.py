@@ -42,7 +42,7 @@ from trapezia.eval.report.render import (
     Report,
     Section,
 )
-from trapezia.eval.report.runs import IMPLIED_SETTINGS, RESOURCES, RunRecord, RunResult, printable, read_runs
+from trapezia.eval.report.runs import RESOURCES, RunRecord, RunResult, printable, read_runs
 from trapezia.eval.report.scaling import Ladder, curve_to_json, find_ladders, scaling_blocks, scaling_table
 from trapezia.eval.report.sections import (
     budget_table,
@@ -62,6 +62,7 @@ from trapezia.eval.report.tuning import selections_to_json, sweep_blocks, sweep_
 from trapezia.eval.report.verdicts import Benchmark, Comparison, Difference, Row, compare_arms, split_by_arm
 from trapezia.eval.results import Evaluation
 from trapezia.eval.statistics import VERDICT_LEVEL
+from trapezia.runs import IMPLIED_SETTINGS
 from trapezia.tables import Table
 
 SIDES = ("baseline", "arm")

@@ -32,23 +32,12 @@ from trapezia.eval.tracking import list_validations
 from trapezia.files import glob_paths, read_json
 from trapezia.models.config import ModelConfig, added_defaults
 from trapezia.models.costs import parameter_count, training_flops_per_token
-from trapezia.runs import RunFolder, Spike, find_spikes, parse_step
+from trapezia.runs import IMPLIED_SETTINGS, RunFolder, Spike, find_spikes, parse_step
 from trapezia.selection import SELECTION_FILE, Selection, read_selection
 
 # The two measures that come from metrics.jsonl, and not from an evaluator.
 TRAINING = Measure("perplexity", "Perplexity, last 10% of steps", "perplexity", "headline", "batches")
 VALIDATION = Measure("perplexity", "Perplexity", "perplexity", "headline", "runs")
-
-# config.yaml leaves these keys out at their defaults, and they must count when another run sets them.
-IMPLIED_SETTINGS: dict[str, Any] = {
-    "optimizer.name": "adamw",
-    "optimizer.schedule": "cosine",
-    "optimizer.cooldown_holds": False,
-    "data.carry_state": False,
-    "data.carry_steps": 128,
-    "task.pairs": 16,
-    "task.vocab_size": 8192,
-}
 
 RESOURCES = {"tokens": "tokens", "parameters": "parameters", "flops": "FLOPs"}
 BUDGET_TOLERANCE = 0.01  # Rotation alone adds a few tenths of a percent to the parameters.

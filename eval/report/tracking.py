@@ -10,7 +10,7 @@ from trapezia.eval.options import SubjectOptions
 from trapezia.eval.published import read_published
 from trapezia.eval.report.arms import ABSENT, differing_values, recipe
 from trapezia.eval.report.render import Block, Caveats, Document, Fold, Gallery, Image, Report, Section
-from trapezia.eval.report.runs import IMPLIED_SETTINGS, RESOURCES, printable
+from trapezia.eval.report.runs import RESOURCES, printable
 from trapezia.eval.report.sections import budget_table, join_with_and
 from trapezia.eval.report.tracking_sweeps import (
     RATE,
@@ -24,6 +24,7 @@ from trapezia.eval.report.tracking_sweeps import (
 from trapezia.eval.report.tuning import CHOSEN, selections_to_json
 from trapezia.eval.tracking import TEST_SAMPLES, TRACKING
 from trapezia.ranks import current_ranks
+from trapezia.runs import IMPLIED_SETTINGS
 from trapezia.stopping import stop_requests
 from trapezia.tables import Table
 
