@@ -118,10 +118,12 @@ def test_the_report_names_a_primary_measure_that_was_dropped_after_results(cli, 
     begin()
     assert "--dropped_primary" not in begin({"primary": None})
     begin()
-    out = tmp_path / "out"
+    log_losses(tmp_path)
+    out, command = tmp_path / "out", begin({"primary": None})
     for arm, seed in product(ARMS, (1, 2)):
-        simulated_run(out / "runs" / arm / f"seed-{seed}", seed=seed, arm=arm).pg19(lengths=(128,), name="books")
-    own = cli(*begin({"primary": None}))
+        run = simulated_run(out / "runs" / arm / f"seed-{seed}", seed=seed, arm=arm)
+        run.pg19(lengths=(128,), name="books")
+    own = cli(*command)
     said = "The study was begun with the primary measure books perplexity/128 rotary, and dropped"
     for text in (own.out, (out / "report.html").read_text(), cli("compare", out).out):
         assert said in text and "Primary measure: " not in text
