@@ -97,7 +97,7 @@ def test_no_command_imports_it_unasked(cli, data, trained, books):
 
 def test_every_evaluator_and_probe_takes_the_flag():
     for command in (name.split() for name in COMMANDS if name.startswith(("eval ", "probe "))):
-        required = ["--data=x"] if command[1] in ("choice", "aperture") else []
+        required = ["--data=x"] if command[1] in ("choice", "aperture", "fidelity") else []
         assert parse([*command, "run", *required, "--trust_code"])[1].trust_code is True
     assert parse(["tracking", "run", "--trust_code"])[1].trust_code is True
 

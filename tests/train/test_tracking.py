@@ -318,7 +318,7 @@ def test_two_ranks_give_the_losses_and_validation_of_one(run, tmp_path):
 def test_a_short_study_learns_parity_with_rotation_and_not_without(tmp_path, cli):
     changes = [
         "arms={no_rotation: {model.rope_fraction: 0}, rotary: {}}",
-        *("grid.task=parity", "seeds=[42]"),
+        *("grid.task=parity", "seeds=[1,2,3,4,5]"),
         *(
             "train.steps=700",
             "train.task.ramp_steps=500",
@@ -326,6 +326,7 @@ def test_a_short_study_learns_parity_with_rotation_and_not_without(tmp_path, cli
             "train.task.test_length=32",
         ),
     ]
-    found = cli("study", "--config", "tracking-quick", "--out", tmp_path, "--set", *changes, "--json").json
-    scores = found["scaled_accuracy"]["parity"]
+    assert cli("study", "--config", "tracking-quick", "--out", tmp_path, "--set", *changes).status == 0
+    # One seed's score would turn on the processor's rounding.
+    scores = json.loads((tmp_path / "report.json").read_text())["median"]["parity"]
     assert scores["rotary"] > 80 and scores["no_rotation"] < 15

@@ -8,7 +8,7 @@ This is `LanguageModel.forward` in another order, and a test holds the two to th
 Shapes use S runs, Q answers in a run's batch, H heads, P head size and N state size.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -37,9 +37,25 @@ class Questions(NamedTuple):
     answers: Tensor  # (S, Q), or NO_LOSS
 
 
+class Common(NamedTuple):
+    """What lies around the mixer, and is the same for every kind."""
+
+    embedded: Tensor  # (S, symbol, d_model)
+    projected: Tensor  # (S, symbol, the rows of in_proj)
+    head: Tensor  # (S, padded vocabulary, d_model), with the final norm's gain
+    last: Tensor  # (S, symbol, Q), one-hot
+
+
+class Shortcut(NamedTuple):
+    """One mixer's way from its projections to the logits."""
+
+    word_size: Callable[[ModelConfig], int]  # of the words in its `Reads`
+    finish: Callable[[ModelConfig, Weights, Common, Reads], Tensor]
+
+
 def stack_batches(config: ModelConfig, batches: Sequence[Batch], *, every_prefix: bool) -> Questions:
     """Stack one batch for each run. They have equally many rows, and several runs may share one."""
-    size = config.conv_width if config.mixer == "mamba2" else WORD_SYMBOLS
+    size = SHORTCUTS[config.mixer].word_size(config)
     distinct = {id(batch): batch for batch in batches}
     rows, length = len(batches[0]), max(batch.inputs.shape[1] for batch in batches)
     words = np.full((len(distinct), rows, length), 2, np.uint8)  # padded with a word of one symbol
@@ -63,23 +79,25 @@ def compute_logits(config: ModelConfig, weights: Weights, questions: Questions) 
     projected = weights[MIXER + "in_proj.weight"].bmm(_norm(embedded, weights[BLOCK + "norm.weight"]).mT).mT
     head = weights[EMBEDDING if config.tie_embeddings else "lm_head.weight"]
     head = head * weights["backbone.norm_f.weight"].unsqueeze(1)
-    last = torch.stack([1 - questions.last, questions.last], 1).float()  # (S, symbol, Q)
-    if config.mixer == "mamba2":
-        hidden = torch.baddbmm(_run_mamba2(config, weights, projected, questions, last), embedded.mT, last)
-        return head @ hidden * _inverse_rms(hidden)
+    last = torch.stack([1 - questions.last, questions.last], 1).float()
+    return SHORTCUTS[config.mixer].finish(
+        config, weights, Common(embedded, projected, head, last), questions.reads
+    )
 
-    # Mamba-3 is linear after its scan, so the residual stream is a mix of a few vectors, and is never formed.
-    outputs, sums = _run_mamba3(config, weights, projected, questions.reads)
-    vectors = weights[MIXER + "out_proj.weight"].bmm(outputs.mT) + pad(embedded.mT, (0, sums.shape[1]))
-    vectors, mix = vectors.double(), torch.cat([last, sums], 1).double()  # The products below may cancel.
+
+def _finish_mamba3(config: ModelConfig, weights: Weights, common: Common, reads: Reads) -> Tensor:
+    """Mamba-3 is linear after its scan, so the residual stream stays a mix of a few vectors."""
+    outputs, sums = _run_mamba3(config, weights, common.projected, reads)
+    vectors = weights[MIXER + "out_proj.weight"].bmm(outputs.mT) + pad(common.embedded.mT, (0, sums.shape[1]))
+    vectors, mix = vectors.double(), torch.cat([common.last, sums], 1).double()  # The products may cancel.
     mean_square = (vectors.mT.bmm(vectors).bmm(mix) * mix).sum(1, keepdim=True) / config.d_model
-    return (head.double().bmm(vectors).bmm(mix) * (mean_square + NORM_EPSILON).rsqrt()).float()
+    return (common.head.double().bmm(vectors).bmm(mix) * (mean_square + NORM_EPSILON).rsqrt()).float()
 
 
 def _run_mamba3(config: ModelConfig, weights: Weights, projected: Tensor, reads: Reads) -> tuple[Tensor, ...]:
     """Give the (S, 2 + 4·H, H·P) vectors that the gated output is made of, and the (S, 4·H, Q) mix of them.
 
-    The first two are what each symbol reads of itself, and have no share to give.
+    The first two vectors are what each symbol reads of itself. They are not in the mix, being always whole.
     """
     H, P = config.n_heads, config.head_dim
     z, x, B, C, dt, decay, trapezoid, angle = projected.split(projection_sizes(config), -1)
@@ -132,12 +150,10 @@ def _compute_transitions(config: ModelConfig, rate: Tensor, dt: Tensor, angle: T
     return torch.cat([moving, plain], -1)
 
 
-def _run_mamba2(
-    config: ModelConfig, weights: Weights, projected: Tensor, questions: Questions, last: Tensor
-) -> Tensor:
-    """Give the mixer's output at each read, (S, d_model, Q). W is the number of the convolution's words."""
-    inner, H, N, reads = config.d_inner, config.n_heads, config.d_state, questions.reads
-    z, mixed, dt = projected.split([inner, inner + 2 * N, H], -1)
+def _finish_mamba2(config: ModelConfig, weights: Weights, common: Common, reads: Reads) -> Tensor:
+    """Mamba-2 normalises its scan's output, so that is formed. W counts the convolution's words."""
+    inner, H, N, last = config.d_inner, config.n_heads, config.d_state, common.last
+    z, mixed, dt = common.projected.split([inner, inner + 2 * N, H], -1)
     spelling = _spell_words(config.conv_width)
     taps = weights[MIXER + "conv1d.weight"].permute(0, 3, 2, 1) * mixed.unsqueeze(1)
     convolved = silu(spelling.flatten(1) @ taps.flatten(1, 2) + weights[MIXER + "conv1d.bias"].unsqueeze(1))
@@ -150,7 +166,14 @@ def _run_mamba2(
     mix = torch.addcmul(weights[MIXER + "D"][..., None, None] * word.unsqueeze(1), decays, scores)
     y = (x.mT.unflatten(1, (H, -1)) @ mix.mT).flatten(1, 2) * (silu(z).mT @ last)  # (S, H·P, Q)
     out_proj = weights[MIXER + "out_proj.weight"] * weights[MIXER + "norm.weight"].unsqueeze(1)
-    return out_proj @ y * _inverse_rms(y)
+    hidden = torch.baddbmm(out_proj @ y * _inverse_rms(y), common.embedded.mT, last)
+    return common.head @ hidden * _inverse_rms(hidden)
+
+
+SHORTCUTS = {
+    "mamba3": Shortcut(lambda _config: WORD_SYMBOLS, _finish_mamba3),
+    "mamba2": Shortcut(lambda config: config.conv_width, _finish_mamba2),
+}
 
 
 @cache
