@@ -67,17 +67,6 @@ struct Strip {
     }
 };
 
-// The sums of four vectors' lanes, in lanes 0 to 3. Each fold halves two vectors into one.
-ALWAYS_INLINE Vec sum_four(Vec a, Vec b, Vec c, Vec d) {
-    auto fold = [](Vec x, Vec y) {
-        return interleave<0>(x, y, EachLane{}) + interleave<LANES / 2>(x, y, EachLane{});
-    };
-    Vec sums = fold(fold(a, c), fold(b, d));
-    if constexpr (LANES > 8) sums += swap_lanes<8 % LANES>(sums, EachLane{});
-    if constexpr (LANES > 4) sums += swap_lanes<4 % LANES>(sums, EachLane{});
-    return sums;
-}
-
 // One column of a (b, l, H, R, ...) tensor, from a segment's first token on.
 struct Column {
     float* start;
@@ -179,7 +168,7 @@ struct PairBackward {
             for (Index r = 0; r < R; r++) {
                 const auto [key0, key1] = dG.dots(value(t, r));
                 const auto [query0, query1] = Strip<W>::from(seen[t], ROW).dots(dreads(t, r));
-                const Vec sums = sum_four(key0, key1, query0, query1);
+                const Quad sums = sum_four(key0, key1, query0, query1);
                 dkey(t, r)[0] += sums[0], dkey(t, r)[M] += sums[1];
                 dquery(t, r)[0] += sums[2], dquery(t, r)[M] += sums[3];
                 dG.read(dvalue(t, r), key(t, r), M);
@@ -187,7 +176,7 @@ struct PairBackward {
             for (Index r = 0; r < R; r++) dG.write(query(t, r), M, dreads(t, r));
             const auto [f00, f10] = dG.dots(before[t]);
             const auto [f01, f11] = dG.dots(before[t] + ROW);
-            const Vec sums = sum_four(f00, f01, f10, f11);
+            const Quad sums = sum_four(f00, f01, f10, f11);
             dF(t)[0] += sums[0], dF(t)[M] += sums[1], dF(t)[2 * M] += sums[2], dF(t)[3 * M] += sums[3];
             dG.turn(F(t)[0], F(t)[2 * M], F(t)[M], F(t)[3 * M]);
         }

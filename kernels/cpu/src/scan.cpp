@@ -4,6 +4,7 @@
 #include "forward.h"
 #include "pairs.h"
 #include "product.h"
+#include "rows.h"
 #include "step.h"
 #include "words.h"
 
@@ -51,3 +52,7 @@ EXPORT bool decays_forward(const WordCall* call) {
 EXPORT bool decays_backward(const WordCall* call) {
     return run_tasks<SumDecays<true>>(*call, 1, call->runs * call->heads);
 }
+
+EXPORT bool rows_forward(const RowCall* call) { return run_tasks<MixRows<false>>(*call, 1, 1); }
+
+EXPORT bool rows_backward(const RowCall* call) { return run_tasks<MixRows<true>>(*call, 1, 1); }

@@ -21,6 +21,7 @@ constexpr int LANES = 4;
 
 typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef float Quad __attribute__((vector_size(16), aligned(4)));
 typedef std::uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef double DoubleVec __attribute__((vector_size(8 * LANES)));
 
@@ -61,6 +62,24 @@ template <int DISTANCE = LANES / 2>
 ALWAYS_INLINE float sum_lanes(Vec a) {
     if constexpr (DISTANCE == 0) return a[0];
     else return sum_lanes<DISTANCE / 2>(a + swap_lanes<DISTANCE>(a, EachLane{}));
+}
+
+// In each group of four lanes: a[0] + a[1], a[2] + a[3], and the same of b. No lane leaves its group, which is slow.
+template <std::size_t... LANE>
+ALWAYS_INLINE Vec add_neighbours(Vec a, Vec b, std::index_sequence<LANE...>) {
+    return shuffle<(LANE / 4 * 4 + LANE % 2 * 2 + LANE / 2 % 2 * LANES)...>(a, b) +
+           shuffle<(LANE / 4 * 4 + LANE % 2 * 2 + LANE / 2 % 2 * LANES + 1)...>(a, b);
+}
+
+// The sums of four vectors' lanes.
+ALWAYS_INLINE Quad sum_four(Vec a, Vec b, Vec c, Vec d) {
+    union {
+        Vec whole;
+        Quad groups[LANES / 4];
+    } sums{add_neighbours(add_neighbours(a, b, EachLane{}), add_neighbours(c, d, EachLane{}), EachLane{})};
+    Quad total = sums.groups[0];
+    UNROLLED(n, LANES / 4 - 1) total += sums.groups[n + 1];
+    return total;
 }
 
 // a·b over `count` floats, with the lanes not yet summed.
