@@ -28,9 +28,9 @@ class RowInputs(NamedTuple):
     """In fp32. Along N come the pairs' first coordinates, their second ones, and those that only decay."""
 
     x: Tensor  # (U, 1 or H, P)
-    z: Tensor | None  # (U, H, P), or None for no gate
-    B: Tensor  # (U, N), before its norm
-    C: Tensor  # (U, N), before its norm
+    gate: Tensor | None  # (U, H, P), which multiplies the output
+    B: Tensor  # (U, N), normalised without a gain
+    C: Tensor  # (U, N), normalised without a gain
     own: Tensor  # (U, H), λ·Δ
     rest: Tensor  # (U, H), (1 − λ)·Δ
     log_decay: Tensor  # (U, H), of the coordinates that only decay
@@ -43,20 +43,44 @@ class RowInputs(NamedTuple):
 def mix_rows(inputs: RowInputs, rows: Rows, *, last_only: bool = False) -> Tensor:
     """Give each token's output, (T, H, P).
 
-    With `last_only`, only the last token of each row reads. C, z and the output then have one entry a row.
+    With `last_only`, only the last token of each row reads. C, the gate and the output then have one entry a row.
     """
     return _MixRows.apply(rows, last_only, *inputs)
+
+
+def normalise(x: Tensor, epsilon: float) -> Tensor:
+    """Scale each row of (count, width) to a mean square of one. torch takes ten passes over it for that."""
+    return _Normalise.apply(x.contiguous(), torch.tensor([epsilon]))
+
+
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, epsilon: Tensor) -> Tensor:
+        normed, scales = torch.empty_like(x), x.new_empty(len(x))
+        call("norm_forward", x.shape, (epsilon, x, normed, scales, None))
+        ctx.save_for_backward(normed, scales)
+        return normed
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_normed: Tensor) -> tuple[Tensor, None]:
+        normed, scales = ctx.saved_tensors
+        grad = torch.empty_like(normed)
+        call("norm_backward", grad.shape, (None, grad_normed.contiguous(), normed, scales, grad))
+        return grad, None
 
 
 class _MixRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Rows, last_only: bool, *tensors: Any) -> Tensor:
         inputs, count = RowInputs(*tensors), len(rows.starts) - 1
-        inputs = inputs._replace(transition=None if inputs.transition is None else inputs.transition.contiguous())
+        inputs = inputs._replace(
+            transition=None if inputs.transition is None else inputs.transition.contiguous()
+        )
         (_, H, N), P = inputs.biases.shape, inputs.x.shape[-1]
         M = 0 if inputs.transition is None else inputs.transition.shape[-1]
         reads = inputs.x.new_empty(count if last_only else len(rows.entries), H, P)
-        out = reads if inputs.z is None else torch.empty_like(reads)
+        out = reads if inputs.gate is None else torch.empty_like(reads)
         ctx.rows, ctx.sizes = rows, (count, int(rows.starts.diff().max()), H, P, N, M, last_only)
         call("rows_forward", ctx.sizes, (*rows, *inputs, reads, out, *[None] * len(inputs)))
         ctx.save_for_backward(*inputs, reads)

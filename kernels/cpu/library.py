@@ -42,7 +42,7 @@ _STRIDES = 4
 _FUNCTIONS = (
     *("scan_forward", "scan_backward", "scan_step", "pairs_forward", "pairs_backward", "product"),
     *("queries_forward", "queries_backward", "decays_forward", "decays_backward"),
-    *("rows_forward", "rows_backward"),
+    *("rows_forward", "rows_backward", "norm_forward", "norm_backward"),
 )
 
 

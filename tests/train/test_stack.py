@@ -19,8 +19,7 @@ from trapezia.train.checkpoints import Checkpoints
 from trapezia.train.config import load_config
 from trapezia.train.launch import train
 from trapezia.train.stack.limits import explain_unstackable
-from trapezia.train.stack.shortcut import compute_logits, stack_batches
-from trapezia.train.stack.trainer import train_stack
+from trapezia.train.stack.trainer import split_batches, train_stack
 
 MODELS = {
     "mamba2": {"model.mixer": "mamba2"},
@@ -31,11 +30,18 @@ MODELS = {
     },
 }
 ODD = {"model": {"d_model": 24, "head_dim": 16, "d_state": 12, "tie_embeddings": True}}
+DEEP = {"task.name": "arithmetic", "model.vocab_size": 7, "model.n_layers": 3, "model.overdamping": 0.95}
 CASES = {
     **MODELS,
     "every-prefix": MODELS["underdamped"] | {"task.supervision": "every"},
     "odd-sizes": ODD | {"model.rope_fraction": 1, "model.decay_activation": "softplus"},
     "odd-mamba2": ODD | MODELS["mamba2"] | {"model.conv_width": 6, "task.supervision": "every"},
+    **{f"deep-{name}": DEEP | settings for name, settings in MODELS.items() if name != "mamba2"},
+    "deep-one-layer": DEEP | MODELS["underdamped"] | {"model.n_layers": 1, "model.rope_fraction": 1},
+    "deep-odd-sizes": {
+        "model": {"n_layers": 2, "d_model": 48, "head_dim": 32, "d_state": 96, "tie_embeddings": True},
+        "model.rope_fraction": 1 / 3,
+    },
 }
 SHORT = {
     "steps": 6,
@@ -57,7 +63,11 @@ SHORT = {
 
 
 @pytest.mark.parametrize(
-    ("name", "is_portable"), [*itertools.product(CASES, [False]), ("underdamped", True), ("mamba2", True)]
+    ("name", "is_portable"),
+    [
+        *itertools.product(CASES, [False]),
+        *itertools.product(["underdamped", "mamba2", "deep-rotary"], [True]),
+    ],
 )
 def test_the_loss_and_the_gradients_are_those_of_the_real_model(monkeypatch, name, is_portable):
     if is_portable:
@@ -74,11 +84,11 @@ def test_the_loss_and_the_gradients_are_those_of_the_real_model(monkeypatch, nam
 
     named = [dict(model.named_parameters()) for model in models]
     weights = {key: torch.stack([own[key].detach() for own in named]).requires_grad_() for key in named[0]}
-    questions = stack_batches(config.model, batches, every_prefix=config.task.supervision == "every")
-    logits = compute_logits(config.model, weights, questions)
-    losses = torch.stack(
-        [cross_entropy(own.T, answers) for own, answers in zip(logits, questions.answers, strict=True)]
-    )
+    losses = []
+    for part in split_batches(config, batches, every_prefix=config.task.supervision == "every"):
+        logits = part.compute_logits({key: weight[part.runs] for key, weight in weights.items()})
+        losses += [cross_entropy(own.T, answers) for own, answers in zip(logits, part.answers, strict=True)]
+    losses = torch.stack(losses)
     losses.sum().backward()
 
     for run, (model, batch) in enumerate(zip(models, batches, strict=True)):
@@ -121,6 +131,14 @@ def test_a_stack_gives_the_runs_of_the_ordinary_loop(ordinary, tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     train_stack(configs)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+
+
+def test_a_deep_stack_in_several_blocks_gives_the_runs_of_the_ordinary_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr("trapezia.train.stack.deep.BLOCK_TOKENS", 40)
+    train_stack([configure(tmp_path / f"stacked-{seed}", seed, **DEEP) for seed in (1, 2)])
+    for seed in (1, 2):
+        train(configure(tmp_path / f"plain-{seed}", seed, **DEEP))
+        assert_same_run(tmp_path / f"stacked-{seed}", tmp_path / f"plain-{seed}")
 
 
 def test_each_trainer_continues_the_other_from_any_step(ordinary, tmp_path):
@@ -166,14 +184,19 @@ def test_a_run_that_diverges_leaves_the_others_alone(ordinary, tmp_path):
 def test_what_a_stack_cannot_do_exactly_is_refused(ordinary, tmp_path):
     assert not any(explain_unstackable(load_config("parity", settings)) for settings in MODELS.values())
     for key, value in {
-        "task.name": "arithmetic",
-        "model.n_layers": 2,
         "model.mimo_rank": 2,
         "model.media_pairs": 2,  # They may lack the biases of B and C.
         "loggers": ["wandb"],
     }.items():
         with pytest.raises(UserError, match=key):
             train_stack([configure(tmp_path / "a", **{key: value})])
+    for key, value in {
+        "task.supervision": "every",
+        "model.head_dim": 8,
+        "model.rope_fraction": 0.25,
+    }.items():
+        with pytest.raises(UserError, match=f"several layers, .*{key}"):
+            train_stack([configure(tmp_path / "a", **{"model.n_layers": 2, key: value})])
     with pytest.raises(UserError, match="differ in steps"):
         train_stack([configure(tmp_path / "a"), configure(tmp_path / "b", steps=7)])
     with pytest.raises(UserError, match="same run_dir"):

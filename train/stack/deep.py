@@ -5,25 +5,32 @@ reads only where there is an answer. This is `LanguageModel.forward` in another 
 to the same loss and gradients.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, linear, rms_norm, silu, softplus
+from torch.nn.functional import embedding, linear, silu, softplus
 
 from trapezia.data.batch import Batch
-from trapezia.kernels.rows import RowInputs, Rows, mix_rows
+from trapezia.kernels.rows import RowInputs, Rows, mix_rows, normalise
 from trapezia.models.config import ModelConfig
 from trapezia.models.layers import NORM_EPSILON
 from trapezia.models.mamba3 import compute_decay_rate, projection_sizes
-from trapezia.train.stack.shortcut import EMBEDDING, Weights, compute_pair_transitions
+from trapezia.train.stack.shortcut import EMBEDDING, Part, Weights, compute_pair_transitions
 
-BLOCK_TOKENS = 2048  # at once, so that the activations stay in the cache
+BLOCK_TOKENS = 6000  # at once, which bounds the memory
+
+
+def split_deep(config: ModelConfig, batches: Sequence[Batch]) -> Iterator[Part]:
+    """Split each run's batch into blocks of about `BLOCK_TOKENS`."""
+    for run, batch in enumerate(batches):
+        for rows, answers in pack_rows(batch):
+            yield Part(slice(run, run + 1), answers[None], partial(compute_deep_logits, config, rows=rows))
 
 
 def pack_rows(batch: Batch) -> Iterator[tuple[Rows, Tensor]]:
-    """Split a batch into blocks of about `BLOCK_TOKENS`. Yields their symbols and their rows' answers."""
     assert batch.sizes is not None
     blocks = min(len(batch), max(round(batch.sizes.sum() / BLOCK_TOKENS), 1))
     for rows in np.array_split(np.arange(len(batch)), blocks):
@@ -39,7 +46,11 @@ def compute_deep_logits(config: ModelConfig, weights: Weights, rows: Rows) -> Te
     hidden = own[EMBEDDING]
     for layer in range(config.n_layers):
         prefix = f"backbone.layers.{layer}."
-        block = {name.removeprefix(prefix).removeprefix("mixer."): weight for name, weight in own.items() if name.startswith(prefix)}
+        block = {
+            name.removeprefix(prefix).removeprefix("mixer."): weight
+            for name, weight in own.items()
+            if name.startswith(prefix)
+        }
         if layer == config.n_layers - 1:
             ends = rows.entries[rows.starts[1:] - 1]
             mixed, hidden = _mix(config, block, _norm(hidden), rows, ends), embedding(ends, hidden)
@@ -52,13 +63,17 @@ def compute_deep_logits(config: ModelConfig, weights: Weights, rows: Rows) -> Te
     return (head @ _norm(hidden).T).unsqueeze(0)
 
 
-def _mix(config: ModelConfig, weights: Weights, normed: Tensor, rows: Rows, ends: Tensor | None = None) -> Tensor:
+def _mix(
+    config: ModelConfig, weights: Weights, normed: Tensor, rows: Rows, ends: Tensor | None = None
+) -> Tensor:
     """Give the gated output of every token, or only of the entries `ends`, from the (entries, d_model) input."""
     heads, order = (config.n_heads, config.head_dim), _put_pairs_first(config)
     sizes = projection_sizes(config)
-    to_z, to_x, to_B, to_C, to_rest = (weights["in_proj.weight"] * weights["norm.weight"]).split([*sizes[:4], sum(sizes[4:])])
+    to_z, to_x, to_B, to_C, to_rest = (weights["in_proj.weight"] * weights["norm.weight"]).split(
+        [*sizes[:4], sum(sizes[4:])]
+    )
     asking = normed if ends is None else embedding(ends, normed)
-    z = linear(asking, to_z).unflatten(1, heads)
+    gate = silu(linear(asking, to_z)).unflatten(1, heads)
     dt, decay, trapezoid, angle = linear(normed, to_rest).split(sizes[4:], 1)
     dt, rate = softplus(dt + weights["dt_bias"]), compute_decay_rate(config, decay.contiguous())
     own = trapezoid.contiguous().sigmoid() * dt
@@ -66,9 +81,9 @@ def _mix(config: ModelConfig, weights: Weights, normed: Tensor, rows: Rows, ends
     inputs = RowInputs(
         # For a few reads it is cheaper to project the sum of the inputs than each of them.
         x=linear(normed, to_x).unflatten(1, heads) if ends is None else normed.unsqueeze(1),
-        z=z if ends is None else None,
-        B=linear(normed, to_B[order]),
-        C=linear(asking, to_C[order]),
+        gate=gate if ends is None else None,
+        B=_norm(linear(normed, to_B[order])),
+        C=_norm(linear(asking, to_C[order])),
         own=own,
         rest=dt - own,
         log_decay=-rate * dt,
@@ -80,7 +95,7 @@ def _mix(config: ModelConfig, weights: Weights, normed: Tensor, rows: Rows, ends
     if ends is None:
         return mix_rows(inputs, rows)
     sums = mix_rows(inputs, rows, last_only=True)
-    return torch.einsum("rhd,hpd->rhp", sums, to_x.unflatten(0, heads)) * silu(z)
+    return torch.einsum("rhd,hpd->rhp", sums, to_x.unflatten(0, heads)) * gate
 
 
 def _put_pairs_first(config: ModelConfig) -> Tensor:
@@ -89,4 +104,4 @@ def _put_pairs_first(config: ModelConfig) -> Tensor:
 
 
 def _norm(x: Tensor) -> Tensor:
-    return rms_norm(x, x.shape[-1:], eps=NORM_EPSILON)
+    return normalise(x, NORM_EPSILON)

@@ -1,6 +1,6 @@
 """Which runs the shortcut is exact for, and which may share a stack. This module imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trapezia.config import flatten_config
@@ -11,9 +11,8 @@ VARYING_KEYS = ("run_dir", "seed", "arm", "group", "optimizer.lr")
 WIDEST_CONVOLUTION = 6
 # The values that a stack takes, where it does not take all.
 ALLOWED: dict[str, tuple[Any, ...]] = {
-    "task.name": ("parity", "mod3"),
+    "task.name": ("parity", "mod3", "arithmetic"),
     "model.mixer": ("mamba3", "mamba2"),
-    "model.n_layers": (1,),
     "model.layer_pattern": ((),),
     "model.attention_every": (0,),
     "model.d_mlp": (0,),
@@ -32,20 +31,47 @@ ALLOWED_BY_MIXER: dict[str, dict[str, tuple[Any, ...]]] = {
     "mamba3": {"model.mimo_rank": (1,), "model.out_norm": (False,)},
     "mamba2": {"model.conv_width": tuple(range(1, WIDEST_CONVOLUTION + 1))},
 }
+ALLOWED_IF_DEEP: dict[str, tuple[Any, ...]] = {"model.mixer": ("mamba3",), "task.supervision": ("last",)}
+DEEP_SIZE_MULTIPLE = 16
+LONGEST_DEEP_SAMPLE = 512  # The time grows with its square.
+
+
+def is_deep(config: TrainConfig) -> bool:
+    """Whether a run needs `deep.py`, as it has several layers or more than two symbols."""
+    return config.model.n_layers > 1 or config.task.name == "arithmetic"
 
 
 def explain_unstackable(config: TrainConfig) -> str | None:
     """Say why a stack cannot train this run exactly as `trapezia train` would, if it cannot."""
     values = flatten_config(config)
-    for key, allowed in (ALLOWED | ALLOWED_BY_MIXER.get(config.model.mixer, {})).items():
-        if values[key] not in allowed:
-            wanted = " or ".join("unset" if each in (None, (), {}) else str(each) for each in allowed)
-            return f"{key} must be {wanted}"
+    if reason := _explain_values(values, ALLOWED | ALLOWED_BY_MIXER.get(config.model.mixer, {})):
+        return reason
+    if is_deep(config) and (reason := _explain_deep(config, values)):
+        return f"for arithmetic or several layers, {reason}"
     # These two are on by default, and a stack leaves them out unless the user has asked for them.
     for key in ("loggers", "diagnostics.every"):
         if key in config.stated and values[key]:
             return f"{key} is set, and a stack records only metrics.jsonl"
     return None
+
+
+def _explain_values(values: Mapping[str, Any], table: Mapping[str, tuple[Any, ...]]) -> str | None:
+    for key, allowed in table.items():
+        if values[key] not in allowed:
+            wanted = " or ".join("unset" if each in (None, (), {}) else str(each) for each in allowed)
+            return f"{key} must be {wanted}"
+    return None
+
+
+def _explain_deep(config: TrainConfig, values: Mapping[str, Any]) -> str | None:
+    sizes = {key: values[key] for key in ("model.d_model", "model.d_state", "model.head_dim")}
+    for name, size in (sizes | {"the pairs that model.rope_fraction gives": config.model.pairs}).items():
+        if size % DEEP_SIZE_MULTIPLE:
+            return f"{name} must be a multiple of {DEEP_SIZE_MULTIPLE}"
+    for key in ("task.first_length", "task.last_length", "task.test_length"):
+        if values[key] > LONGEST_DEEP_SAMPLE:
+            return f"{key} must be at most {LONGEST_DEEP_SAMPLE}"
+    return _explain_values(values, ALLOWED_IF_DEEP)
 
 
 def check_stack(configs: Sequence[TrainConfig]) -> None:

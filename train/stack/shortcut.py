@@ -8,8 +8,8 @@ This is `LanguageModel.forward` in another order, and a test holds the two to th
 Shapes use S runs, Q answers in a run's batch, H heads, P head size and N state size.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,15 @@ from trapezia.models.mamba3 import compute_decay_rate, compute_frequency, projec
 Weights = Mapping[str, Tensor]  # by the model's own names, each with the runs along a new first axis
 BLOCK, MIXER = "backbone.layers.0.", "backbone.layers.0.mixer."
 EMBEDDING = "backbone.embedding.weight"
+BLOCK_ROWS = 512  # of each run at once, which bounds the memory
+
+
+class Part(NamedTuple):
+    """Some rows of some runs' batches, which are computed together."""
+
+    runs: slice
+    answers: Tensor  # (S, Q), or NO_LOSS
+    compute_logits: Callable[[Weights], Tensor]  # (S, padded vocabulary, Q), from those runs' weights
 
 
 class Questions(NamedTuple):
@@ -53,7 +62,17 @@ class Shortcut(NamedTuple):
     finish: Callable[[ModelConfig, Weights, Common, Reads], Tensor]
 
 
-def stack_batches(config: ModelConfig, batches: Sequence[Batch], *, every_prefix: bool) -> Questions:
+def split_shallow(config: ModelConfig, batches: Sequence[Batch], *, every_prefix: bool) -> Iterator[Part]:
+    """Split the runs' batches into blocks of `BLOCK_ROWS` rows of every run."""
+    for start in range(0, len(batches[0]), BLOCK_ROWS):
+        blocks = {id(batch): batch[start : start + BLOCK_ROWS] for batch in batches}
+        questions = _stack_batches(
+            config, [blocks[id(batch)] for batch in batches], every_prefix=every_prefix
+        )
+        yield Part(slice(None), questions.answers, partial(_compute_logits, config, questions=questions))
+
+
+def _stack_batches(config: ModelConfig, batches: Sequence[Batch], *, every_prefix: bool) -> Questions:
     """Stack one batch for each run. They have equally many rows, and several runs may share one."""
     size = SHORTCUTS[config.mixer].word_size(config)
     distinct = {id(batch): batch for batch in batches}
@@ -73,7 +92,7 @@ def stack_batches(config: ModelConfig, batches: Sequence[Batch], *, every_prefix
     return Questions(Reads(*tensors[:2]), tensors[2].flatten(1), tensors[3].flatten(1))
 
 
-def compute_logits(config: ModelConfig, weights: Weights, questions: Questions) -> Tensor:
+def _compute_logits(config: ModelConfig, weights: Weights, questions: Questions) -> Tensor:
     """Compute each run's logits at its reads, (S, padded vocabulary, Q)."""
     embedded = weights[EMBEDDING][:, :2]
     projected = weights[MIXER + "in_proj.weight"].bmm(_norm(embedded, weights[BLOCK + "norm.weight"]).mT).mT

@@ -7,7 +7,7 @@ either command continues what the other began.
 import math
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,11 +38,11 @@ from trapezia.train.optim import split_by_decay
 from trapezia.train.provenance import read_previous_run, record_attempt, record_finish
 from trapezia.train.resolve import Hardware, check_run, resolve_config
 from trapezia.train.schedule import learning_rate, saves_at, validates_at
-from trapezia.train.stack.limits import check_stack
-from trapezia.train.stack.shortcut import Questions, compute_logits, stack_batches
+from trapezia.train.stack.deep import split_deep
+from trapezia.train.stack.limits import check_stack, is_deep
+from trapezia.train.stack.shortcut import Part, split_shallow
 
 STACK_RUNS = 32  # More are trained as several stacks in turn, since they would gain no speed.
-VALIDATION_ROWS = 512  # at once
 
 
 def train_stack(configs: Sequence[TrainConfig], stop: StopRequest | None = None) -> None:
@@ -70,6 +70,13 @@ def train_stack(configs: Sequence[TrainConfig], stop: StopRequest | None = None)
             if runs := list(filter(None, opened)):
                 with save_on_ctrl_c(stop):
                     _Stack(runs).train(stop)
+
+
+def split_batches(config: TrainConfig, batches: Sequence[Batch], *, every_prefix: bool) -> Iterator[Part]:
+    """Split one batch for each run into parts, by the shortcut that covers the config."""
+    if is_deep(config):
+        return split_deep(config.model, batches)
+    return split_shallow(config.model, batches, every_prefix=every_prefix)
 
 
 @dataclass(eq=False)
@@ -212,7 +219,7 @@ class _Stack:
         states = torch.stack([run.state for run in runs], 1)
         for run, state in zip(runs, states.unbind(1), strict=True):
             run.state = state
-        self.weights = states[0].requires_grad_()  # (runs, parameters)
+        self.weights = states[0]  # (runs, parameters)
         self.validation = self._draw_validation()
 
     def train(self, stop: StopRequest) -> None:
@@ -244,12 +251,12 @@ class _Stack:
         sources = {run.config.seed: run.batches for run in self.runs}
         drawn = {seed: source.draw_step(step - 1) for seed, source in sources.items()}
         batches = [drawn[run.config.seed] for run in self.runs]
-        questions = stack_batches(config.model, batches, every_prefix=config.task.supervision == "every")
-        losses = cross_entropy(self._compute_logits(questions), questions.answers, reduction="none")
-        losses = losses.sum(1) / (questions.answers != NO_LOSS).sum(1)
-        [grads] = torch.autograd.grad(losses.sum(), self.weights)
+        parts = list(split_batches(config, batches, every_prefix=config.task.supervision == "every"))
+        losses, grads = self._differentiate(parts)
 
-        figures = zip(self.runs, losses.tolist(), grads, grads.norm(dim=1).tolist(), strict=True)
+        # In pieces, because torch's norm of one long fp32 vector drifts.
+        norms = torch.stack([piece.norm(dim=1) for piece in grads.split(2**16, 1)]).norm(dim=0)
+        figures = zip(self.runs, losses.tolist(), grads, norms.tolist(), strict=True)
         records = {
             run: run.take_step(loss, grad, norm)
             for run, loss, grad, norm in figures
@@ -286,10 +293,21 @@ class _Stack:
         checkpoints.record_divergence(step, reason)
         run.has_diverged = True
 
-    def _compute_logits(self, questions: Questions) -> Tensor:
-        return compute_logits(self.config.model, self.runs[0].name_parts(self.weights), questions)
+    def _differentiate(self, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
+        """Give each run's mean loss and its gradient."""
+        targets, losses = torch.zeros(2, len(self.runs))
+        for part in parts:
+            targets[part.runs] += (part.answers != NO_LOSS).sum(1)
+        grads = torch.zeros_like(self.weights)
+        for part in parts:
+            weights = self.weights[part.runs].requires_grad_()
+            logits = part.compute_logits(self.runs[0].name_parts(weights))
+            shares = cross_entropy(logits, part.answers, reduction="none").sum(1) / targets[part.runs]
+            grads[part.runs] += torch.autograd.grad(shares.sum(), weights)[0]
+            losses[part.runs] += shares.detach()
+        return losses, grads
 
-    def _draw_validation(self) -> list[Questions]:
+    def _draw_validation(self) -> list[Part]:
         settings, task = self.config.task, self.runs[0].batches.task
         blocks = range(math.ceil(settings.validation_samples / BLOCK_SAMPLES))
         drawn = [draw_held_out(task, "validation", settings.test_length, n, BLOCK_SAMPLES) for n in blocks]
@@ -298,14 +316,11 @@ class _Stack:
         )
         targets = np.broadcast_to(answers[:, None], inputs.shape)
         whole = Batch(inputs, targets, sizes=np.full(len(inputs), inputs.shape[1]))
-        parts = (whole[start : start + VALIDATION_ROWS] for start in range(0, len(whole), VALIDATION_ROWS))
-        return [
-            stack_batches(self.config.model, [part] * len(self.runs), every_prefix=False) for part in parts
-        ]
+        return list(split_batches(self.config, [whole] * len(self.runs), every_prefix=False))
 
-    @torch.no_grad()
     def _validate(self) -> list[float]:
-        task = self.runs[0].batches.task
-        logits = torch.cat([self._compute_logits(part) for part in self.validation], -1)
-        answers = torch.cat([part.answers[0] for part in self.validation]).numpy()
-        return [task.scaled_accuracy(sum(are_correct(task, own.T, answers)) / len(answers)) for own in logits]
+        task, correct = self.runs[0].batches.task, np.zeros(len(self.runs), int)
+        for part in self.validation:
+            logits = part.compute_logits(self.runs[0].name_parts(self.weights[part.runs]))
+            correct[part.runs] += [sum(are_correct(task, own.T, part.answers[0].numpy())) for own in logits]
+        return [task.scaled_accuracy(n / self.config.task.validation_samples) for n in correct.tolist()]

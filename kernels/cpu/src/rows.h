@@ -7,10 +7,34 @@
 #include "elementary.h"
 #include "threads.h"
 
-constexpr float ROW_NORM_EPSILON = 1e-5f;  // also in models/layers.py
+// Forward finds x in `rows`, and writes `normed` and `scales`. Backward finds the gradient of `normed` in
+// `rows`, and writes that of x.
+struct NormCall {
+    Team team;
+    Index count, width;
+    Tensor epsilon, rows, normed, scales, grad;
+};
+
+inline void norm_rows(const NormCall& call) {
+    for (Index n = 0; n < call.count; n++) {
+        const float* x = call.rows.at(n);
+        const float mean_square = sum_lanes(dot_lanes(x, x, call.width)) / call.width;
+        *call.scales.at(n) = 1 / __builtin_sqrtf(mean_square + *call.epsilon.data);
+        copy_scaled(call.normed.at(n), x, call.width, *call.scales.at(n));
+    }
+}
+
+inline void differentiate_norm(const NormCall& call) {
+    for (Index n = 0; n < call.count; n++) {
+        const float *dy = call.rows.at(n), *y = call.normed.at(n), scale = *call.scales.at(n);
+        const float along = sum_lanes(dot_lanes(dy, y, call.width)) / call.width;
+        for (Index i = 0; i < call.width; i += LANES)
+            store(call.grad.at(n) + i, (load(dy + i) - along * load(y + i)) * scale);
+    }
+}
 
 struct RowTensors {
-    Tensor x, z, B, C, own, rest, log_decay, transition, gains, biases, D;
+    Tensor x, gate, B, C, own, rest, log_decay, transition, gains, biases, D;
 };
 
 // Forward writes `reads`, and `out` if there is a gate. Backward finds the result's gradient in `out`, and
@@ -35,7 +59,7 @@ public:
         for (Matrix* each : {&values, &reads}) *each = arena.matrix(L, P);
         for (Matrix* each : {&decays, &plain, &scores, &dscores}) *each = arena.matrix(L, L);
         transposed = arena.matrix(larger(N, P), L);
-        running = arena.floats(L), dself = arena.floats(L);
+        for (float** each : {&alphas, &running, &dself}) *each = arena.floats(L);
         steps = reinterpret_cast<Step*>(arena.floats(2 * L * sizeof(Step) / sizeof(float)));
         path = reinterpret_cast<Block*>(arena.floats(L * sizeof(Block) / sizeof(float)));
     }
@@ -65,11 +89,10 @@ private:
         multiply(reads, lower(scores).flipped(), values, {}, Band{0, INT32_MAX});
         for (Index i = 0; i < asked; i++) {
             copy_scaled(call.reads.at(slot(i), head), reads[i], P);
-            if (in.z)
-                for (Index p = 0; p < P; p += LANES) {
-                    const Vec z = load(in.z.at(asker(i), head) + p);
-                    store(call.out.at(slot(i), head) + p, load(reads[i] + p) * z * sigmoid(z));
-                }
+            if (!in.gate) continue;
+            const float *gate = in.gate.at(asker(i), head), *read = reads[i];
+            float* out = call.out.at(slot(i), head);
+            for (Index p = 0; p < P; p += LANES) store(out + p, load(read + p) * load(gate + p));
         }
     }
 
@@ -87,31 +110,35 @@ private:
         score_pairs();
         score_own_tokens();
         multiply(values, lower(scores), dreads, {}, Band{INT32_MAX, 0});
-        for (Index k = 0; k < length; k++)
-            for (Index p = 0; p < P; p += LANES) add_to(grad.x.at(entry(k), head) + p, load(values[k] + p));
+        for (Index k = 0; k < length; k++) {
+            float* dx = grad.x.at(entry(k), head);
+            for (Index p = 0; p < P; p += LANES) add_to(dx + p, load(values[k] + p));
+        }
         differentiate_decays();
         multiply(unpaired(dkeys), lower(dscores), unpaired(queries), {}, Band{INT32_MAX, 0});
         multiply(unpaired(dqueries), lower(dscores).flipped(), unpaired(keys), {}, Band{0, INT32_MAX});
         differentiate_weights();
-        for (Index k = 0; k < length; k++) differentiate_norm(0, in.B.at(entry(k)), dkeys[k], grad.B.at(entry(k)));
-        for (Index i = 0; i < asked; i++) differentiate_norm(1, in.C.at(asker(i)), dqueries[i], grad.C.at(asker(i)));
+        for (Index k = 0; k < length; k++) differentiate_shift(0, in.B.at(entry(k)), dkeys[k], grad.B.at(entry(k)));
+        for (Index i = 0; i < asked; i++) differentiate_shift(1, in.C.at(asker(i)), dqueries[i], grad.C.at(asker(i)));
     }
 
     void gather() {
-        for (Index k = 0; k < length; k++) {
+        for (Index k = length - 1; k >= 0; k--) {
             copy_scaled(values[k], in.x.at(entry(k), head), P);
-            normalise(0, in.B.at(entry(k)), unweighted[k]);
+            shift(0, in.B.at(entry(k)), unweighted[k]);
             copy_scaled(keys[k], unweighted[k], N, later(k));
         }
-        for (Index i = 0; i < asked; i++) normalise(1, in.C.at(asker(i)), queries[i]);
+        for (Index i = 0; i < asked; i++) shift(1, in.C.at(asker(i)), queries[i]);
     }
 
     // The scores of the coordinates that only decay.
     void score_plain() {
         multiply_lower(plain, unpaired(keys).top(length), transpose(transposed, unpaired(queries).top(asked)), 0);
         for (Index i = 0; i < width(length); i++) running[i] = 0;
+        for (Index k = 0; k < length; k++) alphas[k] = *in.log_decay.at(entry(k), head);
+        for (Index k = 0; k < length; k += LANES) store(alphas + k, exponential(load(alphas + k)));
         for (Index k = 0; k < length; k++) {
-            const float alpha = exponential(splat(*in.log_decay.at(entry(k), head)))[0];
+            const float alpha = alphas[k];
             running[k] = 1;
             for (Index i = 0; i < width(k); i += LANES) {
                 const Vec decay = load(running + i), score = before(k, i, load(plain[k] + i) * decay);
@@ -223,36 +250,29 @@ private:
 
     void differentiate_gate(Index i, float* dread) const {
         const float *dout = call.out.at(slot(i), head), *read = call.reads.at(slot(i), head);
-        if (!in.z) return copy_scaled(dread, dout, P);
-        for (Index p = 0; p < P; p += LANES) {
-            const Vec z = load(in.z.at(asker(i), head) + p), open = sigmoid(z), dy = load(dout + p) * open;
-            store(dread + p, dy * z);
-            add_to(grad.z.at(asker(i), head) + p, dy * load(read + p) * (1.f + z * (1.f - open)));
-        }
+        if (!in.gate) return copy_scaled(dread, dout, P);
+        const float* gate = in.gate.at(asker(i), head);
+        float* dgate = grad.gate.at(asker(i), head);
+        for (Index p = 0; p < P; p += LANES)
+            store(dread + p, load(dout + p) * load(gate + p)), add_to(dgate + p, load(dout + p) * load(read + p));
     }
 
-    // `kind` is 0 for B and 1 for C.
-    void normalise(Index kind, const float* from, float* to) const {
-        const float scale = inverse_rms(from), *gain = in.gains.at(kind), *bias = in.biases.at(kind, head);
-        for (Index n = 0; n < N; n += LANES) store(to + n, load(from + n) * scale * load(gain + n) + load(bias + n));
+    // Applies the gain and the bias. `kind` is 0 for B and 1 for C.
+    void shift(Index kind, const float* from, float* to) const {
+        const float *gain = in.gains.at(kind), *bias = in.biases.at(kind, head);
+        for (Index n = 0; n < N; n += LANES) store(to + n, load(from + n) * load(gain + n) + load(bias + n));
     }
 
-    void differentiate_norm(Index kind, const float* from, const float* dto, float* dfrom) const {
-        const float scale = inverse_rms(from), *gain = in.gains.at(kind);
+    void differentiate_shift(Index kind, const float* from, const float* dto, float* dfrom) const {
+        const float* gain = in.gains.at(kind);
         float *dgain = grad.gains.at(kind), *dbias = grad.biases.at(kind, head);
-        Vec along{};
         for (Index n = 0; n < N; n += LANES) {
-            const Vec product = load(dto + n) * load(from + n) * scale;
-            add_to(dgain + n, product), add_to(dbias + n, load(dto + n));
-            along += product * load(gain + n);
+            const Vec d = load(dto + n);
+            add_to(dgain + n, d * load(from + n)), add_to(dbias + n, d), add_to(dfrom + n, d * load(gain + n));
         }
-        const float pull = sum_lanes(along) * scale / N;
-        for (Index n = 0; n < N; n += LANES)
-            add_to(dfrom + n, (load(dto + n) * load(gain + n) - pull * load(from + n)) * scale);
     }
 
     float dot(const float* a, const float* b) const { return sum_lanes(dot_lanes(a, b, N)); }
-    float inverse_rms(const float* x) const { return 1 / __builtin_sqrtf(dot(x, x) / N + ROW_NORM_EPSILON); }
 
     // A key's weight for its own token, and for all later ones.
     float own(Index k) const { return *in.own.at(entry(k), head); }
@@ -279,6 +299,7 @@ private:
     Index row, head, end, length, asked;
     Matrix unweighted, keys, queries, values, reads, dkeys, dqueries, transposed;
     Matrix decays, plain, scores, dscores;  // by key, and then by query
+    float* alphas;                          // by key
     float *running, *dself;                 // by query; `dself` is the gradient of its own score
     Step* steps;
     Block* path;  // the queries as they meet each key

@@ -56,3 +56,7 @@ EXPORT bool decays_backward(const WordCall* call) {
 EXPORT bool rows_forward(const RowCall* call) { return run_tasks<MixRows<false>>(*call, 1, 1); }
 
 EXPORT bool rows_backward(const RowCall* call) { return run_tasks<MixRows<true>>(*call, 1, 1); }
+
+EXPORT bool norm_forward(const NormCall* call) { return norm_rows(*call), true; }
+
+EXPORT bool norm_backward(const NormCall* call) { return differentiate_norm(*call), true; }
