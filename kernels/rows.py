@@ -43,13 +43,13 @@ class RowInputs(NamedTuple):
 def mix_rows(inputs: RowInputs, rows: Rows, *, last_only: bool = False) -> Tensor:
     """Give each token's output, (T, H, P).
 
-    With `last_only`, only the last token of each row reads. C, the gate and the output then have one entry a row.
+    With `last_only`, only a row's last token reads. C, the gate and the output then have one entry a row.
     """
     return _MixRows.apply(rows, last_only, *inputs)
 
 
 def normalise(x: Tensor, epsilon: float) -> Tensor:
-    """Scale each row of (count, width) to a mean square of one. torch takes ten passes over it for that."""
+    """Scale each row of (count, width) to a mean square of one. On a CPU, torch's own is slow."""
     return _Normalise.apply(x.contiguous(), torch.tensor([epsilon]))
 
 

@@ -57,12 +57,20 @@ def list_configs(steps):
             "stack-mod3-rotary-chosen",
         ),
         (
-            "tune={model.n_layers:[1,2]} seeds=[1,2] tuning_seeds=1",
-            "stack-mod3-rotary train-mod3-rotary-n_layers=2-seed-1 select-mod3-rotary "
+            "tune={model.mimo_rank:[1,2]} seeds=[1,2] tuning_seeds=1",
+            "stack-mod3-rotary train-mod3-rotary-mimo_rank=2-seed-1 select-mod3-rotary "
             "train-mod3-rotary-seed-2",
         ),
         ("tune.optimizer.lr=null seeds=[1] train.ranks=2", "train-mod3-rotary-seed-1"),
-        ("tune.optimizer.lr=null seeds=[1] grid.task=arithmetic", "train-arithmetic-rotary-seed-1"),
+        (
+            "tune.optimizer.lr=null seeds=[1] grid.task=arithmetic arms=mamba2",
+            "train-arithmetic-mamba2-seed-1",
+        ),
+        (
+            "seeds=[1,2,3] tuning_seeds=1 grid.task=arithmetic",
+            "stack-arithmetic-rotary-lr=0.001-seed-1 stack-arithmetic-rotary-lr=0.01-seed-1 "
+            "select-arithmetic-rotary stack-arithmetic-rotary-seed-2 stack-arithmetic-rotary-seed-3",
+        ),
         (
             "tune.optimizer.lr=null smoke=true",
             "smoke-stack-mod3-rotary-seed-1 smoke-report stack-mod3-rotary",
@@ -109,7 +117,7 @@ def test_arms_and_cells_are_picked_by_name():
         ("--seeds 1 --rates 1e-3 --optimizer.lr 1e-2", "a stack has --rates"),
         ("--seeds 1 --run_dir here", "a stack has --out"),
         ("--seeds 1 2 --names a", "--names has 1 for 2 runs"),
-        ("--seeds 1 --model.n_layers 2", "layer"),
+        ("--seeds 1 --model.n_layers 2 --model.mixer mamba2", "several layers"),
     ],
 )
 def test_a_stack_that_cannot_be_trained_is_refused(cli, tmp_path, words, message):

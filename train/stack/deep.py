@@ -1,8 +1,8 @@
 """The logits of one Mamba-3 model of any depth at the ends of short rows, with only the work that they need.
 
 The rows are not padded. The first layer's projections are computed once for each symbol, and the last layer
-reads only where there is an answer. This is `LanguageModel.forward` in another order, and a test holds the two
-to the same loss and gradients.
+reads only where there is an answer. This is `LanguageModel.forward` in another order, and a test holds
+the two to the same loss and gradients.
 """
 
 from collections.abc import Iterator, Sequence
@@ -66,7 +66,7 @@ def compute_deep_logits(config: ModelConfig, weights: Weights, rows: Rows) -> Te
 def _mix(
     config: ModelConfig, weights: Weights, normed: Tensor, rows: Rows, ends: Tensor | None = None
 ) -> Tensor:
-    """Give the gated output of every token, or only of the entries `ends`, from the (entries, d_model) input."""
+    """Give the gated output of every token, or only of the entries `ends`, from (entries, d_model)."""
     heads, order = (config.n_heads, config.head_dim), _put_pairs_first(config)
     sizes = projection_sizes(config)
     to_z, to_x, to_B, to_C, to_rest = (weights["in_proj.weight"] * weights["norm.weight"]).split(

@@ -161,7 +161,7 @@ def _compute_transitions(config: ModelConfig, rate: Tensor, dt: Tensor, angle: T
 
 
 def compute_pair_transitions(config: ModelConfig, rate: Tensor, dt: Tensor, angle: Tensor) -> Tensor | None:
-    """Give the matrix that a token applies to each pair, (b, l, H, 2, 2, pairs), or None if there are none."""
+    """Give the matrix that a token applies to each pair, (b, l, H, 2, 2, pairs), if there are pairs."""
     if (frequency := compute_frequency(config, angle, dt)) is None:
         return None
     rate, dt = rate.unsqueeze(-1), dt.unsqueeze(-1)

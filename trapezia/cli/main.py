@@ -31,7 +31,7 @@ COMMANDS = {
     "fetch": ("study", "Stage a study's corpus, tokenizer and evaluation data for offline nodes"),
     "plan": ("train", "Estimate the disk, memory and GPU-hours of a run or a study"),
     "train": ("train", "Pretrain one model, or resume it"),
-    "stack": ("train", "Train many rates and seeds of a one-layer state-tracking model at once"),
+    "stack": ("train", "Train many rates and seeds of a state-tracking model at once"),
     "study": ("study", "Run every step of a study, here or on Slurm"),
     "select": ("study", "Choose the best of a tuned arm's runs by validation"),
     "status": ("study", "Show the state of each step of a study"),

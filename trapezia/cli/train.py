@@ -141,7 +141,7 @@ def parse_stack(args: Namespace) -> list[TrainConfig]:
 
 @command(add_stack_flags)
 def stack(args: Namespace) -> Result:
-    """Train a one-layer model on parity or mod 3 with many rates and seeds at once, on one core.
+    """Train a state-tracking model with many rates and seeds at once, on one core.
 
     It takes the flags of `trapezia train`, and writes ordinary runs, which `trapezia tracking` reads. The
     same command resumes them, and more rates or seeds may be added.

@@ -17,7 +17,7 @@ from trapezia.study.steps import (
     format_flags,
     format_settings,
 )
-from trapezia.train.stack.limits import VARYING_KEYS, explain_unstackable
+from trapezia.train.stack.limits import VARYING_KEYS, explain_unstackable, is_deep
 from trapezia.train.stack.sweep import RATE, list_sweep
 
 
@@ -32,11 +32,13 @@ def stack_steps(steps: Sequence[Step], runs: Sequence[Run]) -> list[Step]:
     stacks: dict[str, Step] = {}  # by the name of each step that it replaces
     for own in split_by_arm(runs):
         # The seed has no say in it, and loading a config for each would be slow.
-        covered = {run.candidate for run in own if run.seed == own[0].seed and can_stack(run)}
+        covered = {run.candidate: run for run in own if run.seed == own[0].seed and can_stack(run)}
         stacked = [run for run in own if run.candidate in covered]
-        stacks |= _stack_sweep(stacked, by_name) | _stack_smoke_runs(stacked, by_name)
+        # Deep runs gain nothing from sharing a core, so each is a stack of one.
+        apart = any(is_deep(run.config) for run in covered.values())
+        stacks |= _stack_sweep(stacked, by_name, apart=apart) | _stack_smoke_runs(stacked, by_name)
         if len(stacked) == len(own):  # Otherwise the choice would decide whether the step needs a GPU.
-            stacks |= _stack_further_seeds(own, by_name)
+            stacks |= _stack_further_seeds(own, by_name, apart=apart)
 
     def rename(name: str) -> str:
         return stacks[name].name if name in stacks else name
@@ -45,32 +47,37 @@ def stack_steps(steps: Sequence[Step], runs: Sequence[Run]) -> list[Step]:
     return [replace(step, needs=[*dict.fromkeys(map(rename, step.needs))]) for step in merged.values()]
 
 
-def _stack_sweep(runs: Sequence[Run], steps: Mapping[str, Step]) -> dict[str, Step]:
+def _stack_sweep(runs: Sequence[Run], steps: Mapping[str, Step], *, apart: bool) -> dict[str, Step]:
     """Stack the runs that are sure to be trained. Candidates share one if they differ in the rate alone."""
     alike: dict[str, list[Run]] = {}
     for run in (run for run in runs if f"train-{run.name}" in steps):
         shared = [item for item in run.settings.items() if item[0] not in VARYING_KEYS]
-        alike.setdefault(repr([run.preset, shared]), []).append(run)
+        alike.setdefault(run.name if apart else repr([run.preset, shared]), []).append(run)
     stacks: dict[str, Step] = {}
     for own in alike.values():
         members = [steps[f"train-{run.name}"] for run in own]
-        name = f"stack-{own[0].arm_name}" + (f"-{own[0].candidate}" if len(alike) > 1 else "")
+        shared_name = own[0].arm_name + (f"-{own[0].candidate}" if len(alike) > 1 else "")
+        name = f"stack-{own[0].name if apart else shared_name}"
         stacks |= dict.fromkeys((step.name for step in members), _merge(name, members, own[0], "stacks"))
     return stacks
 
 
-def _stack_further_seeds(runs: Sequence[Run], steps: Mapping[str, Step]) -> dict[str, Step]:
+def _stack_further_seeds(runs: Sequence[Run], steps: Mapping[str, Step], *, apart: bool) -> dict[str, Step]:
     """Stack the seeds that follow a tuned arm's selection."""
-    names = dict.fromkeys(f"train-{run.chosen_name}" for run in runs if run.candidate)
-    if not (followers := [steps[name] for name in names if name in steps]):
-        return {}
-    name = f"stack-{runs[0].arm_name}-chosen"
-    candidates = {
-        candidate: _merge(f"{name}-{candidate}", [step.candidates[candidate] for step in followers], run)
-        for candidate, run in {run.candidate: run for run in runs}.items()
-    }
-    stack = follow_selection(name, steps[f"select-{runs[0].arm_name}"], candidates)
-    return dict.fromkeys((step.name for step in followers), stack)
+    arm, examples = runs[0].arm_name, {run.candidate: run for run in runs}
+    groups: dict[str, list[Step]] = {}
+    for chosen in dict.fromkeys(run.chosen_name for run in runs if run.candidate):
+        if step := steps.get(f"train-{chosen}"):
+            groups.setdefault(f"stack-{chosen}" if apart else f"stack-{arm}-chosen", []).append(step)
+    stacks: dict[str, Step] = {}
+    for name, followers in groups.items():
+        candidates = {
+            candidate: _merge(f"{name}-{candidate}", [step.candidates[candidate] for step in followers], run)
+            for candidate, run in examples.items()
+        }
+        stack = follow_selection(name, steps[f"select-{arm}"], candidates)
+        stacks |= dict.fromkeys((step.name for step in followers), stack)
+    return stacks
 
 
 def _stack_smoke_runs(runs: Sequence[Run], steps: Mapping[str, Step]) -> dict[str, Step]:

@@ -101,7 +101,7 @@ private:
         const Matrix dreads = reads.top(asked);
         for (Index i = 0; i < asked; i++) differentiate_gate(i, dreads[i]);
         multiply_lower(dscores, values.top(length), transpose(transposed, dreads), 0);
-        for (Index k = 0; k < length; k++) {
+        for (Index k = 0; k < length; k++) {  // The diagonal has its own formula.
             dself[k] = k < asked ? dscores[k][k] : 0;
             for (Index i = smaller(k, asked) / LANES * LANES; i < width(k); i += LANES)
                 store(dscores[k] + i, before(k, i, load(dscores[k] + i)));
@@ -118,8 +118,10 @@ private:
         multiply(unpaired(dkeys), lower(dscores), unpaired(queries), {}, Band{INT32_MAX, 0});
         multiply(unpaired(dqueries), lower(dscores).flipped(), unpaired(keys), {}, Band{0, INT32_MAX});
         differentiate_weights();
-        for (Index k = 0; k < length; k++) differentiate_shift(0, in.B.at(entry(k)), dkeys[k], grad.B.at(entry(k)));
-        for (Index i = 0; i < asked; i++) differentiate_shift(1, in.C.at(asker(i)), dqueries[i], grad.C.at(asker(i)));
+        for (Index k = 0; k < length; k++)
+            differentiate_shift(0, in.B.at(entry(k)), dkeys[k], grad.B.at(entry(k)));
+        for (Index i = 0; i < asked; i++)
+            differentiate_shift(1, in.C.at(asker(i)), dqueries[i], grad.C.at(asker(i)));
     }
 
     void gather() {
@@ -243,8 +245,10 @@ private:
             if (k >= asked) continue;
             *grad.own.at(entry(k), head) += dself[k] * dot(queries[k], unweighted[k]);
             *grad.D.at(head) += dself[k];
-            for (Index n = 0; n < N; n += LANES)
-                add_to(dkeys[k] + n, ddot * load(queries[k] + n)), add_to(dqueries[k] + n, ddot * load(unweighted[k] + n));
+            for (Index n = 0; n < N; n += LANES) {
+                add_to(dkeys[k] + n, ddot * load(queries[k] + n));
+                add_to(dqueries[k] + n, ddot * load(unweighted[k] + n));
+            }
         }
     }
 

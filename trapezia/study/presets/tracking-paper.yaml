@@ -1,6 +1,6 @@
 # The paper's state-tracking sweep of eight rates and two seeds, with the rotary model added, and then ten
-# further seeds at each model's best rate. Parity and mod 3 are stacked, and each stack takes one core.
-# Each of the 182 runs on arithmetic takes one GPU or one core. For one task, add --set grid.task=mod3.
+# further seeds at each model's best rate. Each stack takes one core, and each of Mamba-2's 26 runs on
+# arithmetic takes one GPU or one core. For one task, add --set grid.task=mod3.
 seeds: [42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53]
 tuning_seeds: 2
 stack: true
