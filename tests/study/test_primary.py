@@ -77,6 +77,20 @@ def test_the_test_may_change_only_until_there_are_results(begin, tmp_path, chang
         begin(changes)
 
 
+@pytest.mark.parametrize(
+    ("family", "fewer", "message"),
+    [
+        ({"primary.arm": None, "arms.full": {"model.rope_fraction": 1}}, {"primary.arm": None}, "arms is"),
+        ({"grid.optimizer.lr": [1e-3, 1e-2]}, {"grid.optimizer.lr": [1e-3]}, "grid is"),
+    ],
+)
+def test_the_comparisons_that_share_the_level_cannot_be_thinned(begin, tmp_path, family, fewer, message):
+    begin(family)
+    log_losses(tmp_path)
+    with pytest.raises(UserError, match=message):
+        begin(fewer)
+
+
 def test_what_leaves_the_test_as_it_is_may_change(begin, tmp_path):
     before = begin()
     log_losses(tmp_path)
