@@ -32,6 +32,11 @@ def sweep_table(arms: RunsByArm) -> Table | None:
             figure = "diverged" if each.validation is None else f"{each.validation:.4f}"
             row = rows.setdefault(printable(each.name), [ABSENT] * len(selections))
             row[column] = f"{figure} {CHOSEN}" if each.name == selection.chosen else figure
+    # Arms may have tried different values, which belong in one rising order.
+    tried = (each for selection in selections.values() for each in selection.candidates)
+    values = {printable(each.name): list(each.settings.values()) for each in tried}
+    if all(len(own) == 1 and type(own[0]) in (int, float) for own in values.values()):
+        rows = {name: rows[name] for name in sorted(rows, key=values.__getitem__)}
     first = next(iter(selections.values()))
     seeds = ", ".join(map(str, first.tuning_seeds))
     basis = f"as the mean of seeds {seeds}" if first.more_seeds else f"with seed {seeds}"

@@ -120,6 +120,15 @@ def test_a_primary_measure_leaves_out_every_seed_that_tuned(cli, tmp_path, more_
         assert (row["units"], row["change"]) == (2, pytest.approx(100 * np.expm1(difference)))
 
 
+def test_the_rates_of_all_arms_are_listed_in_rising_order(cli, tmp_path):
+    first, _ = tuned_arm(tmp_path, "a", (0, 0.1, 0), seeds=(1,), values=(0.01, 0.02, 0.04))
+    second, _ = tuned_arm(tmp_path, "b", (0, 0.1, 0), seeds=(1,), values=(0.005, 0.01, 0.02))
+    rows = [
+        line.split()[0] for line in cli("compare", first, second).out.splitlines() if line.startswith("lr=")
+    ]
+    assert rows == ["lr=0.005", "lr=0.01", "lr=0.02", "lr=0.04"]
+
+
 def test_a_sweep_of_text_values_stays_text_and_one_that_all_diverged_is_reported(cli, tmp_path):
     values = ("<script>$x^$", "*plain*", "https://me:FAKE@example.org")
     first, _ = tuned_arm(tmp_path, "a", (0.2, 0.1, 0), values=values, key="name")
