@@ -53,7 +53,7 @@ def test_a_baseline_takes_what_it_can_in_bytes_and_changes_no_step_but_the_repor
 
 
 def test_a_baseline_does_not_wait_for_tuning():
-    steps = plan("small", {"baselines.rival": "lab/rival", "tune.optimizer.lr": [1e-3, 3e-3]})
+    steps = plan("small", {"baselines.rival": "lab/rival", "seeds": [1, 2], "tune.optimizer.clip": [1, 2]})
     assert steps["books-bytes-baseline-rival"].needs == []
     assert "books-bytes-baseline-rival" in steps["report"].needs
 
@@ -78,7 +78,8 @@ def test_only_the_baseline_s_own_entry_trusts_its_code():
 )
 def test_a_baseline_that_cannot_work_is_refused(overrides, message):
     with pytest.raises(UserError, match=message):
-        plan("small", {"baselines.rival": "lab/rival", **overrides})
+        plain = {"primary": None, "seeds": [1], "evaluations.probe-state": {"command": "probe state"}}
+        plan("small", {"baselines.rival": "lab/rival", **plain, **overrides})
 
 
 @pytest.fixture
