@@ -25,7 +25,10 @@ class Rows(NamedTuple):
 
 
 class RowInputs(NamedTuple):
-    """In fp32. Along N come the pairs' first coordinates, their second ones, and those that only decay."""
+    """In fp32, each with a contiguous last axis.
+
+    Along N come the pairs' first coordinates, their second ones, and then those that only decay.
+    """
 
     x: Tensor  # (U, 1 or H, P)
     gate: Tensor | None  # (U, H, P), which multiplies the output

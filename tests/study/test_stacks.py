@@ -98,6 +98,14 @@ def test_a_stack_takes_one_core_and_no_gpu():
     assert (plan.runs, plan.gpu_hours) == (2 * 2 + 2, 0)
 
 
+def test_deep_runs_go_to_slurm_as_arrays():
+    steps = plan_steps(small_study("grid.task=arithmetic"), OUT)
+    assert [len(job.steps) for job in group_jobs(steps, [step for step in steps if step.is_stack], OUT)] == [
+        4,
+        2,
+    ]
+
+
 def test_arms_and_cells_are_picked_by_name():
     study = load_study("tracking-paper", parse_assignments(["grid.task=mod3,parity", "arms=[rotary,static]"]))
     assert (list(study.grid["task"]), list(study.arms)) == (["parity", "mod3"], ["static", "rotary"])

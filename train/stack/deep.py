@@ -43,7 +43,7 @@ def pack_rows(batch: Batch) -> Iterator[tuple[Rows, Tensor]]:
 def compute_deep_logits(config: ModelConfig, weights: Weights, rows: Rows) -> Tensor:
     """Compute the logits at the rows' ends, (1, padded vocabulary, rows), from a stack of one run."""
     own = {name: weight.squeeze(0) for name, weight in weights.items()}
-    hidden = own[EMBEDDING]
+    hidden = own[EMBEDDING]  # It has an entry for each symbol now, and after the first layer for each token.
     for layer in range(config.n_layers):
         prefix = f"backbone.layers.{layer}."
         block = {
@@ -53,7 +53,8 @@ def compute_deep_logits(config: ModelConfig, weights: Weights, rows: Rows) -> Te
         }
         if layer == config.n_layers - 1:
             ends = rows.entries[rows.starts[1:] - 1]
-            mixed, hidden = _mix(config, block, _norm(hidden), rows, ends), embedding(ends, hidden)
+            mixed = _mix(config, block, _norm(hidden), rows, ends)
+            hidden = embedding(ends, hidden)
         else:
             mixed = _mix(config, block, _norm(hidden), rows)
             hidden = hidden if layer else embedding(rows.entries, hidden)
@@ -77,7 +78,7 @@ def _mix(
     dt, decay, trapezoid, angle = linear(normed, to_rest).split(sizes[4:], 1)
     dt, rate = softplus(dt + weights["dt_bias"]), compute_decay_rate(config, decay.contiguous())
     own = trapezoid.contiguous().sigmoid() * dt
-    transition = compute_pair_transitions(config, rate[None], dt[None], angle[None].contiguous())
+    _, transition = compute_pair_transitions(config, rate[None], dt[None], angle[None].contiguous())
     inputs = RowInputs(
         # For a few reads it is cheaper to project the sum of the inputs than each of them.
         x=linear(normed, to_x).unflatten(1, heads) if ends is None else normed.unsqueeze(1),

@@ -155,21 +155,25 @@ def _merge_plain_coordinates(keys: Tensor, queries: Tensor, pairs: int) -> tuple
 
 def _compute_transitions(config: ModelConfig, rate: Tensor, dt: Tensor, angle: Tensor) -> Tensor:
     """Give each symbol's 2×2 transition for each pair, (S, symbol, H, 2, 2, pairs + 1)."""
-    plain = (-rate * dt).exp()[..., None, None, None] * torch.eye(2).unsqueeze(-1)
-    moving = compute_pair_transitions(config, rate, dt, angle)
+    alpha, moving = compute_pair_transitions(config, rate, dt, angle)
+    plain = alpha * torch.eye(2).unsqueeze(-1)
     return plain if moving is None else torch.cat([moving, plain], -1)
 
 
-def compute_pair_transitions(config: ModelConfig, rate: Tensor, dt: Tensor, angle: Tensor) -> Tensor | None:
-    """Give the matrix that a token applies to each pair, (b, l, H, 2, 2, pairs), if there are pairs."""
-    if (frequency := compute_frequency(config, angle, dt)) is None:
-        return None
+def compute_pair_transitions(
+    config: ModelConfig, rate: Tensor, dt: Tensor, angle: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Give α, (b, l, H, 1, 1, 1), and each pair's matrix, (b, l, H, 2, 2, pairs), if there are pairs."""
+    frequency = compute_frequency(config, angle, dt)
     rate, dt = rate.unsqueeze(-1), dt.unsqueeze(-1)
+    alpha = (-rate * dt).exp()[..., None, None]
+    if frequency is None:
+        return alpha, None
     if config.is_damped:
-        return compute_transitions(rate, dt, frequency, config.dynamics, config.overdamping)
+        return alpha, compute_transitions(rate, dt, frequency, config.dynamics, config.overdamping)
     # The scan turns keys and queries forwards, which is to turn the state backwards.
     cos, sin = (turn := frequency * dt).cos(), turn.sin()
-    return (-rate * dt).exp()[..., None, None] * torch.stack([cos, sin, -sin, cos], -2).unflatten(-2, (2, 2))
+    return alpha, alpha * torch.stack([cos, sin, -sin, cos], -2).unflatten(-2, (2, 2))
 
 
 def _finish_mamba2(config: ModelConfig, weights: Weights, common: Common, reads: Reads) -> Tensor:

@@ -127,7 +127,7 @@ def parse_stack(args: Namespace) -> list[TrainConfig]:
     """Load the config of each run that the flags of `add_stack_flags` describe."""
     overrides = _read_overrides(args)
     if args.config is None:
-        raise UserError("--config is missing.", "Give a YAML file, or the preset parity or mod3.")
+        raise UserError("--config is missing.", "Give a YAML file, or the preset parity, mod3 or arithmetic.")
     for key, flag in {
         "run_dir": "--out",
         "seed": "--seeds",

@@ -87,7 +87,7 @@ def _describe_test(primary: Primary, study: Study) -> dict[str, Any]:
         **asdict(primary),
         "baseline": next(iter(study.arms)),
         # These share the level, so dropping one would ease the verdict of the others.
-        **({} if primary.arm else {"arms": list(study.arms)}),
+        **({} if primary.arm else {"arms": sorted(study.arms)}),
         "grid": {axis: list(cells) for axis, cells in study.grid.items()},
         "seeds": study.seeds,
         **({"tuning_seeds": study.tuning_seeds} if study.tuning_seeds > 1 else {}),  # They are left out.

@@ -75,7 +75,8 @@ def _stack_further_seeds(runs: Sequence[Run], steps: Mapping[str, Step], *, apar
             candidate: _merge(f"{name}-{candidate}", [step.candidates[candidate] for step in followers], run)
             for candidate, run in examples.items()
         }
-        stack = follow_selection(name, steps[f"select-{arm}"], candidates)
+        array = f"stack-{arm}-chosen" if apart else None
+        stack = follow_selection(name, steps[f"select-{arm}"], candidates, array=array)
         stacks |= dict.fromkeys((step.name for step in followers), stack)
     return stacks
 
