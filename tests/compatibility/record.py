@@ -4,7 +4,7 @@
 
 Run it when a release changes a format, and never edit what it wrote.
 
-A kit, `text` or `media`, is a folder of files as the commands left them, with `expected.json`, which says
+A kit, one of `KITS`, is a folder of files as the commands left them, with `expected.json`, which says
 what the same version then did with them. Logs, drawings and the host's name are taken out. The folder's own
 path becomes $HERE, for which the tests put in that of their copy.
 """
@@ -53,6 +53,18 @@ arms:
   rotary: {model.rope_fraction: 0.5}
 evaluations:
   pg19: {command: eval pg19, lengths: [64, 128], scored: 16, device: cpu, backend: chunked}
+"""
+SWEEP = """\
+data: {sources: [text/train], vocab_size: 288, validation_tokens: 128, books: text/test}
+train: {extends: run.yaml}
+seeds: [1, 2]
+trunk: {steps: 4, optimizer.schedule: constant}
+arms:
+  plain: {}
+  clipped: {optimizer.clip: 0.1, tune: {optimizer.lr: [0.003, 0.01]}}
+primary: {evaluation: pg19, measure: perplexity/64}
+evaluations:
+  pg19: {command: eval pg19, lengths: [64], scored: 16, device: cpu, backend: chunked}
 """
 
 
@@ -119,7 +131,24 @@ def media_kit():
     return finished, stopped, ["verify sets/clips", *(f"{line} --out again" for line in finished)]
 
 
-KITS = {"text": text_kit, "media": media_kit}
+def sweep_kit():
+    """A tuned study with a primary measure and a trunk, and a stack that stopped midway."""
+    _write_books(Path("text/train"), count=4, seed=0)
+    _write_books(Path("text/test"), count=2, seed=1)
+    Path("run.yaml").write_text(RUN)
+    Path("study.yaml").write_text(SWEEP)
+    finished = ["study --config study.yaml --out study"]
+    _run(finished[0])
+    for state in list(Path("study").rglob("deepspeed")):
+        shutil.rmtree(state)
+
+    task = "--steps 8 --task.validation_samples 8 --batch.size 4 --batch.micro 4 --optimizer.cooldown_steps 2"
+    model = "--model.d_model 8 --model.d_state 8 --model.head_dim 8 --device cpu --peak_tflops 1"
+    _run(f"stack --config mod3 {task} {model} --seeds 1 --out stack --stop_at {STOP_AT}", STOPPED_STATUS)
+    return finished, {"stack/seed-1": "train --run_dir stack/seed-1"}, ["compare study"]
+
+
+KITS = {"text": text_kit, "media": media_kit, "sweep": sweep_kit}
 
 
 def record_kit(make, out):

@@ -15,7 +15,7 @@ KITS = {path.parent: json.loads(path.read_text()) for path in sorted(RELEASED.gl
 TOLERANCE = 1e-5
 # Of the moment, or wording that may be improved.
 FREE = ("tokens_per_second", "caveats", "label", "title")
-# What a release got wrong, by command. CHANGELOG.md has each.
+# What the releases before 0.3.0 got wrong, by command. CHANGELOG.md has each.
 CORRECTED = {
     "prepare": [  # 128 validation tokens are asked for
         "/tokens was 1996, and is 1997",
@@ -90,7 +90,8 @@ def test_finished_work_is_found_finished(cli, unpack, kit, line):
 @pytest.mark.parametrize(("kit", "line"), cases("fresh"))
 def test_stored_files_give_the_results_that_they_gave(cli, unpack, kit, line):
     expected = unpack(kit)["fresh"][line]
-    assert broken(expected, cli(*shlex.split(line), "--json").json) == CORRECTED.get(line.split()[0], [])
+    corrected = CORRECTED.get(line.split()[0], []) if kit.parent.name in ("0.1.0", "0.2.0") else []
+    assert broken(expected, cli(*shlex.split(line), "--json").json) == corrected
 
 
 @pytest.mark.parametrize("words", ["the same command", "only the folder"])
