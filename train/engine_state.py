@@ -136,14 +136,22 @@ def _load_stage_3(engine: deepspeed.DeepSpeedEngine, checkpoint: Path) -> None:
 
 def load_file(path: str | Path, map_location: Any = "cpu") -> Any:
     """Unpickle a file that holds only tensors, plain values and three of DeepSpeed's record types."""
+    allowed: list[Any] = [LossScaler, ZeroStageEnum, fragment_address, (_get_stage, "builtins.getattr")]
     try:
-        with torch.serialization.safe_globals([LossScaler, ZeroStageEnum, fragment_address]):
+        with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location, weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{Path(path).resolve()} holds more than DeepSpeed saves, and loading it could run code.",
             "Restore the run from its source, or start a new one from its weights with --init_from.",
         ) from error
+
+
+def _get_stage(owner: Any, name: str) -> ZeroStageEnum:
+    """Stand in for `getattr`, through which early releases of Python 3.11 pickle the member of an enum."""
+    if owner is not ZeroStageEnum or name not in ZeroStageEnum.__members__:
+        raise pickle.UnpicklingError("Only a ZeRO stage may be looked up by name.")
+    return ZeroStageEnum[name]
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ import torch
 
 from support.scripted_ranks import before_steps, signalled, written_at_once
 from support.training import column, final_weights, train_words
-from trapezia.errors import MachineFault
+from trapezia.errors import MachineFault, UserError
 from trapezia.lock import lock_folder
 from trapezia.runs import RunFolder
 from trapezia.train import checkpoints
@@ -280,6 +280,25 @@ def test_resuming_runs_no_code_from_the_folder(cli, data, tmp_path, stage, patte
     (run.checkpoint(1) / "checkpoint.json").write_text(json.dumps(manifest))
     assert "could run code" in cli("train", "--run_dir", run.path).error
     assert not (tmp_path / "marker").exists()
+
+
+def test_a_stage_as_python_3_11_2_pickles_it_is_read_and_no_other_attribute(tmp_path):
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+
+    from trapezia.train.engine_state import load_file
+
+    def load(owner, name):
+        class Member:
+            def __reduce__(self):
+                return getattr, (owner, name)
+
+        torch.save(Member(), tmp_path / "state.pt")
+        return load_file(tmp_path / "state.pt")
+
+    assert load(ZeroStageEnum, "gradients") is ZeroStageEnum.gradients
+    for owner, name in ((ZeroStageEnum, "__class__"), (torch.Tensor, "numpy")):
+        with pytest.raises(UserError, match="could run code"):
+            load(owner, name)
 
 
 def test_a_secret_in_the_settings_is_stored_nowhere(cli, data, tmp_path):
