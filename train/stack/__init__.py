@@ -1,1 +1,1 @@
-"""Training many one-layer state-tracking runs at once, by an exact shortcut."""
+"""Training many state-tracking runs at once, by exact shortcuts."""
