@@ -4,8 +4,8 @@ The rows lie end to end, without padding. No state is formed: for a head, token 
 
     score = (own_s + rest_{s+1}) · query_tᵀ·F_t…F_{s+1}·key_s
 
-and itself with own_t·query_tᵀ·key_t + D. That takes time in the square of a row's length, and beats a scan
-up to a few hundred tokens. `train/stack/deep.py` uses it.
+and itself with own_t·query_tᵀ·key_t + D. That takes time in the square of a row's length.
+`train/stack/deep.py` uses it.
 
 Each token takes its inputs from one of U entries, so that a first layer needs only an entry for each symbol.
 Shapes use T tokens, H heads, P head size, N state size and M pairs. P, N and M are multiples of 16.
@@ -52,7 +52,7 @@ def mix_rows(inputs: RowInputs, rows: Rows, *, last_only: bool = False) -> Tenso
 
 
 def normalise(x: Tensor, epsilon: float) -> Tensor:
-    """Scale each row of (count, width) to a mean square of one. On a CPU, torch's own is slow."""
+    """Scale each row of (count, width) to a mean square of one."""
     return _Normalise.apply(x.contiguous(), torch.tensor([epsilon]))
 
 

@@ -64,7 +64,7 @@ ALWAYS_INLINE float sum_lanes(Vec a) {
     else return sum_lanes<DISTANCE / 2>(a + swap_lanes<DISTANCE>(a, EachLane{}));
 }
 
-// In each group of four lanes: a[0] + a[1], a[2] + a[3], and the same of b. No lane leaves its group, which is slow.
+// In each group of four lanes: a[0] + a[1], a[2] + a[3], and the same of b. Crossing groups would be slow.
 template <std::size_t... LANE>
 ALWAYS_INLINE Vec add_neighbours(Vec a, Vec b, std::index_sequence<LANE...>) {
     return shuffle<(LANE / 4 * 4 + LANE % 2 * 2 + LANE / 2 % 2 * LANES)...>(a, b) +
